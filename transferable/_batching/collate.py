@@ -1,0 +1,101 @@
+"""`collate`."""
+
+from collections.abc import Iterable, Sequence
+from numbers import Number
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import default_collate, get_worker_info
+
+from transferable._batching.join import Join, listed, require_all
+from transferable._batching.rows import is_numpy, refuse_unknown_tensors
+from transferable._dispatch.anatomy import SEQUENCE
+from transferable._dispatch.plan import Plan
+from transferable._errors import StructureError
+from transferable._keep import KeepRules
+from transferable._walk.entry import entry_point
+from transferable._walk.scope import Padding, Scope, scope_for
+
+
+@entry_point
+def collate(
+    samples: Iterable[Any], *, pad: Padding | None = None, keep: KeepRules | None = None
+) -> Any:
+    """Stack samples into a batch of the first one's classes. Use it as a ``collate_fn``.
+
+    Numbers and arrays become tensors, as in ``default_collate``. Strings and other plain values
+    are gathered into lists. A field that is ``None`` in every sample stays ``None``.
+
+    Args:
+        samples: One or more samples of the same structure.
+        pad: What to fill ragged tensors with, at the end of each ragged dimension: a number, or
+            a number for each field name.
+        keep: :class:`Keep` rules, as for :func:`transfer`.
+    """
+    return Collate().join(listed(samples, "collate", "samples"), scope_for(keep, pad), 0)
+
+
+class Collate(Join):
+    operation = "collate"
+    first_padded = 0
+
+    def __init__(self) -> None:
+        self.in_worker = get_worker_info() is not None
+
+    def tensors(self, tensors: Any) -> Tensor:
+        if self.in_worker and _fit_shared_memory(tensors):
+            # It stacks straight into shared memory, which saves the worker a copy.
+            stacked: Tensor = default_collate(tensors)
+            return stacked
+        return torch.stack(tensors)
+
+    def lists(self, objs: Sequence[Any], plan: Plan, scope: Scope, depth: int) -> Any:
+        return list(objs)
+
+    def plain(self, objs: Sequence[Any], plan: Plan, scope: Scope, depth: int) -> Any:
+        first = objs[0]
+        classes = set(map(type, objs))
+        if len(classes) > 1:
+            require_all(objs, lambda obj: (obj is None) == (first is None))
+        if first is None:
+            return None
+        if isinstance(first, str | bytes):
+            return list(objs)
+        if isinstance(first, Number) or is_numpy(first, "bool_"):
+            return _numbers(objs)
+        if is_numpy(first, "ndarray") and first.dtype.kind in "biufc":
+            return self.padded_tensors([torch.as_tensor(obj) for obj in objs], scope)
+        if isinstance(first, Sequence):  # A torch.Size or a range, to `default_collate` a list.
+            return self.join([list(obj) for obj in objs], scope, depth)
+        refuse_unknown_tensors(first, plan)
+        return list(objs)
+
+    def containers(self, objs: Sequence[Any], plan: Plan, scope: Scope, depth: int) -> Any:
+        if plan.kind == SEQUENCE and not scope.in_state:
+            lengths = {len(obj) for obj in objs if isinstance(obj, Sequence)}
+            if len(lengths) > 1:
+                raise StructureError(
+                    f"the lengths differ, from {min(lengths)} to {max(lengths)}. A list is read as "
+                    "separate fields: mark it Keep.LIST, or make it a tensor and pass pad=."
+                )
+        return super().containers(objs, plan, scope, depth)
+
+
+def _numbers(values: Sequence[Any]) -> Any:
+    first = values[0]
+    if not (isinstance(first, int | float | complex) or is_numpy(first, "generic")):
+        return list(values)  # A Decimal or a Fraction, which no tensor can hold.
+    try:
+        return torch.tensor(values, dtype=torch.float64 if isinstance(first, float) else None)
+    except (TypeError, ValueError, RuntimeError):
+        require_all(values, lambda value: isinstance(value, Number))
+        raise
+
+
+def _fit_shared_memory(tensors: Sequence[Tensor]) -> bool:
+    first = tensors[0]
+    if not (type(first) is Tensor and first.is_cpu and first.layout is torch.strided):
+        return False
+    shape, dtype = first.shape, first.dtype
+    return all(t.dtype is dtype and t.shape == shape and not t.requires_grad for t in tensors)

@@ -1,0 +1,128 @@
+"""What `collate` and `concat` share: walking many objects in step to make one."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from transferable._batching.rows import per_sample_state
+from transferable._dispatch.cache import holds_tensors, plan_of
+from transferable._dispatch.derive import check_rebuilt
+from transferable._dispatch.plan import Plan
+from transferable._errors import StructureError
+from transferable._keep import AS_IS, LIST, WHOLE
+from transferable._trail import MAX_DEPTH, passed, too_deep
+from transferable._walk.formatting import brief
+from transferable._walk.pairing import different_kinds, opposites
+from transferable._walk.scope import Scope
+
+
+def listed(objs: Iterable[Any], function: str, noun: str) -> Sequence[Any]:
+    if isinstance(objs, Mapping | Tensor | str):
+        raise TypeError(f"{function} takes a list of {noun}, not a {type(objs).__qualname__}.")
+    objs = objs if type(objs) is list else list(objs)
+    if not objs:
+        raise StructureError(
+            f"{function} got an empty list, which has no structure to follow. Give it one or more "
+            f"{noun}, or skip this batch."
+        )
+    return objs
+
+
+class Join:
+    operation: ClassVar[str]
+    # The first dimension that padding may extend.
+    first_padded: ClassVar[int]
+
+    def tensors(self, tensors: Sequence[Tensor]) -> Tensor:
+        raise NotImplementedError
+
+    def plain(self, objs: Sequence[Any], plan: Plan, scope: Scope, depth: int) -> Any:
+        raise NotImplementedError
+
+    def lists(self, objs: Sequence[Any], plan: Plan, scope: Scope, depth: int) -> Any:
+        """Join a Keep.LIST field."""
+        raise NotImplementedError
+
+    def join(self, objs: Sequence[Any], scope: Scope, depth: int, *, by_own: bool = True) -> Any:
+        first = objs[0]
+        plan = plan_of(type(first))
+        if scope.flags:
+            if scope.flags & (WHOLE | AS_IS):
+                return first
+            if scope.flags & LIST:
+                return self.lists(objs, plan, scope, depth)
+        if plan.batching and by_own and self.operation in plan.batching:
+            require_all(objs, lambda obj: obj is not None)
+            return plan.batching[self.operation](first, list(objs[1:]))
+        if plan.is_tensor:
+            return self.padded_tensors(objs, scope)
+        if scope.in_state and not holds_tensors(first):
+            return first
+        if plan.is_leaf:
+            return self.plain(objs, plan, scope, depth)
+        return self.containers(objs, plan, scope, depth)
+
+    def containers(self, objs: Sequence[Any], plan: Plan, scope: Scope, depth: int) -> Any:
+        if depth >= MAX_DEPTH:
+            raise too_deep()
+        first = objs[0]
+        columns = (plan.is_native and plan.anatomy and plan.anatomy.columns(objs)) or {}
+        if not columns:
+            children = plan.children(first)
+            table = [children, *[opposites(plan, children, other) for other in objs[1:]]]
+            columns = {key: [row[key] for row in table] for key in children}
+        for key, column in columns.items():
+            try:
+                columns[key] = self.join(column, scope.below(plan, key), depth + 1)
+            except Exception as error:
+                passed(error, first, key, plan.label(key))
+                raise
+        joined = check_rebuilt(first, plan.rebuild(first, columns))
+        for name in per_sample_state(plan):
+            if name in vars(first):
+                groups = [getattr(obj, name, None) for obj in objs]
+                vars(joined)[name] = [x for group in groups for x in group] if all(groups) else None
+        return joined
+
+    def padded_tensors(self, tensors: Sequence[Tensor], scope: Scope) -> Tensor:
+        try:
+            return self.tensors(tensors if scope.fill is None else self._pad(tensors, scope.fill))
+        except (RuntimeError, TypeError, AttributeError):
+            # Looking for the reason only after a failure keeps good batches fast.
+            self._explain(tensors, scope)
+            raise
+
+    def _pad(self, tensors: Sequence[Tensor], fill: float) -> Sequence[Tensor]:
+        start = self.first_padded
+        shapes = {tensor.shape[start:] for tensor in tensors}
+        if len(shapes) == 1 or len({tensor.ndim for tensor in tensors}) > 1:
+            return tensors
+        longest = [max(sizes) for sizes in zip(*shapes, strict=True)]
+        padded = [tensor.new_full((*tensor.shape[:start], *longest), fill) for tensor in tensors]
+        for canvas, tensor in zip(padded, tensors, strict=True):
+            canvas[tuple(map(slice, tensor.shape))] = tensor
+        return padded
+
+    def _explain(self, tensors: Sequence[Tensor], scope: Scope) -> None:
+        require_all(tensors, lambda obj: isinstance(obj, Tensor))
+        first, start = tensors[0], self.first_padded
+        for other in tensors:
+            if other.ndim != first.ndim:
+                raise StructureError(
+                    f"{brief(first)} and {brief(other)} differ in their number of dimensions. "
+                    "Reshape them, or mark the field Keep.LIST."
+                ) from None
+        for other in () if first.is_nested or scope.fill is not None else tensors:
+            if other.shape[start:] != first.shape[start:]:
+                add = "Add this field to pad=" if scope.pad else "Pass pad= to fill them out"
+                raise StructureError(
+                    f"the tensors are ragged: {brief(first)} against {brief(other)}. {add}, or "
+                    "mark the field Keep.LIST to hold them in a list."
+                ) from None
+
+
+def require_all(objs: Sequence[Any], fits: Any) -> None:
+    for obj in objs:
+        if not fits(obj):
+            raise different_kinds(type(objs[0]), obj) from None

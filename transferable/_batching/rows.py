@@ -1,0 +1,98 @@
+"""Which plain values have one item per sample, and how to take and join their rows."""
+
+import sys
+from collections.abc import MutableSequence, Sequence
+from typing import Any
+
+from transferable._dispatch.anatomy import SEQUENCE
+from transferable._dispatch.cache import holds_tensors, plan_of
+from transferable._dispatch.plan import Plan
+from transferable._errors import StructureError
+from transferable._walk.hidden import may_hide_tensors, search
+
+_TEXT = (str, bytes)
+
+
+def is_numpy(obj: object, *names: str) -> bool:
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and isinstance(obj, tuple(getattr(numpy, name) for name in names))
+
+
+def may_have_rows(obj: Any, plan: Plan) -> bool:
+    """A list of plain values, a tuple of strings or an array. Its length decides the rest."""
+    if plan.kind == SEQUENCE:
+        if isinstance(obj, MutableSequence):
+            return not holds_tensors(obj)
+        return all(isinstance(item, _TEXT) for item in obj)
+    return plan.is_leaf and is_numpy(obj, "ndarray") and obj.ndim > 0
+
+
+def looks_collated(obj: Any, size: int) -> bool:
+    """Whether a list's items are fields that `collate` filled with strings, rather than rows."""
+    if plan_of(type(obj)).is_leaf:
+        return False
+    found = [_gathered_strings(item, size) for item in obj]
+    return None not in found and any(found)
+
+
+def _gathered_strings(obj: Any, size: int) -> int | None:
+    """How many lists of `size` strings are in `obj`, or None if anything else but None is."""
+    plan = plan_of(type(obj))
+    if plan.is_leaf:
+        return 0 if obj is None else None
+    if plan.kind == SEQUENCE and len(obj) == size and all(isinstance(x, _TEXT) for x in obj):
+        return 1
+    total = 0
+    for child in plan.children(obj).values():
+        count = _gathered_strings(child, size)
+        if count is None:
+            return None
+        total += count
+    return total
+
+
+def is_listed(obj: Any, plan: Plan) -> bool:
+    """Whether `obj` is the list that a Keep.LIST rule speaks of, and not something around it."""
+    if plan.kind == SEQUENCE:
+        return True
+    if plan.is_leaf and obj is not None:
+        raise StructureError(
+            f"a Keep.LIST field holds a list with one item per sample, but this is a "
+            f"{type(obj).__qualname__}."
+        )
+    return False
+
+
+def with_rows(like: Any, rows: Sequence[Any]) -> Any:
+    """A sequence of `like`'s class that holds `rows`."""
+    if type(like) is list:
+        return list(rows)
+    return plan_of(type(like)).rebuild(like, dict(enumerate(rows)))
+
+
+def rows_between(obj: Any, start: int, stop: int) -> Any:
+    if is_numpy(obj, "ndarray") or type(obj) in (list, tuple):
+        return obj[start:stop]
+    return with_rows(obj, list(obj)[start:stop])
+
+
+def chain_rows(objs: Sequence[Any]) -> Any:
+    if is_numpy(objs[0], "ndarray"):
+        return sys.modules["numpy"].concatenate(objs)
+    return with_rows(objs[0], [row for obj in objs for row in obj])
+
+
+def refuse_unknown_tensors(obj: Any, plan: Plan) -> None:
+    """Repeating or gathering such an object would silently put its rows out of step."""
+    if plan.is_users_choice and not plan.moves_itself:
+        return
+    if plan.moves_itself or (may_hide_tensors(obj) and search(obj, set()).tensors):
+        raise StructureError(
+            f"a {type(obj).__qualname__} holds tensors, but has no known structure to split or "
+            "join. Describe it with register_attributes or register_collection, or mark its field "
+            "Keep.WHOLE or Keep.LIST."
+        )
+
+
+def per_sample_state(plan: Plan) -> tuple[str, ...]:
+    return () if plan.anatomy is None else plan.anatomy.per_sample_state

@@ -1,0 +1,121 @@
+"""`pin_memory` and `record_stream`."""
+
+from collections.abc import Hashable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from transferable._devices.accelerator import can_pin, has_streams
+from transferable._dispatch.cache import plan_of
+from transferable._dispatch.plan import Plan
+from transferable._dispatch.reentry import Bodies
+from transferable._trail import MAX_DEPTH, passed, too_deep
+from transferable._walk.dense import components
+from transferable._walk.entry import entry_point
+from transferable._walk.hidden import search
+from transferable._walk.selector import TENSORS
+from transferable._walk.walker import Walker
+
+T = TypeVar("T")
+
+
+@entry_point
+def pin_memory(batch: T) -> T:
+    """Return the batch with its host tensors in pinned memory, ready for overlapped copies.
+
+    An object that has its own ``.pin_memory()`` is pinned by that method.
+
+    Raises:
+        RuntimeError: There is no accelerator.
+    """
+    pinned: T = _Pin().step(batch, 0)
+    return pinned
+
+
+@entry_point
+def pin_structure(batch: T) -> T:
+    pinned: T = _Pin().descend(batch, plan_of(type(batch)), 0)
+    return pinned
+
+
+@entry_point
+def record_stream(batch: Any, stream: torch.Stream) -> None:
+    """Keep the memory of the batch's tensors from reuse until `stream` is done with them.
+
+    An object that has its own ``.record_stream(stream)`` is recorded by that method.
+    """
+    _record(batch, stream, {}, 0, by_own_method=True)
+
+
+@entry_point
+def record_structure(batch: Any, stream: torch.Stream) -> None:
+    _record(batch, stream, {}, 0, by_own_method=False)
+
+
+def _has_own(name: str, obj: Any, plan: Plan, depth: int) -> bool:
+    """The method may be the one that called us, to have its object's structure walked."""
+    if not plan.own_methods.get(name):
+        return False
+    return depth > 0 or not Bodies(plan.cls, name).is_running_on(obj)
+
+
+class _Pin(Walker):
+    __slots__ = ("done",)
+
+    def __init__(self) -> None:
+        self.done: dict[int, tuple[Any, Any]] = {}
+
+    def below(self, plan: Plan, key: Hashable) -> "_Pin | None":
+        return None if TENSORS.below(plan, key) is None else self
+
+    def step(self, obj: Any, depth: int) -> Any:
+        plan = plan_of(type(obj))
+        if not (plan.is_tensor or _has_own("pin_memory", obj, plan, depth)):
+            return obj if plan.is_leaf else self.descend(obj, plan, depth)
+        if id(obj) not in self.done:
+            pinned = _pin(obj) if plan.is_tensor else obj.pin_memory()
+            self.done[id(obj)] = (obj, obj if pinned is None else pinned)
+        return self.done[id(obj)][1]
+
+
+def _pin(tensor: Tensor) -> Tensor:
+    if not tensor.is_cpu or not can_pin():
+        return tensor
+    is_expanded = tensor.layout is torch.strided and not tensor.is_nested and 0 in tensor.stride()
+    # Pinning keeps the strides, and cannot write to an element twice.
+    return (tensor.contiguous() if is_expanded else tensor).pin_memory()
+
+
+def _record(
+    obj: Any, stream: Any, done: dict[int, Any], depth: int, *, by_own_method: bool
+) -> None:
+    plan = plan_of(type(obj))
+    if plan.is_tensor or (by_own_method and _has_own("record_stream", obj, plan, depth)):
+        if id(obj) not in done:
+            done[id(obj)] = obj
+            if plan.is_tensor:
+                _record_tensor(obj, stream)
+            else:
+                obj.record_stream(stream)
+        return
+    children = plan.children(obj)
+    if plan.moves_itself or not (plan.is_native or plan.is_leaf):
+        # Tensors that user code moved or derived are in use on the stream all the same.
+        for _, tensor in search(obj, set(map(id, children.values()))).tensors:
+            _record_tensor(tensor, stream)
+    if children and depth >= MAX_DEPTH:
+        raise too_deep()
+    for key, child in children.items():
+        try:
+            if TENSORS.below(plan, key) is not None:
+                _record(child, stream, done, depth + 1, by_own_method=True)
+        except Exception as error:
+            passed(error, obj, key, plan.label(key))
+            raise
+
+
+def _record_tensor(tensor: Tensor, stream: torch.Stream) -> None:
+    if has_streams(tensor.device):
+        for part in components(tensor):
+            part.record_stream(stream)

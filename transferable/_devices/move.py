@@ -1,0 +1,183 @@
+"""The walk that moves and casts."""
+
+from collections.abc import Hashable
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from transferable._devices.accelerator import HOST, has_streams
+from transferable._dispatch.cache import plan_of
+from transferable._dispatch.derive import check_rebuilt
+from transferable._dispatch.own_to import OwnTo
+from transferable._dispatch.plan import Plan
+from transferable._dispatch.table import Step, Table
+from transferable._keep import AS_IS, DEVICE, DTYPE
+from transferable._protocols import Target
+from transferable._walk.scope import EVERYTHING, Scope
+from transferable._walk.walker import Walker
+
+
+def is_castable(source: torch.dtype, dtype: torch.dtype) -> bool:
+    return source.is_complex if dtype.is_complex else source.is_floating_point
+
+
+def masked(target: Target, flags: int) -> Target:
+    device = None if flags & DEVICE else target.device
+    return Target(device, None if flags & DTYPE else target.dtype, target.non_blocking)
+
+
+class Move(Walker):
+    """One transfer, under the rules of one place in the batch.
+
+    All the places of a transfer share `done`, which keeps shared tensors shared, and `in_flight`,
+    the streams that have copies to the host still running.
+    """
+
+    __slots__ = ("device", "done", "dtype", "in_flight", "is_partial", "scope", "target")
+
+    def __init__(self, target: Target, scope: Scope = EVERYTHING, overlap: bool = False) -> None:
+        self.target = target
+        self.device, self.dtype, _ = target
+        self.scope = scope
+        self.done: dict[Any, tuple[Any, Any]] = {}
+        self.in_flight: dict[torch.device, torch.Stream] | None = {} if overlap else None
+        # Whether this is only part of what the user asked for. If so, an object's own `.to` is
+        # not called when it would receive nothing.
+        self.is_partial = False
+
+    def part(self, target: Target, scope: Scope) -> Self:
+        move = type(self)(target, scope)
+        move.done, move.in_flight = self.done, self.in_flight
+        move.is_partial = self.is_partial or target != self.target
+        return move
+
+    def below(self, plan: Plan, key: Hashable) -> Self | None:
+        if not (plan.rules or self.scope.keep):
+            return self
+        scope = self.scope.below(plan, key)
+        if scope.flags & AS_IS:
+            return None
+        return self if scope is self.scope else self.part(masked(self.target, scope.flags), scope)
+
+    def step(self, obj: Any, depth: int) -> Any:
+        if not (self.scope.keep or is_dynamo_compiling()):
+            return TABLE.steps.get(type(obj), TABLE.learn)(obj, self.tensor, depth)
+        plan = plan_of(type(obj))
+        if plan.is_tensor:
+            return self.tensor(obj)
+        if plan.moves_itself:
+            return self.delegate(obj, plan, depth)
+        return (
+            obj
+            if plan.is_leaf
+            else self._under_rules_of(obj, plan).descend(obj, plan, depth, self.target)
+        )
+
+    def tensor(self, tensor: Tensor) -> Tensor:
+        device, dtype = self.device, self.dtype
+        if device is not None and (tensor.is_cpu if device is HOST else tensor.device == device):
+            device = None
+        if dtype is not None and ((old := tensor.dtype) is dtype or not is_castable(old, dtype)):
+            dtype = None
+        if device is None and dtype is None:
+            return tensor
+        # Compiled code that looked at ids would be compiled again for every batch.
+        key = (tensor if is_dynamo_compiling() else id(tensor), device is None, dtype is None)
+        if key in self.done:
+            moved: Tensor = self.done[key][1]
+            return moved
+        if device is None:
+            moved = tensor.to(dtype=dtype)
+        else:
+            moved = tensor.to(
+                device=device, dtype=dtype, non_blocking=self._overlaps(tensor, device)
+            )
+        self.done[key] = (tensor, moved)  # Holding the source keeps its id from being reused.
+        return moved
+
+    def _overlaps(self, tensor: Tensor, device: torch.device) -> bool:
+        if self.in_flight is None or is_dynamo_compiling():
+            return self.target.non_blocking
+        source = tensor.device
+        if device.type != "cpu":
+            return self.target.non_blocking and source.type in ("cpu", device.type)
+        # Copying any other kind of tensor can involve reading its parts on arrival.
+        is_dense = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+        if not (is_dense and not tensor.is_nested and has_streams(source)):
+            return False
+        if source not in self.in_flight:
+            self.in_flight[source] = torch.accelerator.current_stream(source)
+        return True
+
+    def settle(self) -> None:
+        """Wait for the copies to the host, which hold garbage until they are complete."""
+        while self.in_flight:
+            self.in_flight.popitem()[1].synchronize()
+
+    def delegate(self, obj: Any, plan: Plan, depth: int) -> Any:
+        """Let an object's own `.to`, or its registered `transfer`, do the work, and only once."""
+        key = None if is_dynamo_compiling() else (id(obj), self.device is None, self.dtype is None)
+        if key in self.done:
+            return self.done[key][1]
+        own_to = plan.own_to
+        if own_to is None or (depth == 0 and own_to.is_running_on(obj)):
+            moved = self.without_own_to(obj, plan, depth)
+        else:
+            moved = self._by_own_to(obj, own_to, depth)
+        if key is not None:
+            self.done[key] = (obj, moved)
+        return moved
+
+    def without_own_to(self, obj: Any, plan: Plan, depth: int) -> Any:
+        if plan.transfer is not None:
+            return check_rebuilt(obj, plan.transfer(obj, self.target))
+        if plan.is_leaf:
+            return obj
+        return self._under_rules_of(obj, plan).descend(obj, plan, depth, self.target)
+
+    def _by_own_to(self, obj: Any, own_to: OwnTo, depth: int) -> Any:
+        taken = (DEVICE if own_to.takes_device else 0) | (DTYPE if own_to.takes_dtype else 0)
+        rest = masked(self.target, taken)
+        moved = obj
+        if not self.is_partial or rest != self.target:
+            moved = own_to.call(obj, self.target)
+            if own_to.is_inherited:
+                check_rebuilt(obj, moved)
+        if rest.device is None and rest.dtype is None:
+            return moved
+        move = self.part(rest, self.scope)
+        move.is_partial = True
+        plan = plan_of(type(moved))
+        return move.tensor(moved) if plan.is_tensor else move.without_own_to(moved, plan, depth)
+
+    def _under_rules_of(self, obj: Any, plan: Plan) -> Self:
+        if plan.anatomy is None or plan.anatomy.rules_within is None:
+            return self
+        keep = plan.anatomy.rules_within(obj, self.scope.keep)
+        return self.part(self.target, self.scope._replace(keep=keep))
+
+
+# The table's `fn` is always `move.tensor`, which leads back to the move.
+def _descend(obj: Any, fn: Any, depth: int) -> Any:
+    move, plan = fn.__self__, plan_of(type(obj))
+    return move._under_rules_of(obj, plan).descend(obj, plan, depth, move.target)
+
+
+def _delegate(obj: Any, fn: Any, depth: int) -> Any:
+    return fn.__self__.delegate(obj, plan_of(type(obj)), depth)
+
+
+def _choose(table: Table, cls: type) -> Step:
+    plan = plan_of(cls)
+    if plan.moves_itself:
+        return _delegate
+    if plan.is_leaf:
+        return table.leaf if plan.is_tensor else table.skip
+    if plan.is_native and plan.anatomy is not None and not plan.rules:
+        return plan.anatomy.map_loop(table) or _descend
+    return _descend
+
+
+TABLE = Table(_choose, _descend)

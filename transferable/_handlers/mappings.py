@@ -1,0 +1,91 @@
+"""dict, OrderedDict, defaultdict, their subclasses, and mapping proxies."""
+
+from collections import OrderedDict, defaultdict
+from collections.abc import Sequence
+from types import MappingProxyType
+from typing import Any
+
+from transferable._dispatch.anatomy import MAPPING, Parts
+from transferable._dispatch.cache import holds_tensors
+from transferable._dispatch.register import register_collection
+from transferable._dispatch.table import Step, Table
+from transferable._handlers import map_loops, zip_loops
+from transferable._handlers.container import Container
+
+
+@register_collection(when=lambda cls: issubclass(cls, dict))
+class Dict(Container):
+    kind = MAPPING
+
+    def __init__(self, cls: type, *, attributes_are_fields: bool = False) -> None:
+        super().__init__(cls, attributes_are_fields=attributes_are_fields)
+        # Items go through the base class, since a subclass may wrap, check or refuse them.
+        self.builtin: Any = OrderedDict if issubclass(cls, OrderedDict) else dict
+        self.has_factory = issubclass(cls, defaultdict)
+        if cls is dict:
+            self.contents = dict.values  # type: ignore[method-assign, assignment]
+
+    def items(self, obj: Any) -> Parts:
+        is_builtin = self.cls is self.builtin or self.cls is defaultdict
+        return dict(obj.items() if is_builtin else self.builtin.items(obj))
+
+    def setting(self, obj: Any) -> Any:
+        return obj.default_factory if self.has_factory else None
+
+    def build(self, items: Parts, setting: Any) -> Any:
+        if self.cls is dict:
+            return items
+        if self.cls is OrderedDict:
+            return OrderedDict(items)
+        if self.cls is defaultdict:
+            return defaultdict(setting, items)
+        new = self.layout.allocate()
+        for key, item in items.items():
+            self.builtin.__setitem__(new, key, item)
+        if self.has_factory:
+            object.__setattr__(new, "default_factory", setting)
+        return new
+
+    def columns(self, objs: Sequence[Any]) -> Parts | None:
+        first = objs[0]
+        if set(map(type, objs)) != {dict} or set(map(len, objs)) != {len(first)}:
+            return None
+        try:
+            return {key: [obj[key] for obj in objs] for key in first}
+        except KeyError:
+            return None
+
+    def map_loop(self, table: Table) -> Step | None:
+        if self.cls is OrderedDict and not self.attributes_are_fields:
+            return map_loops.over_ordered_dict(table, _has_inert_attributes)
+        return map_loops.over_dict(table) if self.cls is dict else None
+
+    def zip_loop(self, table: Table) -> Step | None:
+        if self.cls is self.builtin and not self.attributes_are_fields:
+            return zip_loops.over_dict(table, self.cls, _has_inert_attributes)
+        return None
+
+
+def _has_inert_attributes(obj: OrderedDict[Any, Any]) -> bool:
+    attributes = obj.__dict__
+    return not any(name in obj or holds_tensors(value) for name, value in attributes.items())
+
+
+@register_collection(MappingProxyType)
+class MappingProxy(Container):
+    kind = MAPPING
+
+    def __init__(self, cls: type) -> None:
+        super().__init__(cls)
+        self.token = (mapping_proxy_type,)
+
+    def items(self, obj: Any) -> Parts:
+        return dict(obj.items())
+
+    def build(self, items: Parts, setting: None) -> Any:
+        return MappingProxyType(items)
+
+
+def mapping_proxy_type() -> type:
+    """Stored pickles name this function, since the class itself cannot be pickled."""
+    return MappingProxyType

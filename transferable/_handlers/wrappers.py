@@ -1,0 +1,146 @@
+"""Mappings and sequences that are not built on dict, list, tuple or deque."""
+
+from collections import UserDict, UserList
+from collections.abc import Mapping, MutableMapping, MutableSequence, Sequence
+from operator import is_
+from typing import Any
+
+from transferable._dispatch.anatomy import MAPPING, SEQUENCE, Parts, class_of
+from transferable._dispatch.cache import plan_of
+from transferable._dispatch.register import register_collection
+from transferable._errors import RebuildError
+from transferable._handlers.container import Container, separate
+from transferable._handlers.layout import Layout
+from transferable._paths import Attr
+from transferable._protocols import Handler
+
+_MISSING = object()
+
+
+def _is_collection(cls: type) -> bool:
+    return issubclass(cls, Mapping | Sequence)
+
+
+@register_collection(when=_is_collection)
+class Extension(Handler[Any]):
+    """A collection written in C, which only its constructor can make."""
+
+    def children(self, obj: Any) -> Mapping[Any, Any]:
+        return dict(obj.items() if isinstance(obj, Mapping) else enumerate(obj))
+
+    def rebuild(self, obj: Any, children: Mapping[Any, Any]) -> Any:
+        try:
+            return type(obj)(dict(children) if isinstance(obj, Mapping) else [*children.values()])
+        except TypeError as refusal:
+            if not any(plan_of(type(child)).is_tensor for child in children.values()) and (
+                children == self.children(obj)
+            ):
+                return obj
+            raise RebuildError(
+                f"{type(obj).__qualname__} cannot be made from its items ({refusal}). Describe "
+                "it with register_collection, or skip it with register_leaf."
+            ) from refusal
+
+
+def _is_python_collection(cls: type) -> bool:
+    return _is_collection(cls) and (layout := Layout(cls)).base is object and not layout.is_bare
+
+
+@register_collection(when=_is_python_collection)
+class Wrapper(Container):
+    """A collection that keeps its items in its attributes.
+
+    Where an attribute holds exactly the items, it is rebuilt with the new ones. Otherwise the
+    collection is walked through its attributes. Neither way assigns to the original's storage.
+    """
+
+    def __init__(self, cls: type, *, attributes_are_fields: bool = False) -> None:
+        self.kind = self.store_kind = MAPPING if issubclass(cls, Mapping) else SEQUENCE
+        super().__init__(cls, attributes_are_fields=attributes_are_fields)
+        self.is_mutable = issubclass(cls, MutableMapping | MutableSequence)
+        self.known_store = "data" if issubclass(cls, UserDict | UserList) else None
+
+    def parts(self, obj: Any) -> tuple[Parts, Any]:
+        attributes = self.layout.read(obj)
+        parts: Parts = {}
+        stores = {}
+        for name, value in list(attributes.items()):
+            inner = plan_of(type(value))
+            may_be_store = inner.is_native and inner.kind == self.store_kind
+            if may_be_store and inner.anatomy is not None and not _wraps_back(value, obj):
+                items, frame = inner.anatomy.parts(value)
+                if self._is_store(obj, name, items):
+                    parts, stores[name] = items, (inner.anatomy.token, frame)
+                    del attributes[name]
+        if not stores:
+            parts = self._items_among(obj, attributes)
+        if stores or parts:
+            return parts, (stores, self.add_attributes(parts, attributes))
+        for name, value in attributes.items():
+            is_field = (
+                self.attributes_are_fields or name in self.declared or _is_content(value, obj)
+            )
+            parts[Attr(name, not is_field)] = value
+        return parts, (stores, ())
+
+    def assemble(self, parts: Parts, frame: Any) -> Any:
+        stores, mirrors = frame
+        items, attributes = separate(parts, mirrors)
+        if self.is_mutable:
+            # Bookkeeping, such as a list of keys, changes with the items and cannot be shared.
+            for name, value in attributes.items():
+                if type(value) in (list, dict, set) and name not in mirrors:
+                    attributes[name] = value.copy()
+        for name, (token, inner_frame) in stores.items():
+            inner = plan_of(class_of(token)).anatomy
+            assert inner is not None
+            attributes[name] = inner.assemble(dict(items), inner_frame)
+        return self.layout.write(self.layout.allocate(), attributes)
+
+    def _is_store(self, obj: Any, name: str, items: Parts) -> bool:
+        if any(type(key) is Attr for key in items):
+            return False
+        if self.known_store is not None:
+            return name == self.known_store
+        return len(items) == len(obj) and self._hands_out(obj, items)
+
+    def _items_among(self, obj: Any, attributes: dict[str, Any]) -> Parts:
+        """The items of a mapping that keeps each one as an attribute."""
+        if not self.kind & MAPPING or len(obj) > len(attributes):
+            return {}
+        items = {key: attributes.get(key, _MISSING) for key in obj}
+        return items if self._hands_out(obj, items) else {}
+
+    def _hands_out(self, obj: Any, items: Parts) -> bool:
+        try:
+            if self.kind & MAPPING:
+                return items.keys() == set(obj) and all(obj[k] is v for k, v in items.items())
+            return all(map(is_, obj, items.values()))
+        except (LookupError, TypeError, NotImplementedError):
+            return False
+
+
+def _is_content(value: object, owner: object) -> bool:
+    """Whether an attribute may hold items: it is no scalar, and no link back to its owner."""
+    plan = plan_of(type(value))
+    return plan.is_tensor if plan.is_leaf else not _leads_to(value, owner)
+
+
+def _wraps_back(value: object, owner: object) -> bool:
+    return isinstance(plan_of(type(value)).anatomy, Wrapper) and _leads_to(value, owner)
+
+
+def _leads_to(value: object, owner: object) -> bool:
+    pending, seen = [value], {id(value): value}
+    while pending:
+        obj = pending.pop()
+        if obj is owner:
+            return True
+        plan = plan_of(type(obj))
+        # Other wrappers are read raw, as asking for their parts would come back here.
+        raw = plan.anatomy.layout.read(obj).values() if isinstance(plan.anatomy, Wrapper) else None
+        for part in plan.contents_getter()(obj) if raw is None else raw:
+            if id(part) not in seen and not plan_of(type(part)).is_leaf:
+                seen[id(part)] = part
+                pending.append(part)
+    return False

@@ -1,0 +1,43 @@
+"""Every use of a private torch API outside nn.Module's own hooks, each pinned by a test."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+from torch.utils import _pytree
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+PYTREE_NODES = _pytree.SUPPORTED_NODES
+register_pytree_node = _pytree.register_pytree_node
+AttributeKey = _pytree.GetAttrKey
+
+
+def constant_when_compiled(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, which would import all of torch._dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def coo_components(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The public accessors refuse a sparse tensor that is not coalesced."""
+    return tensor._indices(), tensor._values()
+
+
+def tensors_in(module: nn.Module, table: str) -> Iterator[Tensor]:
+    """Like `module.parameters()` or `.buffers()`, but cheap when only the first is wanted."""
+    pending = [iter((module,))]
+    while pending:
+        for child in pending[-1]:
+            if child is not None:
+                for tensor in getattr(child, table, {}).values():
+                    if tensor is not None:
+                        yield tensor
+                pending.append(iter(child._modules.values()))  # type: ignore[arg-type]
+                break
+        else:
+            pending.pop()
+
+
+# A DataParallel replica holds its parameters under a second name.
+MODULE_TABLES = ("_parameters", "_former_parameters", "_buffers")

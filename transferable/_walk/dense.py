@@ -1,0 +1,23 @@
+"""The ordinary tensors that make up a sparse or nested one."""
+
+import torch
+from torch import Tensor
+
+from transferable._private_torch import coo_components
+
+
+def components(tensor: Tensor) -> tuple[Tensor, ...]:
+    layout = tensor.layout
+    if layout is torch.sparse_coo:
+        return coo_components(tensor)
+    if layout in (torch.sparse_csr, torch.sparse_bsr):
+        return tensor.crow_indices(), tensor.col_indices(), tensor.values()
+    if layout in (torch.sparse_csc, torch.sparse_bsc):
+        return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
+    if layout is torch.jagged:
+        return tensor.values(), tensor.offsets()  # type: ignore[attr-defined]
+    return (tensor.values(),) if tensor.is_nested else (tensor,)
+
+
+def byte_count(tensor: Tensor) -> int:
+    return sum(part.numel() * part.element_size() for part in components(tensor))

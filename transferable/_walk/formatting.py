@@ -1,0 +1,32 @@
+"""How tensors and sizes are written in messages."""
+
+import torch
+
+_ABBREVIATIONS = (("bfloat", "bf"), ("float", "f"), ("uint", "u"), ("int", "i"), ("complex", "c"))
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    name = str(dtype).removeprefix("torch.")
+    for long, short in _ABBREVIATIONS:
+        if name.startswith(long):
+            return short + name.removeprefix(long)
+    return name
+
+
+def brief(tensor: torch.Tensor) -> str:
+    """Such as `f32[3,4]`."""
+    if tensor.is_nested:
+        return f"{dtype_name(tensor.dtype)}[{tensor.size(0)},ragged]"
+    return f"{dtype_name(tensor.dtype)}[{','.join(map(str, tensor.shape))}]"
+
+
+def size_text(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024 or unit == "GiB":
+            break
+        count /= 1024
+    return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"

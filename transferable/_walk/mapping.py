@@ -1,0 +1,99 @@
+"""Mapping a function over one batch."""
+
+from collections.abc import Callable, Hashable
+from types import MethodType
+from typing import Any
+
+from transferable._dispatch.cache import plan_of
+from transferable._dispatch.derive import check_rebuilt
+from transferable._dispatch.plan import Plan
+from transferable._dispatch.table import Step, Table
+from transferable._paths import Path, extend
+from transferable._trail import MAX_DEPTH, passed, too_deep
+from transferable._walk.selector import Selector
+from transferable._walk.walker import Walker
+
+Fn = Callable[..., Any]
+
+
+class Map(Walker):
+    """With a `path`, `fn` gets each leaf's path too. With a `table`, children take its steps."""
+
+    __slots__ = ("fn", "path", "selector", "table")
+
+    def __init__(
+        self, fn: Fn, selector: Selector, path: Path | None = None, table: Table | None = None
+    ) -> None:
+        self.fn = fn
+        self.selector = selector
+        self.path = path
+        self.table = table
+
+    def step(self, obj: Any, depth: int) -> Any:
+        if self.table is not None:
+            return self.table.steps.get(type(obj), self.table.learn)(obj, self.fn, depth)
+        if self.selector.takes(obj):
+            return self.fn(obj) if self.path is None else self.fn(self.path, obj)
+        plan = plan_of(type(obj))
+        return obj if plan.is_leaf else self.descend(obj, plan, depth)
+
+    def below(self, plan: Plan, key: Hashable) -> "Map | None":
+        selector = self.selector.below(plan, key)
+        if selector is None:
+            return None
+        if self.path is not None:
+            return type(self)(self.fn, selector, extend(self.path, key, plan.label(key)))
+        return self if selector is self.selector else type(self)(self.fn, selector)
+
+
+def map_table(selector: Selector) -> Table:
+    def general(obj: Any, fn: Fn, depth: int) -> Any:
+        return Map(fn, selector, None, table).descend(obj, plan_of(type(obj)), depth)
+
+    def choose(table: Table, cls: type) -> Step:
+        is_selected = selector.takes_class(cls)
+        if is_selected:
+            return table.leaf
+        otherwise = _step_into(plan_of(cls), table, selector)
+        if is_selected is False:
+            return otherwise
+        return lambda obj, fn, depth: fn(obj) if selector.takes(obj) else otherwise(obj, fn, depth)
+
+    table = Table(choose, general)
+    return table
+
+
+def _step_into(plan: Plan, table: Table, selector: Selector) -> Step:
+    if plan.is_leaf:
+        return table.skip
+    if not selector.treats_fields_alike(plan) or plan.is_partly_native:
+        return table.general
+    if plan.is_native and plan.anatomy is not None:
+        return plan.anatomy.map_loop(table) or table.general
+    return _through_user_map(plan, table)
+
+
+def _through_user_map(plan: Plan, table: Table) -> Step:
+    step_for, learn, leaf, skip = table.steps.get, table.learn, table.leaf, table.skip
+    cls, user_map = plan.cls, plan.map
+
+    def visit(context: tuple[Any, Fn, int], key: Hashable, child: Any) -> Any:
+        obj, fn, depth = context
+        step = step_for(type(child), learn)
+        try:
+            return fn(child) if step is leaf else child if step is skip else step(child, fn, depth)
+        except Exception as error:
+            passed(error, obj, key, plan.label(key))
+            raise
+
+    # A bound method is the cheapest callable that carries a context, and it shows its
+    # function's attributes as its own.
+    visit.target = None  # type: ignore[attr-defined]
+
+    def map_user_type(obj: Any, fn: Fn, depth: int) -> Any:
+        if depth >= MAX_DEPTH:
+            raise too_deep()
+        new = user_map(obj, MethodType(visit, (obj, fn, depth + 1)))  # type: ignore[arg-type]
+        return new if type(new) is cls else check_rebuilt(obj, new)
+
+    return map_user_type

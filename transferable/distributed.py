@@ -1,0 +1,10 @@
+"""Collectives on whole batches, on top of ``torch.distributed``.
+
+Each costs a fixed number of collectives and one more for each dtype, however many tensors there
+are. Without a process group they behave as in a world of one. Results are detached. Plain
+values travel by pickle, so the ranks must trust each other.
+"""
+
+from transferable._collectives import all_gather, all_reduce, broadcast
+
+__all__ = ["all_gather", "all_reduce", "broadcast"]

@@ -1,0 +1,1 @@
+"""Optional integrations. Importing one without its framework says what to install."""

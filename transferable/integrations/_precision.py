@@ -1,0 +1,41 @@
+"""Taking over the casts of a Lightning or Fabric precision plugin."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from transferable._devices.move import Move
+from transferable._dispatch.plan import Plan
+from transferable._protocols import Target
+from transferable._walk.entry import entry_point
+
+PACKAGES = ("lightning", "pytorch_lightning", "lightning_fabric")
+
+
+def is_lightnings(function: object) -> bool:
+    """Whether a hook is still the stock one. A user's override of it has the last word."""
+    return str(getattr(function, "__module__", "")).partition(".")[0] in PACKAGES
+
+
+@entry_point
+def cast_like(convert: Callable[[Any], Any], batch: Any) -> Any:
+    """Cast `batch` as `convert`, a plugin's method, casts a tensor."""
+    if not is_lightnings(convert):
+        return convert(batch)
+    probes = [torch.empty(0, dtype=dtype, device="cpu") for dtype in (torch.half, torch.float)]
+    first, second = (convert(probe).dtype for probe in probes)
+    if first != second:
+        return batch
+    move = _Cast(Target(None, first))
+    move.is_partial = True
+    return move.step(batch, 0)
+
+
+class _Cast(Move):
+    __slots__ = ()
+
+    def delegate(self, obj: Any, plan: Plan, depth: int) -> Any:
+        # A module would be cast in place, and under mixed precision its weights must not be.
+        return obj if isinstance(obj, nn.Module) else super().delegate(obj, plan, depth)

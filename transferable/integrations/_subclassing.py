@@ -1,0 +1,31 @@
+"""Extending an object that a framework made, by subclassing whatever class it has."""
+
+from functools import cache
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+@cache
+def subclass(mixin: type, base: type) -> type:
+    """It keeps the base's name, under which Lightning stores a plugin's state in checkpoints."""
+
+    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+        # Pickle cannot find a class that was made at run time.
+        return _blank, (mixin, base), self.__getstate__()
+
+    namespace = {"__qualname__": base.__qualname__, "__reduce_ex__": reduce}
+    return type(base)(base.__name__, (mixin, base), namespace)
+
+
+def extended(obj: T, mixin: type) -> T:
+    """An object with `mixin`'s methods that shares its state with `obj`."""
+    if isinstance(obj, mixin):
+        return obj
+    new: T = _blank(mixin, type(obj))
+    object.__setattr__(new, "__dict__", obj.__dict__)
+    return new
+
+
+def _blank(mixin: type, base: type) -> Any:
+    return object.__new__(subclass(mixin, base))

@@ -1,0 +1,171 @@
+"""`LightningMixin`, and what it installs in a Trainer."""
+
+import importlib
+import warnings
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import torch
+
+from transferable._batching.size import batch_size
+from transferable._devices.transfer import transfer
+from transferable.integrations._precision import PACKAGES, cast_like, is_lightnings
+from transferable.integrations._subclassing import extended, subclass
+
+# The arguments of `LightningModule.log` that follow the name and the value.
+_LOG_OPTIONS = (
+    *("prog_bar", "logger", "on_step", "on_epoch", "reduce_fx", "enable_graph", "sync_dist"),
+    *("sync_dist_group", "add_dataloader_idx", "batch_size"),
+)
+_MEANS = ("mean", "avg", torch.mean)
+
+
+def _or_stock(ours: Callable[[], Any], stock: Callable[[], Any], job: str) -> Any:
+    """A batch that we cannot handle must not end a run that Lightning alone would complete."""
+    try:
+        return ours()
+    except Exception as error:
+        result = stock()
+        warnings.warn(f"transferable left the {job} of a batch to Lightning: {error}", stacklevel=2)
+        return result
+
+
+class _CastingPrecision:
+    """Lightning casts a batch before any of a module's hooks sees it."""
+
+    def convert_input(self, data: Any) -> Any:
+        stock = super().convert_input  # type: ignore[misc]
+        if not is_lightnings(stock):
+            return stock(data)
+        return _or_stock(lambda: cast_like(stock, data), lambda: stock(data), "cast")
+
+
+class _CurrentBatch:
+    """A callback that holds the batch in progress, and finds its size if a log needs it."""
+
+    _batch: Any = None
+    _size: int | None = None
+    _has_warned = False
+
+    def size(self) -> int | None:
+        batch, self._batch = self._batch, None
+        if batch is not None:
+            try:
+                self._size = batch_size(batch)
+            except Exception as error:
+                if not self._has_warned:
+                    self._has_warned = True
+                    warnings.warn(
+                        f"Lightning will guess the batch size for epoch means, because {error} Or "
+                        "pass self.log(..., batch_size=...).",
+                        stacklevel=3,
+                    )
+        return self._size
+
+    def forget(self, *_: Any, **__: Any) -> None:
+        self._batch = self._size = None
+
+    def on_train_batch_start(
+        self, trainer: Any, module: Any, batch: Any, *_: Any, **__: Any
+    ) -> None:
+        self._batch, self._size = batch, None
+
+    on_validation_batch_start = on_test_batch_start = on_train_batch_start
+    on_train_epoch_end = on_validation_epoch_end = on_test_epoch_end = forget
+    on_validation_start = on_exception = teardown = forget
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}
+
+
+class _TransferHook:
+    """`transfer_batch_to_device`, as a wrapper of the stock hook rather than an override.
+
+    Lightning warns of an override whenever there is a DataModule.
+    """
+
+    def __get__(self, module: Any, owner: type) -> Any:
+        stock = super(LightningMixin, owner if module is None else module).transfer_batch_to_device  # type: ignore[misc]
+        if module is None or not is_lightnings(stock):
+            return stock
+
+        @wraps(stock)
+        def hook(batch: Any, device: torch.device, dataloader_idx: int = 0) -> Any:
+            if (current := _current_batch(module)) is not None:
+                current.forget()  # So that the last batch's memory is free for this one.
+            return _or_stock(
+                lambda: transfer(batch, device, non_blocking=True),
+                lambda: stock(batch, device, dataloader_idx),
+                "move",
+            )
+
+        return hook
+
+
+class LightningMixin:
+    """Put it before ``LightningModule``: ``class Net(LightningMixin, LightningModule)``.
+
+    Any walkable batch is then moved and cast with its ``Keep`` rules obeyed, and epoch means
+    are weighted by :func:`~transferable.batch_size`.
+    """
+
+    transfer_batch_to_device: Any = _TransferHook()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        base = _lightning_module_of(cls)
+        if base is not None and cls.__mro__.index(base) < cls.__mro__.index(LightningMixin):
+            raise TypeError(
+                f"LightningMixin must come first: class {cls.__name__}(LightningMixin, ...)."
+            )
+
+    @property
+    def trainer(self) -> Any:
+        return super().trainer  # type: ignore[misc]
+
+    # Being attached to a Trainer is the one event that no user's hook can forget to pass on.
+    @trainer.setter
+    def trainer(self, trainer: Any) -> None:
+        super(LightningMixin, type(self)).trainer.__set__(self, trainer)  # type: ignore[misc]
+        if not hasattr(trainer, "strategy"):
+            return
+        strategy = trainer.strategy
+        strategy.precision_plugin = extended(strategy.precision_plugin, _CastingPrecision)
+        if _current_batch(self) is None:
+            package = _lightning_module_of(type(self)).__module__.removesuffix(".core.module")
+            callback = importlib.import_module(package).Callback
+            trainer.callbacks.insert(0, subclass(_CurrentBatch, callback)())
+
+    def log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        """``LightningModule.log``, with the true batch size unless one is given."""
+        options = dict(zip(_LOG_OPTIONS, args, strict=False))
+        if len(args) <= len(_LOG_OPTIONS) and not options.keys() & kwargs.keys():
+            args, kwargs = (), {**options, **kwargs}
+            current = _current_batch(self)
+            if current is not None and _needs_size(value, kwargs, self.trainer):
+                kwargs["batch_size"] = current.size()
+        super().log(name, value, *args, **kwargs)  # type: ignore[misc]
+
+
+def _needs_size(value: Any, options: dict[str, Any], trainer: Any) -> bool:
+    if options.get("batch_size") is not None or isinstance(value, torch.nn.Module):
+        return False  # A torchmetrics Metric, which is a module, keeps its own count.
+    on_epoch, reduce_fx = options.get("on_epoch"), options.get("reduce_fx", "mean")
+    is_mean = (reduce_fx.lower() if isinstance(reduce_fx, str) else reduce_fx) in _MEANS
+    return is_mean and bool(not trainer.training if on_epoch is None else on_epoch)
+
+
+def _current_batch(module: Any) -> _CurrentBatch | None:
+    try:
+        callbacks = module.trainer.callbacks
+    except (RuntimeError, AttributeError):  # It is not attached to a Trainer.
+        return None
+    return next((each for each in callbacks if isinstance(each, _CurrentBatch)), None)
+
+
+def _lightning_module_of(cls: type) -> type | None:
+    for base in cls.__mro__:
+        if base.__name__ == "LightningModule" and base.__module__.partition(".")[0] in PACKAGES:
+            return base
+    return None
