@@ -40,7 +40,7 @@ def fuse(tensors: Sequence[Tensor]) -> tuple[list[Tensor], Layout]:
     buffers, layout = [], []
     for (device, dtype), groups in kinds.items():
         described: list[Group] = [
-            (*key, rows, indices) for key, (_, rows, indices) in groups.items()
+            (shape, order, rows, at) for (shape, order), (_, rows, at) in groups.items()
         ]
         buffer = torch.empty(element_count(described), device=device, dtype=dtype)
         for block, (members, _, _) in zip(_blocks(buffer, described), groups.values(), strict=True):

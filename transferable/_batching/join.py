@@ -67,7 +67,8 @@ class Join:
         if depth >= MAX_DEPTH:
             raise too_deep()
         first = objs[0]
-        columns = (plan.is_native and plan.anatomy and plan.anatomy.columns(objs)) or {}
+        anatomy = plan.anatomy if plan.is_native else None
+        columns = {} if anatomy is None else anatomy.columns(objs) or {}
         if not columns:
             children = plan.children(first)
             table = [children, *[opposites(plan, children, other) for other in objs[1:]]]

@@ -6,7 +6,7 @@ import torch
 
 from transferable._devices.memory import pin_structure, record_structure
 from transferable._devices.pytree import register_pytree, require_structure
-from transferable._devices.transfer import Device, detach, transfer, transfer_structure
+from transferable._devices.transfer import Device, detach, transfer, transfer_by_rules
 from transferable._dispatch.cache import plan_of
 from transferable._dispatch.precedence import delegates
 from transferable._keep import KeepRules
@@ -40,7 +40,7 @@ class BatchMixin:
         """See :func:`transfer`. An override may call it through ``super()``."""
         if plan_of(type(self)).transfer is None:
             require_structure(self)
-        return transfer_structure(self, device, dtype, non_blocking, keep, strict)
+        return transfer_by_rules(self, device, dtype, non_blocking, keep, strict, for_own_to=True)
 
     def cpu(self) -> Self:
         """The batch on the host."""

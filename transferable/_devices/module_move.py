@@ -38,7 +38,6 @@ def _dtype_of(convert: Convert) -> torch.dtype | None:
 
 
 class _ModuleMove(Move):
-    __slots__ = ("convert", "whole")
     convert: Convert
     whole: Target
 

@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from transferable._devices.accelerator import HOST, has_streams
+from transferable._devices.move_table import TABLE
 from transferable._dispatch.cache import plan_of
 from transferable._dispatch.derive import check_rebuilt
 from transferable._dispatch.own_to import OwnTo
 from transferable._dispatch.plan import Plan
-from transferable._dispatch.table import Step, Table
 from transferable._keep import AS_IS, DEVICE, DTYPE
 from transferable._protocols import Target
 from transferable._walk.scope import EVERYTHING, Scope
@@ -28,6 +28,11 @@ def masked(target: Target, flags: int) -> Target:
     return Target(device, None if flags & DTYPE else target.dtype, target.non_blocking)
 
 
+def _change(device: object, dtype: object) -> int:
+    """Added to an object's id, this keys one result. Ids lie at least eight apart."""
+    return (0 if device is None else DEVICE) | (0 if dtype is None else DTYPE)
+
+
 class Move(Walker):
     """One transfer, under the rules of one place in the batch.
 
@@ -35,21 +40,20 @@ class Move(Walker):
     the streams that have copies to the host still running.
     """
 
-    __slots__ = ("device", "done", "dtype", "in_flight", "is_partial", "scope", "target")
+    scope = EVERYTHING
+    # None unless the user asked for overlap.
+    in_flight: dict[torch.device, torch.Stream] | None = None
+    # Whether this is only part of what the user asked for. If so, an object's own `.to` is not
+    # called when it would receive nothing.
+    is_partial = False
 
-    def __init__(self, target: Target, scope: Scope = EVERYTHING, overlap: bool = False) -> None:
+    def __init__(self, target: Target) -> None:
         self.target = target
-        self.device, self.dtype, _ = target
-        self.scope = scope
         self.done: dict[Any, tuple[Any, Any]] = {}
-        self.in_flight: dict[torch.device, torch.Stream] | None = {} if overlap else None
-        # Whether this is only part of what the user asked for. If so, an object's own `.to` is
-        # not called when it would receive nothing.
-        self.is_partial = False
 
     def part(self, target: Target, scope: Scope) -> Self:
-        move = type(self)(target, scope)
-        move.done, move.in_flight = self.done, self.in_flight
+        move = type(self)(target)
+        move.scope, move.done, move.in_flight = scope, self.done, self.in_flight
         move.is_partial = self.is_partial or target != self.target
         return move
 
@@ -72,19 +76,20 @@ class Move(Walker):
         return (
             obj
             if plan.is_leaf
-            else self._under_rules_of(obj, plan).descend(obj, plan, depth, self.target)
+            else self.under_rules_of(obj, plan).descend(obj, plan, depth, self.target)
         )
 
     def tensor(self, tensor: Tensor) -> Tensor:
-        device, dtype = self.device, self.dtype
+        device, dtype, _ = self.target
         if device is not None and (tensor.is_cpu if device is HOST else tensor.device == device):
             device = None
         if dtype is not None and ((old := tensor.dtype) is dtype or not is_castable(old, dtype)):
             dtype = None
         if device is None and dtype is None:
             return tensor
+        change = _change(device, dtype)
         # Compiled code that looked at ids would be compiled again for every batch.
-        key = (tensor if is_dynamo_compiling() else id(tensor), device is None, dtype is None)
+        key = (tensor, change) if is_dynamo_compiling() else id(tensor) + change
         if key in self.done:
             moved: Tensor = self.done[key][1]
             return moved
@@ -118,7 +123,7 @@ class Move(Walker):
 
     def delegate(self, obj: Any, plan: Plan, depth: int) -> Any:
         """Let an object's own `.to`, or its registered `transfer`, do the work, and only once."""
-        key = None if is_dynamo_compiling() else (id(obj), self.device is None, self.dtype is None)
+        key = None if is_dynamo_compiling() else id(obj) + _change(*self.target[:2])
         if key in self.done:
             return self.done[key][1]
         own_to = plan.own_to
@@ -135,7 +140,7 @@ class Move(Walker):
             return check_rebuilt(obj, plan.transfer(obj, self.target))
         if plan.is_leaf:
             return obj
-        return self._under_rules_of(obj, plan).descend(obj, plan, depth, self.target)
+        return self.under_rules_of(obj, plan).descend(obj, plan, depth, self.target)
 
     def _by_own_to(self, obj: Any, own_to: OwnTo, depth: int) -> Any:
         taken = (DEVICE if own_to.takes_device else 0) | (DTYPE if own_to.takes_dtype else 0)
@@ -152,32 +157,8 @@ class Move(Walker):
         plan = plan_of(type(moved))
         return move.tensor(moved) if plan.is_tensor else move.without_own_to(moved, plan, depth)
 
-    def _under_rules_of(self, obj: Any, plan: Plan) -> Self:
+    def under_rules_of(self, obj: Any, plan: Plan) -> Self:
         if plan.anatomy is None or plan.anatomy.rules_within is None:
             return self
         keep = plan.anatomy.rules_within(obj, self.scope.keep)
         return self.part(self.target, self.scope._replace(keep=keep))
-
-
-# The table's `fn` is always `move.tensor`, which leads back to the move.
-def _descend(obj: Any, fn: Any, depth: int) -> Any:
-    move, plan = fn.__self__, plan_of(type(obj))
-    return move._under_rules_of(obj, plan).descend(obj, plan, depth, move.target)
-
-
-def _delegate(obj: Any, fn: Any, depth: int) -> Any:
-    return fn.__self__.delegate(obj, plan_of(type(obj)), depth)
-
-
-def _choose(table: Table, cls: type) -> Step:
-    plan = plan_of(cls)
-    if plan.moves_itself:
-        return _delegate
-    if plan.is_leaf:
-        return table.leaf if plan.is_tensor else table.skip
-    if plan.is_native and plan.anatomy is not None and not plan.rules:
-        return plan.anatomy.map_loop(table) or _descend
-    return _descend
-
-
-TABLE = Table(_choose, _descend)

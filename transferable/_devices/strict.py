@@ -29,7 +29,7 @@ def check_arrival(result: Any, target: Target, scope: Scope) -> None:
             warnings.warn(
                 f"strict=True searched only part of {show(place.path)}, which is very large. Mark "
                 "its field Keep.AS_IS if it holds nothing to move.",
-                stacklevel=3,
+                stacklevel=5,
             )
 
 

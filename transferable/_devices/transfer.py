@@ -1,12 +1,16 @@
 """`transfer` and `detach`."""
 
+from collections.abc import Callable
+from types import MethodType
 from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
 from transferable._devices.accelerator import is_fixed, target_for
-from transferable._devices.move import TABLE, Move
+from transferable._devices.move import Move
+from transferable._devices.move_table import TABLE
+from transferable._devices.shortcuts import fastest_for
 from transferable._devices.strict import check_arrival
 from transferable._dispatch.cache import plan_of, refresh
 from transferable._keep import KeepRules
@@ -14,13 +18,13 @@ from transferable._protocols import Target
 from transferable._trail import locate
 from transferable._walk.apply import apply
 from transferable._walk.entry import entry_point
-from transferable._walk.scope import EVERYTHING, scope_for
+from transferable._walk.scope import scope_for
 
 T = TypeVar("T")
 Device: TypeAlias = torch.device | str | int
 
 # Parsing a device costs more than walking a small batch. There are only so many devices.
-_targets: dict[tuple[Any, Any, bool], Target] = {}
+_known: dict[tuple[Any, Any, bool], tuple[Target, Callable[..., Any]]] = {}
 
 
 def transfer(
@@ -49,54 +53,57 @@ def transfer(
     Raises:
         LeftBehindError: With `strict`, some tensors did not arrive.
     """
-    result: T
-    scope = EVERYTHING if keep is None else scope_for(keep)
-    if is_dynamo_compiling():
-        result = Move(target_for(device, dtype, non_blocking), scope).step(batch, 0)
-        if strict:
-            check_arrival(result, target_for(device, dtype, non_blocking), scope)
-        return result
+    if keep is not None or strict or is_dynamo_compiling():
+        return transfer_by_rules(batch, device, dtype, non_blocking, keep, strict)
     try:
-        target = _targets[device, dtype, non_blocking]
-    except (KeyError, TypeError):
-        target = None
-    if target is None:
-        target = target_for(device, dtype, non_blocking)
-        if is_fixed(device):
-            _targets[device, dtype, non_blocking] = target
+        known = _known.get((device, dtype, non_blocking))
+    except TypeError:  # An unhashable argument, which parsing will explain.
+        known = None
+    target, move_tensor = known or _parse(device, dtype, non_blocking)
     refresh()
-    move = Move(target, scope, non_blocking)
+    move = Move(target)
+    if non_blocking:
+        move.in_flight = {}
     try:
-        if keep is None:
-            result = TABLE.steps.get(type(batch), TABLE.learn)(batch, move.tensor, 0)
-        else:
-            result = move.step(batch, 0)
-        if move.in_flight:
-            move.settle()
-        if strict:
-            check_arrival(result, target, scope)
+        result: T = TABLE.steps.get(type(batch), TABLE.learn)(
+            batch, MethodType(move_tensor, move), 0
+        )
     except Exception as error:
         locate(error)
         raise
+    if non_blocking and move.in_flight:
+        move.settle()
     return result
 
 
+def _parse(device: Any, dtype: Any, non_blocking: bool) -> tuple[Target, Callable[..., Any]]:
+    target = target_for(device, dtype, non_blocking)
+    known = target, fastest_for(target)
+    if is_fixed(device):
+        _known[device, dtype, non_blocking] = known
+    return known
+
+
 @entry_point
-def transfer_structure(
+def transfer_by_rules(
     batch: T,
     device: Device | torch.dtype | None,
     dtype: torch.dtype | None,
     non_blocking: bool,
-    keep: KeepRules | None = None,
-    strict: bool = False,
+    keep: KeepRules | None,
+    strict: bool,
+    *,
+    for_own_to: bool = False,
 ) -> T:
-    """`transfer` on behalf of the batch's own `.to`, which must not be called again."""
-    target, scope = target_for(device, dtype, non_blocking), scope_for(keep)
-    move = Move(target, scope, non_blocking)
-    result: T = move.without_own_to(batch, plan_of(type(batch)), 0)
+    """The general form of `transfer`. With `for_own_to`, the batch's `.to` is not called again."""
+    move = Move(target_for(device, dtype, non_blocking))
+    move.scope, move.in_flight = scope_for(keep), {} if non_blocking else None
+    result: T = (
+        move.without_own_to(batch, plan_of(type(batch)), 0) if for_own_to else move.step(batch, 0)
+    )
     move.settle()
     if strict:
-        check_arrival(result, target, scope)
+        check_arrival(result, move.target, move.scope)
     return result
 
 

@@ -1,8 +1,8 @@
 """The fast path: for one kind of walk, what to do with each class.
 
 A table maps a class to a step, a function `(obj, fn, depth)`, or `(obj, other, fn, depth)` in a
-zip. A container's step looks up its children inside its own loop, and compares what it finds
-with `table.leaf` and `table.skip`, so that those two cost no call.
+zip. A container's step looks up its children inside its own loop. The two commonest cases cost
+it no call: a child of the table's `usual` leaf class, and one whose step is `table.skip`.
 """
 
 from collections.abc import Callable
@@ -16,7 +16,7 @@ Step: TypeAlias = Callable[..., Any]
 _tables: WeakSet["Table"] = WeakSet()
 
 
-def _call(obj: Any, fn: Callable[[Any], Any], depth: int) -> Any:
+def call(obj: Any, fn: Callable[[Any], Any], depth: int) -> Any:
     return fn(obj)
 
 
@@ -29,13 +29,13 @@ class Table:
         self,
         choose: Callable[["Table", type], Step],
         general: Step,
-        leaf: Step = _call,
+        usual: Callable[[], type | None],
         skip: Step = _leave,
     ) -> None:
         self._choose = choose
         # Right for any object. A loop falls back on it when an object is out of the ordinary.
         self.general = general
-        self.leaf = leaf
+        self.usual = usual
         self.skip = skip
         self.steps: dict[type, Step] = {}
         # The classes that map to `skip`, for checking a long list in one call.
@@ -53,7 +53,8 @@ class Table:
         cls = type(obj)
         step = cache.remember(self.steps, cls, lambda cls: self._choose(self, cls))
         with registry.lock:
-            if self.steps.get(cls) is self.skip:
+            # A zip must look at what stands opposite a None.
+            if self.steps.get(cls) is self.skip and cls is not type(None):
                 self.skipped.add(cls)
         return step(obj, *arguments)
 

@@ -1,6 +1,6 @@
 """The hot loops of a map. Each function returns a step for `table`; see `_dispatch/table.py`.
 
-The loops differ only in how they read and write, and repeat the three-way choice on purpose:
+The loops differ only in how they read and write, and repeat the choice of a step on purpose:
 a shared helper would cost a call for every child.
 """
 
@@ -20,18 +20,17 @@ Fn = Callable[[Any], Any]
 
 
 def over_dict(table: Table, label: Label = item_label) -> Step:
-    step_for, learn, leaf, skip = table.steps.get, table.learn, table.leaf, table.skip
+    step_for, learn, usual, skip = table.steps.get, table.learn, table.usual(), table.skip
 
     def map_dict(obj: dict[Any, Any], fn: Fn, depth: int) -> Any:
         if depth >= MAX_DEPTH:
             raise too_deep()
         new = obj.copy()
         for key, child in obj.items():
-            step = step_for(type(child), learn)
             try:
-                if step is leaf:
+                if type(child) is usual:
                     new[key] = fn(child)
-                elif step is not skip:
+                elif (step := step_for(type(child), learn)) is not skip:
                     new[key] = step(child, fn, depth + 1)
             except Exception as error:
                 passed(error, obj, key, label(key))
@@ -43,7 +42,7 @@ def over_dict(table: Table, label: Label = item_label) -> Step:
 
 def over_ordered_dict(table: Table, is_inert: Callable[[Any], bool]) -> Step:
     """`is_inert` tells whether attributes, such as a state dict's `_metadata`, can be shared."""
-    step_for, learn, leaf, skip = table.steps.get, table.learn, table.leaf, table.skip
+    step_for, learn, usual = table.steps.get, table.learn, table.usual()
 
     def map_ordered_dict(obj: OrderedDict[Any, Any], fn: Fn, depth: int) -> Any:
         state = obj.__dict__
@@ -51,12 +50,11 @@ def over_ordered_dict(table: Table, is_inert: Callable[[Any], bool]) -> Step:
             return table.general(obj, fn, depth)
         new: OrderedDict[Any, Any] = OrderedDict()
         for key, child in obj.items():
-            step = step_for(type(child), learn)
             try:
-                if step is leaf:
+                if type(child) is usual:
                     new[key] = fn(child)
                 else:
-                    new[key] = child if step is skip else step(child, fn, depth + 1)
+                    new[key] = step_for(type(child), learn)(child, fn, depth + 1)
             except Exception as error:
                 passed(error, obj, key, item_label(key))
                 raise
@@ -69,7 +67,7 @@ def over_ordered_dict(table: Table, is_inert: Callable[[Any], bool]) -> Step:
 
 def over_sequence(table: Table, cls: type, keys: Sequence[str] | None = None) -> Step:
     """For `list`, `tuple`, and namedtuples, whose `keys` are their field names."""
-    step_for, learn, leaf, skip = table.steps.get, table.learn, table.leaf, table.skip
+    step_for, learn, usual, skip = table.steps.get, table.learn, table.usual(), table.skip
     all_skipped, new_tuple = table.skipped.issuperset, tuple.__new__
 
     def map_sequence(obj: Sequence[Any], fn: Fn, depth: int) -> Any:
@@ -81,10 +79,10 @@ def over_sequence(table: Table, cls: type, keys: Sequence[str] | None = None) ->
             new = []
             try:
                 for child in obj:
-                    step = step_for(type(child), learn)
-                    if step is leaf:
+                    if type(child) is usual:
                         new.append(fn(child))
                     else:
+                        step = step_for(type(child), learn)
                         new.append(child if step is skip else step(child, fn, depth + 1))
             except Exception as error:
                 passed_position(error, obj, len(new), keys)
@@ -103,7 +101,7 @@ def passed_position(error: Exception, obj: object, index: int, keys: Sequence[st
 
 def over_dict_record(table: Table, cls: type, fields: tuple[str, ...], set_dict: Any) -> Step:
     """For a record whose `__dict__` holds its fields and nothing else."""
-    step_for, learn, leaf, skip = table.steps.get, table.learn, table.leaf, table.skip
+    step_for, learn, usual, skip = table.steps.get, table.learn, table.usual(), table.skip
     allocate = object.__new__
 
     def map_record(obj: Any, fn: Fn, depth: int) -> Any:
@@ -113,11 +111,10 @@ def over_dict_record(table: Table, cls: type, fields: tuple[str, ...], set_dict:
         state = state.copy()
         for name in fields:
             child = state[name]
-            step = step_for(type(child), learn)
             try:
-                if step is leaf:
+                if type(child) is usual:
                     state[name] = fn(child)
-                elif step is not skip:
+                elif (step := step_for(type(child), learn)) is not skip:
                     state[name] = step(child, fn, depth + 1)
             except Exception as error:
                 passed(error, obj, name, f".{name}")
@@ -130,7 +127,7 @@ def over_dict_record(table: Table, cls: type, fields: tuple[str, ...], set_dict:
 
 
 def over_slotted_record(table: Table, cls: type, setters: Sequence[tuple[str, Any]]) -> Step:
-    step_for, learn, leaf, skip = table.steps.get, table.learn, table.leaf, table.skip
+    step_for, learn, usual = table.steps.get, table.learn, table.usual()
     allocate = object.__new__
 
     def map_slots(obj: Any, fn: Fn, depth: int) -> Any:
@@ -142,12 +139,11 @@ def over_slotted_record(table: Table, cls: type, setters: Sequence[tuple[str, An
                 child = getattr(obj, name)
             except AttributeError:
                 continue
-            step = step_for(type(child), learn)
             try:
-                if step is leaf:
+                if type(child) is usual:
                     set_slot(new, fn(child))
                 else:
-                    set_slot(new, child if step is skip else step(child, fn, depth + 1))
+                    set_slot(new, step_for(type(child), learn)(child, fn, depth + 1))
             except Exception as error:
                 passed(error, obj, name, f".{name}")
                 raise

@@ -23,7 +23,9 @@ class Dict(Container):
         self.builtin: Any = OrderedDict if issubclass(cls, OrderedDict) else dict
         self.has_factory = issubclass(cls, defaultdict)
         if cls is dict:
-            self.contents = dict.values  # type: ignore[method-assign, assignment]
+            vars(self)["contents"] = dict.values
+        elif cls is OrderedDict:
+            vars(self)["contents"] = lambda obj: [*dict.values(obj), *obj.__dict__.values()]
 
     def items(self, obj: Any) -> Parts:
         is_builtin = self.cls is self.builtin or self.cls is defaultdict

@@ -19,11 +19,10 @@ Fn = Callable[[Any, Any], Any]
 
 def over_dict(table: Table, cls: Any, is_inert: Callable[[Any], bool]) -> Step:
     """For `dict` and `OrderedDict`."""
-    step_for, learn, leaf, skip = table.steps.get, table.learn, table.leaf, table.skip
-    keys = dict.keys
+    step_for, learn, usual = table.steps.get, table.learn, table.usual()
 
     def zip_dict(obj: Any, other: Any, fn: Fn, depth: int) -> Any:
-        if depth >= MAX_DEPTH or type(other) is not cls or keys(obj) != keys(other):
+        if depth >= MAX_DEPTH or type(other) is not cls or len(obj) != len(other):
             return table.general(obj, other, fn, depth)
         if cls is dict:
             new: Any = {}
@@ -33,43 +32,44 @@ def over_dict(table: Table, cls: Any, is_inert: Callable[[Any], bool]) -> Step:
         else:
             return table.general(obj, other, fn, depth)
         for key, child in obj.items():
-            step, twin = step_for(type(child), learn), other[key]
             try:
-                if step is leaf and twin is not None:
+                twin = other[key]
+            except KeyError:
+                break
+            try:
+                if type(child) is usual and twin is not None:
                     new[key] = fn(child, twin)
-                elif step is skip and type(twin) is type(child):
-                    new[key] = child
                 else:
-                    new[key] = step(child, twin, fn, depth + 1)
+                    new[key] = step_for(type(child), learn)(child, twin, fn, depth + 1)
             except Exception as error:
                 passed(error, obj, key, item_label(key))
                 raise
-        return new
+        else:
+            return new
+        return table.general(obj, other, fn, depth)  # It raises, and explains the mismatch.
 
     return zip_dict
 
 
 def over_sequence(table: Table, cls: Any, keys: Sequence[str] | None = None) -> Step:
-    step_for, learn, leaf, skip = table.steps.get, table.learn, table.leaf, table.skip
+    step_for, learn, usual = table.steps.get, table.learn, table.usual()
     all_skipped, new_tuple = table.skipped.issuperset, tuple.__new__
 
     def zip_sequence(obj: Sequence[Any], other: Any, fn: Fn, depth: int) -> Any:
         length = len(obj)
         if depth >= MAX_DEPTH or type(other) is not cls or len(other) != length:
             return table.general(obj, other, fn, depth)
-        if length >= LONG and all_skipped(map(type, obj)) and _alike(obj, other):
+        if length >= LONG and all_skipped(map(type, obj)) and all_skipped(map(type, other)):
             new = [*obj]
         else:
             new, index = [], 0
             try:
                 for child in obj:
-                    step, twin = step_for(type(child), learn), other[index]
-                    if step is leaf and twin is not None:
+                    twin = other[index]
+                    if type(child) is usual and twin is not None:
                         new.append(fn(child, twin))
-                    elif step is skip and type(twin) is type(child):
-                        new.append(child)
                     else:
-                        new.append(step(child, twin, fn, depth + 1))
+                        new.append(step_for(type(child), learn)(child, twin, fn, depth + 1))
                     index += 1
             except Exception as error:
                 passed_position(error, obj, index, keys)
@@ -79,12 +79,8 @@ def over_sequence(table: Table, cls: Any, keys: Sequence[str] | None = None) -> 
     return zip_sequence
 
 
-def _alike(first: Sequence[Any], second: Sequence[Any]) -> bool:
-    return [*map(type, first)] == [*map(type, second)]
-
-
 def over_dict_record(table: Table, cls: type, fields: tuple[str, ...], set_dict: Any) -> Step:
-    step_for, learn, leaf, skip = table.steps.get, table.learn, table.leaf, table.skip
+    step_for, learn, usual = table.steps.get, table.learn, table.usual()
     allocate = object.__new__
 
     def zip_record(obj: Any, other: Any, fn: Fn, depth: int) -> Any:
@@ -96,12 +92,11 @@ def over_dict_record(table: Table, cls: type, fields: tuple[str, ...], set_dict:
         state = state.copy()
         for name in fields:
             child, twin = state[name], twins[name]
-            step = step_for(type(child), learn)
             try:
-                if step is leaf and twin is not None:
+                if type(child) is usual and twin is not None:
                     state[name] = fn(child, twin)
-                elif step is not skip or type(twin) is not type(child):
-                    state[name] = step(child, twin, fn, depth + 1)
+                else:
+                    state[name] = step_for(type(child), learn)(child, twin, fn, depth + 1)
             except Exception as error:
                 passed(error, obj, name, f".{name}")
                 raise
@@ -113,7 +108,7 @@ def over_dict_record(table: Table, cls: type, fields: tuple[str, ...], set_dict:
 
 
 def over_slotted_record(table: Table, cls: type, setters: Sequence[tuple[str, Any]]) -> Step:
-    step_for, learn, leaf, skip = table.steps.get, table.learn, table.leaf, table.skip
+    step_for, learn, usual = table.steps.get, table.learn, table.usual()
     allocate, read = object.__new__, _reader([name for name, _ in setters])
 
     def zip_slots(obj: Any, other: Any, fn: Fn, depth: int) -> Any:
@@ -127,14 +122,11 @@ def over_slotted_record(table: Table, cls: type, setters: Sequence[tuple[str, An
         index = 0
         for name, set_slot in setters:
             child, twin = children[index], twins[index]
-            step = step_for(type(child), learn)
             try:
-                if step is leaf and twin is not None:
+                if type(child) is usual and twin is not None:
                     set_slot(new, fn(child, twin))
-                elif step is skip and type(twin) is type(child):
-                    set_slot(new, child)
                 else:
-                    set_slot(new, step(child, twin, fn, depth + 1))
+                    set_slot(new, step_for(type(child), learn)(child, twin, fn, depth + 1))
             except Exception as error:
                 passed(error, obj, name, f".{name}")
                 raise

@@ -7,7 +7,7 @@ from typing import Any
 from transferable._dispatch.cache import plan_of
 from transferable._dispatch.derive import check_rebuilt
 from transferable._dispatch.plan import Plan
-from transferable._dispatch.table import Step, Table
+from transferable._dispatch.table import Step, Table, call
 from transferable._paths import Path, extend
 from transferable._trail import MAX_DEPTH, passed, too_deep
 from transferable._walk.selector import Selector
@@ -53,13 +53,13 @@ def map_table(selector: Selector) -> Table:
     def choose(table: Table, cls: type) -> Step:
         is_selected = selector.takes_class(cls)
         if is_selected:
-            return table.leaf
+            return call
         otherwise = _step_into(plan_of(cls), table, selector)
         if is_selected is False:
             return otherwise
         return lambda obj, fn, depth: fn(obj) if selector.takes(obj) else otherwise(obj, fn, depth)
 
-    table = Table(choose, general)
+    table = Table(choose, general, selector.usual_class)
     return table
 
 
@@ -74,14 +74,15 @@ def _step_into(plan: Plan, table: Table, selector: Selector) -> Step:
 
 
 def _through_user_map(plan: Plan, table: Table) -> Step:
-    step_for, learn, leaf, skip = table.steps.get, table.learn, table.leaf, table.skip
+    step_for, learn, usual = table.steps.get, table.learn, table.usual()
     cls, user_map = plan.cls, plan.map
 
     def visit(context: tuple[Any, Fn, int], key: Hashable, child: Any) -> Any:
         obj, fn, depth = context
-        step = step_for(type(child), learn)
         try:
-            return fn(child) if step is leaf else child if step is skip else step(child, fn, depth)
+            if type(child) is usual:
+                return fn(child)
+            return step_for(type(child), learn)(child, fn, depth)
         except Exception as error:
             passed(error, obj, key, plan.label(key))
             raise

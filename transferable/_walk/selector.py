@@ -45,6 +45,12 @@ class Selector:
             return None
         return issubclass(cls, self.on) and not issubclass(cls, self.exclude)
 
+    def usual_class(self) -> type | None:
+        """The class that most leaves are likely to have."""
+        return next(
+            (m for m in _members(self.on) if isinstance(m, type) and self.takes_class(m)), None
+        )
+
     def below(self, plan: Plan, key: Hashable) -> "Selector | None":
         """The selector for a child, or None if the child must be left as it is."""
         if plan.rules and plan.rules.get(name_of(key), 0) & AS_IS:

@@ -100,10 +100,16 @@ def zip_table(selector: Selector, walker: type[Zip] = Zip) -> Table:
     def general(obj: Any, other: Any, fn: Fn, depth: int) -> Any:
         return walker(fn, selector, None, table).step(obj, (other,), depth)
 
+    def call(obj: Any, other: Any, fn: Fn, depth: int) -> Any:
+        return general(obj, other, fn, depth) if other is None or obj is None else fn(obj, other)
+
+    def skip(obj: Any, other: Any, fn: Fn, depth: int) -> Any:
+        return obj if type(other) is type(obj) else general(obj, other, fn, depth)
+
     def choose(table: Table, cls: type) -> Step:
         is_selected = selector.takes_class(cls)
         if is_selected is not False:
-            return table.leaf if is_selected else general
+            return call if is_selected else general
         plan = plan_of(cls)
         if plan.is_leaf:
             return table.skip
@@ -113,10 +119,7 @@ def zip_table(selector: Selector, walker: type[Zip] = Zip) -> Table:
             return plan.anatomy.zip_loop(table) or general
         return _through_user_map(plan, table)
 
-    # A loop calls `leaf` or `skip` only for an unusual pair, which the general way sorts out.
-    table = Table(
-        choose, general, leaf=lambda *pair: general(*pair), skip=lambda *pair: general(*pair)
-    )
+    table = Table(choose, general, selector.usual_class, skip)
     return table
 
 
@@ -129,20 +132,18 @@ _collect.target = None  # type: ignore[attr-defined]
 
 
 def _through_user_map(plan: Plan, table: Table) -> Step:
-    step_for, learn, leaf, general = table.steps.get, table.learn, table.leaf, table.general
-    cls, user_map, skip = plan.cls, plan.map, table.skip
+    step_for, learn, usual = table.steps.get, table.learn, table.usual()
+    cls, user_map, general = plan.cls, plan.map, table.general
 
     def visit(context: tuple[Any, Any, Any, Fn, int], key: Hashable, child: Any) -> Any:
         obj, other, twins, fn, depth = context
         if key not in twins:
             general(obj, other, fn, depth)  # It raises, and explains the mismatch.
-        step, twin = step_for(type(child), learn), twins.pop(key)
+        twin = twins.pop(key)
         try:
-            if step is leaf and twin is not None:
+            if type(child) is usual and twin is not None:
                 return fn(child, twin)
-            if step is skip and type(twin) is type(child):
-                return child
-            return step(child, twin, fn, depth + 1)
+            return step_for(type(child), learn)(child, twin, fn, depth + 1)
         except Exception as error:
             passed(error, obj, key, plan.label(key))
             raise

@@ -34,8 +34,6 @@ def cast_like(convert: Callable[[Any], Any], batch: Any) -> Any:
 
 
 class _Cast(Move):
-    __slots__ = ()
-
     def delegate(self, obj: Any, plan: Plan, depth: int) -> Any:
         # A module would be cast in place, and under mixed precision its weights must not be.
         return obj if isinstance(obj, nn.Module) else super().delegate(obj, plan, depth)

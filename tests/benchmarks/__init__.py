@@ -1,0 +1,1 @@
+"""Benchmarks: `python -m tests.benchmarks`, or `nox -s bench`."""

@@ -1,0 +1,45 @@
+"""Timing candidates against each other, and printing tables."""
+
+import gc
+import statistics
+import time
+
+ROUNDS = 15
+SLICE_SECONDS = 0.004
+
+
+def race(candidates, rounds=ROUNDS):
+    """Median seconds per call. Candidates take turns, so that drift hits them all alike."""
+    calls = {name: _calls_per_slice(run) for name, run in candidates.items()}
+    samples = {name: [] for name in candidates}
+    for _ in range(rounds):
+        for name, run in candidates.items():
+            samples[name].append(_time(run, calls[name]))
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def _calls_per_slice(run):
+    run()
+    return max(1, round(SLICE_SECONDS / _time(run, 3)))
+
+
+def _time(run, calls):
+    gc.disable()
+    try:
+        start = time.perf_counter()
+        for _ in range(calls):
+            run()
+        return (time.perf_counter() - start) / calls
+    finally:
+        gc.enable()
+
+
+def table(header, rows):
+    lines = [header, ["---"] + ["--:"] * (len(header) - 1), *rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def micros(seconds):
+    if seconds is None:
+        return "wrong"
+    return f"{seconds * 1e6:.2f}" if seconds < 1e-5 else f"{seconds * 1e6:,.0f}"
