@@ -11,7 +11,7 @@ from transferable._batching.buffers import Layout, element_count, fuse, is_dense
 from transferable._errors import StructureError
 from transferable._walk.entry import entry_point
 from transferable._walk.formatting import brief
-from transferable._walk.leaves import tensors_with_paths
+from transferable._walk.leaves import leaves_with_paths
 from transferable._walk.structure import flatten, unflatten
 from transferable._world import World, local_device
 
@@ -156,7 +156,7 @@ def _unfuse_to(buffers: list[Tensor], layout: Layout, devices: list[torch.device
 
 def _sign(batch: Any) -> tuple[Any, dict[str, str]]:
     tensors, structure = flatten(batch)
-    paths = [f"batch{path}" for path, _ in tensors_with_paths(batch)]
+    paths = [f"batch{path}" for path, _ in leaves_with_paths(batch)]
     for path, tensor in zip(paths, tensors, strict=True):
         if not is_dense(tensor.detach() if type(tensor) is not Tensor else tensor):
             raise StructureError(f"{path} is not a plain dense tensor, so it cannot be reduced.")

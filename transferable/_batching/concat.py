@@ -13,8 +13,9 @@ from transferable._batching.join import Join, listed, require_all
 from transferable._batching.size import size_of
 from transferable._dispatch.cache import plan_of
 from transferable._dispatch.plan import Plan
-from transferable._errors import StructureError
+from transferable._errors import DepthError, StructureError
 from transferable._keep import KeepRules
+from transferable._trail import locate
 from transferable._walk.entry import entry_point
 from transferable._walk.equality import same_value
 from transferable._walk.scope import Padding, Scope, scope_for
@@ -45,7 +46,15 @@ class Concat(Join):
     @cached_property
     def sizes(self) -> list[int]:
         """Only plain lists need these, so batches without any can have tensors of any length."""
-        return [size_of(batch, self.scope, by_lists=True) for batch in self.batches]
+        try:
+            return [size_of(batch, self.scope, by_lists=True) for batch in self.batches]
+        except DepthError:
+            return []  # The join runs into it too, and then has the right path.
+        except StructureError as error:
+            locate(error)
+            raise StructureError(
+                f"whether this list has one item per sample depends on the batch size, but {error}"
+            ) from None
 
     def tensors(self, tensors: Any) -> Tensor:
         return torch.cat(tensors) if tensors[0].ndim else torch.stack(tensors)

@@ -2,16 +2,20 @@
 
 import base64
 import pickle
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
+
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from transferable._dispatch.cache import plan_of
 from transferable._dispatch.precedence import delegates
 from transferable._errors import RegistrationError
 from transferable._private_torch import PYTREE_NODES, AttributeKey, register_pytree_node
-from transferable._walk.leaves import leaves, tensors_with_paths
-from transferable._walk.structure import Structure, flatten, unflatten
+from transferable._walk.leaves import leaves, leaves_with_paths
+from transferable._walk.structure import Structure, flatten, runs_user_code, unflatten
 
 Class = TypeVar("Class", bound=type)
 
@@ -45,30 +49,51 @@ def require_structure(obj: object) -> None:
         )
 
 
+class _IntLeaf(int):
+    """An int in a tensor's place. torch flattens such batches again, and expects the same leaves."""
+
+    __slots__ = ()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return int, (int(self),)
+
+
+_LEAVES = (Tensor, _IntLeaf)
+
+
 @dataclass(frozen=True)
 class _LeafKey(AttributeKey):
-    """The whole way to a leaf, since torch sees the batch as one flat node."""
+    """torch sees the batch as one flat node, and makes argument names from its keys."""
 
     index: int
 
-    def __str__(self) -> str:
-        return self.name if self.name.startswith("[") else f".{self.name}"
-
     def get(self, obj: Any) -> Any:
-        return leaves(obj)[self.index]
+        return leaves(obj, on=_LEAVES)[self.index]
 
 
 @delegates
-def _flatten(batch: Any) -> tuple[list[Any], Structure]:
+def _flatten(batch: Any) -> tuple[list[Any], Any]:
     require_structure(batch)
-    return flatten(batch)
+    found, structure = flatten(batch, on=_LEAVES)
+    # Traced code can hand back a context only if it is made of built-in values.
+    return found, structure.__getstate__() if is_dynamo_compiling() else structure
 
 
-def _flatten_with_keys(batch: Any) -> tuple[list[tuple[Any, Any]], Structure]:
-    tensors, structure = _flatten(batch)
-    names = [str(path).removeprefix(".") for path, _ in tensors_with_paths(batch)]
-    return [(_LeafKey(names[index], index), leaf) for index, leaf in enumerate(tensors)], structure
+def _flatten_with_keys(batch: Any) -> tuple[list[tuple[Any, Any]], Any]:
+    found, structure = _flatten(batch)
+    keys: dict[str, _LeafKey] = {}
+    for index, (path, _) in enumerate(leaves_with_paths(batch, on=_LEAVES)):
+        name = "_".join(re.findall(r"\w+", str(path)))
+        while name in keys or not name.isidentifier():
+            name = f"_{name}"
+        keys[name] = _LeafKey(name, index)
+    return list(zip(keys.values(), found, strict=True)), structure
 
 
-def _unflatten(tensors: Iterable[Any], structure: Structure) -> Any:
-    return unflatten(structure, tensors)
+def _unflatten(values: Iterable[Any], context: Any) -> Any:
+    structure = context if isinstance(context, Structure) else Structure(*context[1:])
+    found = [_IntLeaf(value) if type(value) is int else value for value in values]
+    is_placeholder = [isinstance(value, _IntLeaf) and value == 0 for value in found]
+    if found and all(is_placeholder) and runs_user_code(structure):
+        return found  # torch only wants to count them, and a constructor must not see them.
+    return unflatten(structure, found)

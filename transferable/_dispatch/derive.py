@@ -18,6 +18,8 @@ class Shape(NamedTuple):
     children: Children
     rebuild: Rebuild
     map: Map
+    # Whether `children` works by running `map`.
+    is_from_map: bool = False
 
 
 def as_visitor(visit: Any, target: object = None) -> Visitor:
@@ -71,7 +73,7 @@ def from_map(map_: Map) -> Shape:
     def rebuild(obj: Any, children: Mapping[Any, Any]) -> Any:
         return map_(obj, as_visitor(lambda key, child: children.get(key, child)))
 
-    return Shape(children, rebuild, map_)
+    return Shape(children, rebuild, map_, is_from_map=True)
 
 
 def from_halves(children: Children, rebuild: Rebuild) -> Shape:

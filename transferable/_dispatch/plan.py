@@ -49,7 +49,7 @@ class Plan:
             self._apply_movers(source)
             self.batching.update({k: v for k, v in source.operations.items() if k in BATCHING})
 
-        self.children, self.rebuild, self.map = self._shape
+        self.children, self.rebuild, self.map, self.is_from_map = self._shape
         self.is_leaf = self._shape is derive.LEAF
         # A user's `children` or `rebuild` over a shipped handler, whose other state still counts.
         self.is_partly_native = self._keys_from is not None and not self.is_native
@@ -112,7 +112,7 @@ class Plan:
         self.zip = operations.get("zip", self.zip)
 
     def _apply_user_structure(self, source: Source) -> None:
-        given = {k: v for k, v in source.operations.items() if k in derive.Shape._fields}
+        given = {k: v for k, v in source.operations.items() if k in ("children", "rebuild", "map")}
         if source.base is not None:
             # Operations that were registered for one class, one at a time, belong together.
             self._explicit.update({(source.base, name): fn for name, fn in given.items()})

@@ -124,7 +124,7 @@ def _operations_of(handler: Any) -> dict[str, Any]:
         if _distance(cls, shortcut) > min(_distance(cls, "children"), _distance(cls, "rebuild")):
             inherited = operations.pop(shortcut, None)
             if shortcut == "map" and inherited is not None:
-                children, rebuild, _ = derive.from_map(inherited)
+                children, rebuild, *_ = derive.from_map(inherited)
                 operations = {"children": children, "rebuild": rebuild, **operations}
     for name, operation in operations.items():
         _check_arguments(name, operation)

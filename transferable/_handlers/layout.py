@@ -67,9 +67,10 @@ class Layout:
     def read(self, obj: Any) -> dict[str, Any]:
         """The attributes that are set, less cached values."""
         state = {}
+        read_slot = getattr if is_dynamo_compiling() else object.__getattribute__
         for name in self.slots:
             try:  # noqa: SIM105 - torch.compile cannot trace contextlib.suppress everywhere.
-                state[name] = object.__getattribute__(obj, name)
+                state[name] = read_slot(obj, name)
             except AttributeError:
                 pass
         if self.has_dict:

@@ -18,9 +18,19 @@ class BuiltinSequence(Container):
     builtin: Any
     fields: tuple[str, ...] | None = None
 
+    def __init__(self, cls: Any, *, attributes_are_fields: bool = False) -> None:
+        super().__init__(cls, attributes_are_fields=attributes_are_fields)
+        self.reads_as_builtin = all(
+            getattr(cls, name) is getattr(self.builtin, name)
+            for name in ("__iter__", "__len__", "__getitem__")
+        )
+
     def items(self, obj: Any) -> Parts:
-        # Through the base class, since a subclass may change what it hands out.
-        return dict(enumerate(obj if self.cls is self.builtin else self.builtin.__iter__(obj)))
+        # Through the base class if a subclass changes what it hands out.
+        values = obj if self.reads_as_builtin else self.builtin.__iter__(obj)
+        if self.fields is None:
+            return dict(enumerate(values))
+        return dict(zip(self.fields, values, strict=True))
 
     def contents(self, obj: Any) -> Iterable[Any]:
         return obj if self.cls is self.builtin else super().contents(obj)
@@ -52,7 +62,10 @@ class List(BuiltinSequence):
         if self.cls is list:
             return list(items.values())
         new = self.layout.allocate()
-        list.extend(new, list(items.values()))
+        if self.cls.extend is list.extend:  # type: ignore[attr-defined]
+            new.extend(list(items.values()))  # The only spelling that torch.compile traces.
+        else:
+            list.extend(new, items.values())
         return new
 
 
@@ -88,15 +101,6 @@ class NamedTuple(Tuple):
     def __init__(self, cls: type, *, attributes_are_fields: bool = False) -> None:
         super().__init__(cls, attributes_are_fields=attributes_are_fields)
         self.fields = tuple(getattr(cls, "_fields", None) or cls.__match_args__)  # type: ignore[attr-defined]
-        self.reads_as_tuple = all(
-            getattr(cls, name) is getattr(tuple, name)
-            for name in ("__iter__", "__len__", "__getitem__")
-        )
-
-    def items(self, obj: Any) -> Parts:
-        return dict(
-            zip(self.fields, obj if self.reads_as_tuple else tuple.__iter__(obj), strict=True)
-        )
 
     def build(self, items: Parts, setting: None) -> Any:
         values = tuple([items[name] for name in self.fields])
@@ -109,4 +113,4 @@ class NamedTuple(Tuple):
         return self.fields.index(key) if key in self.fields else None
 
     def _is_ordinary(self) -> bool:
-        return self.layout.is_bare and self.layout.base is tuple and self.reads_as_tuple
+        return self.layout.is_bare and self.layout.base is tuple and self.reads_as_builtin

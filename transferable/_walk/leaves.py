@@ -9,7 +9,7 @@ from transferable._dispatch.cache import plan_of
 from transferable._paths import Path, extend
 from transferable._trail import MAX_DEPTH, passed, too_deep
 from transferable._walk.entry import entry_point
-from transferable._walk.selector import TENSORS, Selector, selector_for
+from transferable._walk.selector import Selector, selector_for
 
 
 @entry_point
@@ -20,9 +20,9 @@ def leaves(batch: Any, *, on: Any = Tensor, exclude: Any = ()) -> list[Any]:
     return found
 
 
-def tensors_with_paths(batch: Any) -> list[tuple[Path, Tensor]]:
-    found: list[tuple[Path, Tensor]] = []
-    _gather(batch, TENSORS, Path(), found.append, 0)
+def leaves_with_paths(batch: Any, *, on: Any = Tensor) -> list[tuple[Path, Any]]:
+    found: list[tuple[Path, Any]] = []
+    _gather(batch, selector_for(on, ()), Path(), found.append, 0)
     return found
 
 

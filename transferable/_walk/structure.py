@@ -92,6 +92,17 @@ def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
     return _Builder(leaves).build(structure._root)
 
 
+def runs_user_code(structure: Structure) -> bool:
+    """Whether `unflatten` would call a handler or a `__transfer__`."""
+    pending = [structure._root]
+    while pending:
+        node = pending.pop()
+        if node[0] == CUSTOM:
+            return True
+        pending += node[-1].values() if node[0] == PARTS else ()
+    return False
+
+
 def _take_apart(obj: Any, picker: Picker, leaves: list[Any], depth: int) -> Node:
     if picker.takes(obj):
         leaves.append(obj)
@@ -103,7 +114,8 @@ def _take_apart(obj: Any, picker: Picker, leaves: list[Any], depth: int) -> Node
         raise too_deep()
     anatomy = plan.anatomy if plan.is_native else None
     children, frame = (plan.children(obj), None) if anatomy is None else anatomy.parts(obj)
-    first_leaf, nodes = len(leaves), dict[Any, Node]()
+    first_leaf = len(leaves)
+    nodes: dict[Any, Node] = {}
     for key, child in children.items():
         below = picker.below(plan, key)
         try:

@@ -154,7 +154,10 @@ def _through_user_map(plan: Plan, table: Table) -> Step:
         if depth >= MAX_DEPTH or type(other) is not cls:
             return general(obj, other, fn, depth)
         twins: dict[Hashable, Any] = {}
-        user_map(other, MethodType(_collect, twins))  # type: ignore[arg-type]
+        if plan.is_from_map:
+            user_map(other, MethodType(_collect, twins))  # type: ignore[arg-type]
+        else:
+            twins.update(plan.children(other))
         new = user_map(obj, MethodType(visit, (obj, other, twins, fn, depth)))  # type: ignore[arg-type]
         if twins:
             return general(obj, other, fn, depth)

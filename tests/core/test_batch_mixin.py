@@ -1,0 +1,133 @@
+import io
+from dataclasses import dataclass
+
+import attrs
+import pytest
+import torch
+from torch.utils import _pytree
+
+from tests.samples import Box, Graph
+from tests.support import all_meta, same, t
+from transferable import BatchMixin, RegistrationError, apply, concat, register_pytree, transfer
+
+
+@dataclass(frozen=True)
+class Frozen(BatchMixin):
+    x: torch.Tensor
+    extra: dict
+    name: str
+
+
+@dataclass(slots=True)
+class Slotted(BatchMixin):
+    x: torch.Tensor
+    extra: dict
+    name: str
+
+
+@attrs.frozen
+class Attrs(BatchMixin):
+    x: torch.Tensor
+    extra: dict
+    name: str
+
+
+MIXED_IN = (Frozen, Slotted, Attrs)
+
+
+def make(cls):
+    return cls(torch.rand(3, 2), {"w": torch.rand(3, 2), "tag": "text"}, "name")
+
+
+@pytest.fixture(params=MIXED_IN)
+def batch(request):
+    return make(request.param)
+
+
+def test_methods(batch):
+    assert all_meta(batch.to("meta", non_blocking=True, strict=True))
+    assert batch.to(torch.half).x.dtype == torch.half
+    assert same(batch.cpu(), batch)
+    batch.x.requires_grad_()
+    assert not batch.detach().x.requires_grad
+    assert not hasattr(make(Slotted), "__dict__")
+
+
+def test_cuda_goes_through_an_own_to():
+    class Own(BatchMixin):
+        def to(self, device, non_blocking):
+            return device, non_blocking
+
+    assert Own().cuda(1, non_blocking=True) == (torch.device("cuda:1"), True)
+    with pytest.raises(ValueError, match="not a CUDA device"):
+        Own().cuda("cpu")
+
+
+def test_a_class_without_structure_is_explained():
+    class Opaque(BatchMixin, Box):
+        pass
+
+    obj = Opaque(t(), t())
+    for use in (obj.cpu, obj.detach, lambda: obj.to("meta"), lambda: _pytree.tree_leaves(obj)):
+        with pytest.raises(RegistrationError, match="no known structure"):
+            use()
+    assert transfer(obj, "meta") is obj
+
+
+def test_pytree_sees_tensors_only(batch):
+    entries, spec = _pytree.tree_flatten_with_path([batch])
+    assert [_pytree.keystr(path) for path, _ in entries] == ["[0].x", "[0].extra_w"]
+    assert all(_pytree.key_get([batch], path) is leaf for path, leaf in entries)
+    assert _pytree.treespec_loads(_pytree.treespec_dumps(spec)) == spec
+
+
+def test_register_pytree():
+    cls = register_pytree(register_pytree(type("Foreign", (Graph,), {})))
+    assert same(_pytree.tree_map(torch.neg, cls(t(1.0), "text")), cls(t(-1.0), "text"))
+
+
+def test_vmap(batch):
+    result = torch.func.vmap(lambda b: type(b)(b.x @ b.extra["w"], {}, b.name))(batch)
+    assert result.name == "name"
+    torch.testing.assert_close(result.x, (batch.x * batch.extra["w"]).sum(1))
+
+
+def test_vmap_shows_no_placeholder_to_a_constructor():
+    class Checked(BatchMixin, Graph):
+        def __init__(self, x, y, name=None):
+            super().__init__(x, y, x.dtype)
+
+    result = torch.func.vmap(lambda b: Checked(b.x + b.y, b.y))(Checked(t(), t()))
+    assert result.x.tolist() == [2, 4]
+
+
+def test_export_with_a_dynamic_batch_size(batch):
+    shapes, rows = torch.export.ShapesCollection(), torch.export.Dim("rows")
+    shapes[batch.x] = shapes[batch.extra["w"]] = {0: rows}
+    program = torch.export.export(Net(), (batch,), dynamic_shapes=shapes, strict=False)
+    assert program.module()(concat([batch, batch])).x.shape == (6, 2)
+
+
+def test_vmap_inside_compile(batch):
+    function = torch.func.vmap(lambda b: b.x @ b.extra["w"])
+    assert same(torch.compile(function, fullgraph=True, backend="eager")(batch), function(batch))
+
+
+def test_grad(batch):
+    gradient = torch.func.grad(lambda b: (b.x * b.extra["w"]).sum())(batch)
+    assert same(gradient, type(batch)(batch.extra["w"], {"w": batch.x, "tag": "text"}, "name"))
+
+
+class Net(torch.nn.Module):
+    def forward(self, batch):
+        return apply(lambda x: x * batch.extra["w"], batch)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export(batch, strict):
+    program, other = torch.export.export(Net(), (batch,), strict=strict), make(type(batch))
+    assert same(program.module()(other), Net()(other))
+    file, program.example_inputs = io.BytesIO(), None
+    torch.export.save(program, file)
+    file.seek(0)
+    assert same(torch.export.load(file).module()(other), Net()(other))

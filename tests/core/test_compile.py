@@ -1,0 +1,106 @@
+from dataclasses import dataclass, make_dataclass
+from functools import cached_property
+from typing import Annotated
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounter
+
+import transferable as tr
+from tests.samples import MAKERS, Box, Frozen, Graph
+from tests.support import same, t
+from transferable import Keep, apply, transfer
+
+TRACEABLE = [
+    *("list", "tuple", "deque", "namedtuple", "dict", "OrderedDict", "defaultdict", "Plain"),
+    *("Frozen", "Slotted", "Derived", "Private", "Hashed", "Unslotted", "Namespace"),
+    *("Graph", "ByFunction", "ByHandler", "ByAttributes", "list subclass", "dict subclass"),
+    "UserDict",
+]
+
+
+def compiled(function):
+    torch.compiler.reset()
+    counter = CompileCounter()
+    return torch.compile(function, fullgraph=True, backend=counter), counter
+
+
+def walks(batch):
+    negated = apply(torch.neg, batch)
+    return transfer(apply(torch.mul, batch, negated), "cpu", torch.double, non_blocking=True)
+
+
+def walk_other_types():
+    other = make_dataclass("Other", ["x"])
+    tr.register_attributes(type("Registered", (), {}))
+    transfer(apply(torch.neg, other(t())), "meta")
+
+
+@pytest.mark.parametrize("name", TRACEABLE)
+def test_one_graph_and_one_compile(name):
+    function, counter = compiled(walks)
+    for _ in range(3):
+        inner = MAKERS[name](torch.randint(9, (2,)), "text")
+        batch = MAKERS[name](torch.rand(2), inner)
+        assert same(function(batch), walks(batch))
+        walk_other_types()
+    assert counter.frame_count == 1
+
+
+@dataclass(frozen=True)
+class Rich(tr.BatchMixin):
+    x: torch.Tensor
+    exact: Annotated[torch.Tensor, Keep.DTYPE]
+
+    def __post_init__(self):
+        object.__setattr__(self, "derived", {"twice": self.x * 2})
+        object.__setattr__(self, "note", "text")
+
+    @cached_property
+    def dtype(self):
+        return self.x.dtype
+
+
+@dataclass
+class Own:
+    x: torch.Tensor
+
+    def to(self, device, dtype):
+        return Own(transfer(self, device, dtype).x + 1)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda b: transfer(b, torch.half),
+        lambda b: transfer(b, torch.half, keep={"x": Keep.AS_IS, 1: Keep.DTYPE}),
+        lambda b: b[0].to(torch.half),
+        lambda b: tr.detach(b),
+        lambda b: tr.apply_to_collection(b, torch.Tensor, torch.add, 1),
+        lambda b: tr.apply_to_collections(b, b, torch.Tensor, torch.add),
+        lambda b: tr.leaves(b),
+        lambda b: tr.apply_with_path(lambda path, x: x + len(path), b),
+    ],
+)
+def test_rules_state_caches_and_own_to(use):
+    function, counter = compiled(lambda batch, x: (use(batch), x + 1))
+    for _ in range(2):
+        batch = [Rich(torch.rand(2), torch.rand(2)), Own(torch.rand(2))]
+        assert batch[0].dtype == torch.float
+        assert same(function(batch, t())[0], use(batch))
+    assert counter.frame_count == 1
+
+
+def test_a_shared_tensor_stays_shared():
+    x = t()
+    result = compiled(lambda b: transfer(b, torch.half))[0](Frozen(x, [x]))
+    assert result.x is result.y[0]
+
+
+def test_a_registration_reaches_compiled_code():
+    cls = type("Late", (Box,), {})
+    function, _ = compiled(lambda b: apply(torch.neg, b))
+    batch = Graph(t(), cls(t(1.0), 0))
+    assert function(batch).y.x.item() == 1
+    tr.register_attributes(cls)
+    assert function(batch).y.x.item() == -1

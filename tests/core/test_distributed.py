@@ -1,0 +1,186 @@
+import threading
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from tests.core.test_batch_mixin import Frozen as Mixed
+from tests.core.test_module_mixin import Noisy
+from tests.core.test_pack import assorted
+from tests.ranks import on_two_ranks
+from tests.samples import Frozen, Graph
+from tests.support import same, t
+from transferable import StructureError, TransferableError, _world
+from transferable.distributed import all_gather, all_reduce, broadcast
+
+
+def uneven(rank):
+    torch.manual_seed(rank)
+    extra = assorted() if rank else torch.nn.Parameter(t())
+    return Frozen(Graph(torch.rand(rank + 1, 2), f"rank {rank}"), {"extra": extra, "n": rank})
+
+
+def gather_uneven(rank):
+    return all_gather(uneven(rank))
+
+
+def gather_odd_ones(rank):
+    x = t(1.0, rank)
+    gathered = all_gather([x, x, x.to_sparse()])[1]
+    return gathered[0] is gathered[1], gathered[2].to_dense().tolist(), all_gather(rank)
+
+
+def broadcast_uneven(rank):
+    return broadcast(uneven(1) if rank == 1 else None, src=1)
+
+
+def reduce_in_any_order(rank):
+    batch = {"a": t(1.0, 2.0), "b": t(rank + 5), "c": torch.eye(2).T * 3, "note": rank}
+    batch = dict(reversed(batch.items())) if rank else batch
+    ops = (dist.ReduceOp.SUM, dist.ReduceOp.MAX, dist.ReduceOp.AVG)
+    return [all_reduce(batch, op) for op in ops], batch
+
+
+def reduce_other_shapes(rank):
+    return all_reduce({"x": [torch.ones(rank + 1)]})
+
+
+def reduce_other_keys(rank):
+    return all_reduce({"x": t(), "y": t() if rank else None})
+
+
+def gather_unpicklable(rank):
+    return all_gather([t(), threading.Lock() if rank else None])
+
+
+def in_a_subgroup(rank):
+    group = dist.new_group([1])
+    return all_gather(t(), group=group), broadcast(t(), src=1, group=group)
+
+
+def count_collectives(rank):
+    counts = []
+    for size in (2, 200):
+        batch = [torch.ones(2, dtype=(torch.long, torch.float)[n % 2]) for n in range(size)]
+        spies = {
+            n: mock.Mock(wraps=getattr(dist, n)) for n in ("all_gather", "all_reduce", "broadcast")
+        }
+        with mock.patch.multiple(dist, **spies):
+            all_gather(batch), all_reduce(batch), broadcast(batch)
+        counts.append([spy.call_count for spy in spies.values()])
+    return counts
+
+
+class Wrapping(Noisy):
+    def forward(self, x):
+        return Mixed(super().forward(x), {}, "output")
+
+
+def ddp_with_a_static_graph(rank):
+    model = DistributedDataParallel(Wrapping().double(), static_graph=True)
+    gradients = []
+    for _ in range(3):
+        model.zero_grad()
+        model(t(rank, 1.0).double()).x.sum().backward()
+        gradients.append(model.module.layer.weight.grad.tolist())
+    return gradients
+
+
+def fsdp2(rank):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    with torch.device("meta"):
+        model = fully_shard(Noisy(), mesh=init_device_mesh("cpu", (2,)))
+    before = model.device.type
+    model.to_empty(device="cpu")
+    model(t()).sum().backward()
+    return before, model.device.type, model.dtype, model.anchors[0].device.type
+
+
+@pytest.fixture(scope="module")
+def results():
+    return on_two_ranks(
+        *(gather_uneven, gather_odd_ones, broadcast_uneven, reduce_in_any_order),
+        *(reduce_other_shapes, reduce_other_keys, gather_unpicklable, in_a_subgroup),
+        *(count_collectives, ddp_with_a_static_graph, fsdp2),
+    )
+
+
+def test_all_gather(results):
+    assert same(results["gather_uneven"], [[uneven(0), uneven(1)]] * 2)
+    assert results["gather_odd_ones"] == [(True, [1, 1], [0, 1])] * 2
+
+
+def test_broadcast(results):
+    assert same(results["broadcast_uneven"], [uneven(1)] * 2)
+
+
+def test_all_reduce(results):
+    for rank, ((total, largest, mean), batch) in enumerate(results["reduce_in_any_order"]):
+        assert (total["a"].tolist(), total["c"].tolist()) == ([2, 4], [[6, 0], [0, 6]])
+        assert [each["b"].item() for each in (total, largest, mean, batch)] == [
+            11,
+            6,
+            5.5,
+            rank + 5,
+        ]
+        assert (list(total), total["note"]) == (list(batch), rank)
+
+
+@pytest.mark.parametrize(
+    ("name", "path"), [("reduce_other_shapes", "['x'][0]"), ("reduce_other_keys", "['y']")]
+)
+def test_every_rank_raises_the_same_error(results, name, path):
+    first, second = results[name]
+    assert type(first) is type(second) is StructureError
+    assert str(first) == str(second)
+    assert path in str(first)
+
+
+def test_a_failure_on_one_rank_reaches_the_others(results):
+    bystander, culprit = results["gather_unpicklable"]
+    assert isinstance(culprit, TypeError)
+    assert isinstance(bystander, TransferableError)
+    assert "rank 1" in str(bystander)
+
+
+def test_subgroups(results):
+    outsider, member = results["in_a_subgroup"]
+    assert "not a member" in str(outsider)
+    assert same(member, ([t()], t()))
+
+
+def test_collectives_depend_on_dtypes_only(results):
+    assert results["count_collectives"] == [[[2, 2, 2]] * 2] * 2
+
+
+def test_gradients_agree_under_a_static_graph(results):
+    assert results["ddp_with_a_static_graph"] == [[[[0.5, 1]] * 2] * 3] * 2
+
+
+def test_module_mixin_under_fsdp2(results):
+    assert results["fsdp2"] == [("meta", "cpu", torch.float, "cpu")] * 2
+
+
+def test_a_world_of_one():
+    batch = uneven(1)
+    for result in (all_gather(batch)[0], broadcast(batch), all_reduce(batch)):
+        assert same(result, batch)
+        assert result.x.x.data_ptr() != batch.x.x.data_ptr()
+    with pytest.raises(ValueError, match="src must be"):
+        broadcast(batch, src=1)
+    with pytest.raises(StructureError, match=r"batch\[0\] is not a plain dense"):
+        all_reduce([t().to_sparse()])
+
+
+@pytest.mark.parametrize(
+    ("backends", "expected"),
+    [("cuda:nccl", "cuda:3"), ("cpu:gloo,cuda:nccl", "cuda:3"), ("cpu:gloo,cuda:gloo", "cpu")],
+)
+def test_buffers_go_where_the_backend_needs_them(backends, expected, monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 3)
+    assert _world.buffer_device(backends) == torch.device(expected)

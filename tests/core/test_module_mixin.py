@@ -1,0 +1,118 @@
+import copy
+import pickle
+from dataclasses import dataclass
+from typing import Annotated
+
+import pytest
+import torch
+from torch import nn
+
+from tests.support import t
+from transferable import DeviceDtypeModuleMixin, Keep, leaves
+
+
+@dataclass(frozen=True)
+class Tables:
+    exact: Annotated[torch.Tensor, Keep.DTYPE]
+    host: Annotated[torch.Tensor, Keep.DEVICE]
+
+
+class Opaque:
+    def __init__(self, x):
+        self.x = x
+
+    def to(self, device=None, dtype=None):
+        return Opaque(self.x.to(device, dtype))
+
+
+class Net(DeviceDtypeModuleMixin):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(2, 2)
+        self.register_batch("anchors", [t(), t(1, 2)])
+        self.register_batch("prior", torch.distributions.Normal(t(), t(), validate_args=False))
+
+    def forward(self, x):
+        return self.layer(x)
+
+
+class Noisy(Net):
+    def forward(self, x):
+        return self.layer(x) + self.anchors[0] + torch.ones(2, device=self.device, dtype=self.dtype)
+
+
+def kinds(batch):
+    return [(leaf.device.type, leaf.dtype) for leaf in leaves(batch)]
+
+
+def test_adds_nothing_to_the_state():
+    assert list(Net().state_dict()) == ["layer.weight", "layer.bias"]
+    assert not list(Net().buffers())
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_batches_follow_the_module(clone):
+    original = nn.Sequential(Net())
+    parent = clone(original).to("meta", torch.half)
+    assert kinds(parent[0].anchors) == [("meta", torch.half), ("meta", torch.long)]
+    parent.to_empty(device="cpu")
+    assert kinds(parent[0].prior) == [("cpu", torch.half)] * 2
+    assert kinds(original[0].prior) == [("cpu", torch.float)] * 2
+
+
+def test_rules_and_own_to_are_obeyed():
+    net = Net()
+    net.register_batch("tables", Tables(t(1001.0), t()))
+    net.register_batch("opaque", Opaque(t()))
+    assert net.bfloat16().tables.exact.item() == 1001
+    net.to("meta")
+    assert kinds(net.tables) == [("meta", torch.float), ("cpu", torch.bfloat16)]
+    assert kinds(net.opaque.x) == [("meta", torch.bfloat16)]
+
+
+def test_a_cast_does_not_move_and_a_parameter_stays_tied():
+    net = Net().to("meta")
+    net.register_batch("opaque", Opaque(t()))
+    net.register_batch("tied", [net.layer.bias])
+    net.half()
+    assert kinds(net.opaque.x) == [("cpu", torch.half)]
+    assert net.tied[0] is net.layer.bias
+
+
+def test_assigning_and_deleting():
+    net = Net()
+    net.anchors = {"new": t()}
+    del net.prior
+    assert net.double().anchors["new"].dtype == torch.double
+    assert not hasattr(net, "prior")
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "error"),
+    [("layer", [], KeyError), ("a.b", [], KeyError), ("head", nn.ReLU(), TypeError)],
+)
+def test_bad_registrations(name, value, error):
+    with pytest.raises(error, match=name):
+        Net().register_batch(name, value)
+
+
+def test_a_data_parallel_replica():
+    replica = Net().half().layer._replicate_for_data_parallel()
+    replica._former_parameters = {"weight": torch.empty(1, device="meta")}
+    module = DeviceDtypeModuleMixin()
+    module.inner = replica
+    assert module.device.type == "meta"
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_jit_script():
+    net = Net()
+    assert torch.equal(torch.jit.script(net)(t()), net(t()))
+
+
+def test_compile():
+    net = Noisy()
+    compiled = torch.compile(net, fullgraph=True, backend="eager")
+    assert torch.equal(compiled(t()), net(t()))
+    compiled.double()
+    assert compiled.dtype == compiled(t().double()).dtype == torch.double

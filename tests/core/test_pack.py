@@ -1,0 +1,124 @@
+import gc
+import io
+import pickle
+import threading
+import weakref
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from tests.samples import Box, Frozen, Graph
+from tests.support import same, t
+from transferable import Keep, Packed, StructureError, leaves, pack, prefetch, transfer
+
+
+def assorted():
+    image = torch.rand(2, 3, 4, 5)
+    return [
+        *(torch.tensor(1.5), torch.tensor(2.5), torch.empty(0), torch.empty(2, 0), t(True, False)),
+        *(
+            t(1 + 2j).conj(),
+            t(3, 4),
+            t().bfloat16(),
+            image,
+            image.to(memory_format=torch.channels_last),
+        ),
+        *(image[0, 0].T, image[:, 1, ::2], t().expand(3, 2), torch.empty(0, dtype=torch.int8)),
+    ]
+
+
+def test_values_shapes_dtypes_and_formats_survive():
+    batch = assorted()
+    result = pack(batch).unpack()
+    assert same(result, batch)
+    assert [result[i].stride() for i in (8, 9, 10)] == [batch[i].stride() for i in (8, 9, 10)]
+    assert len(leaves(pack(batch))) == len({tensor.dtype for tensor in batch})
+
+
+def test_shared_tensors_are_stored_once_and_stay_shared():
+    x = t()
+    packed = pack({"a": x, "b": Graph(x, "name")})
+    result = packed.unpack()
+    assert result["a"] is result["b"].x
+    assert (packed.nbytes, repr(packed)) == (8, "Packed(1 buffer, 0 beside, 8 B)")
+
+
+def test_in_place_changes_touch_neither_siblings_nor_their_backward():
+    batch = [t(), t(), torch.tensor(1.0), torch.tensor(2.0), torch.ones(2, 2).T, torch.ones(2, 2).T]
+    for changed in range(len(batch)):
+        result, weight = pack(batch).unpack(), torch.tensor(1.0, requires_grad=True)
+        victim = result.pop(changed)
+        loss = sum((weight * tensor).sum() for tensor in result)
+        victim.add_(100)
+        loss.backward()
+        assert weight.grad == sum(tensor.sum() for tensor in result) < 100
+
+
+def test_what_travels_beside():
+    class Own(Box):
+        def to(self, device):
+            return Own(self.x.to(device), 0)
+
+    special = [torch.rand(1 << 18), t().to_sparse(), torch.nn.Parameter(t()), t().requires_grad_()]
+    batch = {"special": special, "own": Own(t(), 0), "kept": t(), "small": t()}
+    packed = pack(batch, keep={"kept": Keep.DEVICE | Keep.DTYPE})
+    assert all(a is b for a, b in zip(packed.unpack()["special"], special, strict=True))
+    result = packed.to("meta", torch.half).unpack()
+    assert result["kept"] is batch["kept"]
+    assert result["own"].x.is_meta
+    assert {(x.device.type, x.dtype) for x in [*result["special"], result["small"]]} == {
+        ("meta", torch.half)
+    }
+
+
+def test_rules_go_to_pack():
+    with pytest.raises(TypeError, match="Give the rules to pack"):
+        transfer([pack([t()])], "meta", keep={"x": Keep.DEVICE})
+
+
+def test_a_newer_format_is_refused():
+    with pytest.raises(StructureError, match=r"format 2.*Upgrade"):
+        object.__new__(Packed).__setstate__({"format_version": 2})
+
+
+def test_pickles_and_saves():
+    batch, file = Frozen(assorted(), Graph(t(), "name")), io.BytesIO()
+    assert same(pickle.loads(pickle.dumps(pack(batch))).unpack(), batch)
+    torch.save(pack(batch).unpack(), file)
+    file.seek(0)
+    assert same(torch.load(file, weights_only=False), batch)
+
+
+def test_through_a_worker():
+    batches = [Frozen(assorted(), n) for n in range(3)]
+    loader = DataLoader(batches, None, collate_fn=pack, num_workers=1, timeout=120)
+    assert same(list(prefetch(loader, "cpu")), batches)
+
+
+def test_prefetch_without_streams_is_a_transfer():
+    batches = prefetch([{"x": t(), "n": t()}] * 3, "meta", torch.half, keep={"n": Keep.DEVICE})
+    assert len(batches) == len(list(batches)) == len(list(batches)) == 3
+    first = next(iter(batches))
+    assert (first["x"].is_meta, first["n"].is_meta, first["n"].dtype) == (True, False, torch.half)
+    assert not hasattr(prefetch(iter([]), "cpu"), "__len__")
+
+
+def test_prefetch_leaves_nothing_behind():
+    watched, threads = [], threading.active_count()
+
+    def source():
+        while True:
+            yield (lambda x: watched.append(weakref.ref(x)) or x)(t())
+
+    next(iter(prefetch(source(), "cpu")))
+    gc.collect()
+    assert [ref() for ref in watched] == [None]
+    assert threading.active_count() == threads
+
+
+def test_prefetch_checks_its_arguments_at_once():
+    with pytest.raises(ValueError, match="depth"):
+        prefetch([], "cpu", depth=0)
+    with pytest.raises(TypeError, match="dtype"):
+        prefetch([], "cpu", torch.long)

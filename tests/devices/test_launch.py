@@ -1,0 +1,10 @@
+import os
+
+from tests.support import run_python
+
+
+def test_on_the_simulated_accelerator():
+    environment = {**os.environ, "TRANSFERABLE_SIMULATE": "1"}
+    summary = run_python("-m", "pytest", "-q", "tests/devices", env=environment).splitlines()[-1]
+    assert "passed" in summary
+    assert "skipped" not in summary

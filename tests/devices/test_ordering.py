@@ -1,0 +1,122 @@
+"""Ordering and copy counts, which only the simulated accelerator can show."""
+
+import gc
+import weakref
+from collections import UserDict
+
+import pytest
+import torch
+
+import transferable as tr
+from tests.devices.scheduling import DEFAULT, RECORDED
+from tests.devices.simulated import COPIES, Copy
+from tests.samples import Box, Frozen, Graph
+from tests.support import same, t
+from transferable import Keep, prefetch, transfer
+
+
+def test_the_simulation_exposes_a_missing_wait(device):
+    assert t().to(device).to("cpu", non_blocking=True).isnan().all()
+
+
+@pytest.mark.parametrize("keep", [None, {"x": Keep.DTYPE}])
+def test_copies_to_the_host_share_one_wait(device, keep):
+    batch = Frozen([t(), (t(),)], UserDict(a=t()))
+    there = transfer(batch, device)
+    COPIES.clear()
+    assert same(transfer(there, "cpu", non_blocking=True, keep=keep), batch)
+    assert [(copy.kind, copy.non_blocking) for copy in COPIES] == [("d2h", True)] * 3
+    assert DEFAULT.waits == 1
+
+
+@pytest.mark.parametrize("keep", [None, {"x": Keep.DTYPE}])
+def test_user_code_receives_finished_copies(device, keep):
+    class Reader(Graph):
+        def __init__(self, x, y, name=None):
+            super().__init__(x, y, name=(x.tolist(), y[0].tolist()))
+
+    shared = t(3.0).to(device)
+    batch = [shared, Reader(shared, [t(4.0).to(device)])]
+    assert transfer(batch, "cpu", non_blocking=True, keep=keep)[1].name == ([3], [4])
+
+
+def test_own_transfers_to_the_host_block(device):
+    class Own(Box):
+        def to(self, device, non_blocking):
+            return Own(self.x.to(device, non_blocking=non_blocking), 0)
+
+    class Registered(Box):
+        pass
+
+    tr.ops.transfer.register(Registered)(lambda box, target: Registered(box.x.to(*target), 0))
+    batch = [cls(t().to(device), 0) for cls in (Own, Registered)]
+    assert [box.x.tolist() for box in transfer(batch, "cpu", non_blocking=True)] == [[1, 2]] * 2
+
+
+def test_copies_to_the_device_overlap_only_on_request_and_happen_once(device):
+    x = t()
+    transfer(transfer([x, x], device, non_blocking=True), device)
+    transfer([x], device)
+    assert [Copy("h2d", True, False), Copy("h2d", False, False)] == COPIES
+    assert DEFAULT.waits == 0
+
+
+def test_a_packed_batch_takes_one_copy_per_dtype(device):
+    batch = [{"boxes": torch.rand(n % 7, 4), "ids": torch.arange(n % 5)} for n in range(264)]
+    there = tr.pack(batch).pin_memory().to(device, non_blocking=True).unpack()
+    assert [Copy("h2d", True, True)] * 2 == COPIES
+    assert same(transfer(there, "cpu"), batch)
+
+
+def pointer(tensor):
+    return tensor.untyped_storage().data_ptr()
+
+
+def test_record_stream_reaches_what_user_code_made(device):
+    class Own(Box):
+        def to(self, device):
+            return self
+
+    tensors = [t().to(device) for _ in range(3)]
+    tr.record_stream([Graph(tensors[0], t(), name=tensors[1]), Own(tensors[2], 0)], "stream")
+    assert sorted(RECORDED) == sorted((pointer(tensor), "stream") for tensor in tensors)
+
+
+@pytest.mark.parametrize("depth", [1, 3])
+def test_prefetch_runs_ahead_on_a_side_stream(device, depth):
+    for index, batch in enumerate(prefetch([[t()] for _ in range(6)], device, depth=depth)):
+        assert len(COPIES) == min(index + 1 + depth, 6)
+        assert RECORDED[-1] == (pointer(batch[0]), DEFAULT)
+    assert all(copy.non_blocking for copy in COPIES)
+    assert DEFAULT.waits == 0
+
+
+def test_prefetch_survives_a_source_that_reuses_its_pinned_buffer(device):
+    buffer = torch.zeros(1).pin_memory()
+    source = (buffer.fill_(n) for n in range(4))
+    assert [batch.item() for batch in prefetch(source, device)] == [0, 1, 2, 3]
+
+
+def test_prefetch_waits_for_a_source_that_is_still_on_its_way(device):
+    source = (t(float(n)).to(device, non_blocking=True) for n in range(3))
+    assert [batch.item() for batch in prefetch(source, device, torch.half)] == [0, 1, 2]
+    assert len({stream for _, stream in RECORDED}) == 2
+
+
+def test_leaving_prefetch_early_frees_what_was_ahead(device):
+    watched = []
+
+    class Watched(Graph):
+        def __init__(self, x, y, name=None):
+            super().__init__(x, y)
+            watched.append(weakref.ref(x))
+
+    gc.disable()
+    try:
+        batches = iter(prefetch((Watched(t(), 0) for _ in range(9)), device))
+        next(batches)
+        assert any(ref() is not None for ref in watched)
+        del batches
+        assert all(ref() is None for ref in watched)
+    finally:
+        gc.enable()

@@ -1,0 +1,103 @@
+import pickle
+
+import pytest
+import torch
+from torch_geometric.data import Batch, Data, HeteroData, TemporalData
+
+import transferable as tr
+from tests.support import paths, run_python, same
+from transferable.testing import check_collection
+
+
+def graph(n):
+    edges = torch.tensor([[0] * n, list(range(n))])
+    return Data(x=torch.rand(n, 2), edge_index=edges, y=torch.tensor([n]), name=f"g{n}")
+
+
+def hetero(n):
+    data = HeteroData(label=torch.rand(1))
+    data["paper"].x, data["author"].x = torch.rand(n, 2), torch.rand(1, 2)
+    data["author", "writes", "paper"].edge_index = graph(n).edge_index
+    return data
+
+
+def temporal(n):
+    return TemporalData(torch.arange(n), torch.arange(n), torch.arange(n), torch.rand(n, 2))
+
+
+def batch_of(make):
+    return lambda n: Batch.from_data_list([make(size) for size in range(2, n + 2)])
+
+
+every_type = pytest.mark.parametrize(
+    "make", [graph, hetero, temporal, batch_of(graph), batch_of(hetero), batch_of(temporal)]
+)
+
+
+@every_type
+def test_moves_casts_floats_and_leaves_its_input(make):
+    data = make(3)
+    before = tr.apply(torch.clone, data)
+    check_collection(data)
+    moved = tr.transfer(data, "meta", torch.half, strict=True)
+    assert type(moved) is type(data)
+    found = [value for store in moved.stores for value in store.values() if torch.is_tensor(value)]
+    assert {(x.device.type, x.dtype) for x in found} == {("meta", torch.half), ("meta", torch.long)}
+    assert all(store._parent() is moved for store in moved.stores)
+    assert all(store._parent() is data for store in data.stores)
+    assert same(data, before)
+
+
+@every_type
+def test_pickles_when_packed(make):
+    data = make(3)
+    assert same(pickle.loads(pickle.dumps(tr.pack(data))).unpack(), data)
+
+
+def test_a_packed_batch_opens_in_a_process_that_has_made_no_batch(tmp_path):
+    (tmp_path / "batch").write_bytes(pickle.dumps(tr.pack(batch_of(graph)(3))))
+    code = "import pickle, sys; print(len(pickle.load(open(sys.argv[1], 'rb')).unpack()[2].x))"
+    assert run_python("-c", code, tmp_path / "batch").strip() == "4"
+
+
+@pytest.mark.parametrize("make", [graph, hetero])
+def test_batches_come_apart_into_whole_graphs(make):
+    graphs = [make(n) for n in (2, 5, 3)]
+    batch = tr.collate(graphs)
+    assert tr.batch_size({"graphs": batch, "y": torch.ones(3)}) == 3
+    assert same(tr.uncollate(batch), batch.to_data_list())
+    assert same(
+        tr.transfer(batch, torch.double).to_data_list(),
+        tr.transfer(batch.to_data_list(), torch.double),
+    )
+    assert same(tr.split(batch, 2), [tr.collate(graphs[:2]), tr.collate(graphs[2:])])
+    assert same(tr.concat(tr.split(batch, 2)), batch)
+    assert same(tr.concat(tr.split(graphs[0], 1) + graphs[1:]), batch)
+
+
+def test_split_keeps_followed_attributes():
+    batch = Batch.from_data_list([graph(2), graph(3)], follow_batch=["x"])
+    assert tr.split(batch, 1)[1].x_batch.tolist() == [0, 0, 0]
+
+
+def test_split_refuses_what_it_would_lose():
+    batch = batch_of(graph)(2)
+    with pytest.raises(tr.StructureError, match="cannot be empty"):
+        tr.split(batch, [2, 0])
+    batch.prediction = torch.ones(2)
+    with pytest.raises(tr.StructureError, match="prediction"):
+        tr.split(batch, 1)
+
+
+def test_events_are_the_samples_of_temporal_data():
+    assert [part.num_events for part in tr.split(temporal(5), 2)] == [2, 2, 1]
+
+
+def test_paths_and_rules():
+    assert paths(graph(2)) == [".x", ".edge_index", ".y"]
+    assert paths(hetero(2))[:2] == ["['label']", "['paper'].x"]
+    data = hetero(2)
+    moved = tr.transfer(data, "meta", keep={"edge_index": tr.Keep.DEVICE, "paper": tr.Keep.AS_IS})
+    assert (moved["author"].x.is_meta, moved["paper"].x.is_meta) == (True, False)
+    assert moved["writes"].edge_index.is_cpu
+    assert data["paper"]._parent() is data

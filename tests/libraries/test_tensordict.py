@@ -1,0 +1,94 @@
+import pickle
+
+import pytest
+import torch
+from tensordict import NonTensorStack, TensorClass, TensorDict, lazy_stack, tensorclass
+
+import transferable as tr
+from transferable.testing import check_collection
+
+
+def plain():
+    entries = {"x": torch.rand(3, 2), "inner": {"ids": torch.arange(3)}, "note": "text"}
+    return TensorDict({**entries, "names": NonTensorStack(*"abc")}, [3], names=["sample"])
+
+
+def lazy():
+    return lazy_stack([TensorDict(x=torch.rand(n), ids=torch.tensor(n)) for n in (1, 2, 3)])
+
+
+@tensorclass(frozen=True)
+class Decorated:
+    x: torch.Tensor
+    ids: torch.Tensor
+    note: str
+    missing: torch.Tensor | None = None
+
+
+class Subclassed(TensorClass):
+    x: torch.Tensor
+    inner: TensorDict
+
+
+MAKERS = {
+    "plain": plain,
+    "locked on a device": lambda: plain().to("cpu").lock_(),
+    "lazy": lazy,
+    "decorated": lambda: Decorated(torch.rand(3), torch.arange(3), "text", batch_size=[3]),
+    "subclassed": lambda: Subclassed(torch.rand(3), plain(), batch_size=[3]),
+    "lazy tensorclass": lambda: lazy_stack([Decorated(torch.rand(2), torch.tensor(1), "a")] * 3),
+}
+every_type = pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
+
+
+@every_type
+def test_moves_casts_floats_and_keeps_its_metadata(make):
+    data = make()
+    check_collection(data)
+    for moved in (
+        tr.transfer(data, "meta", torch.half, strict=True),
+        tr.pack(data).to("meta", torch.half).unpack(),
+    ):
+        assert type(moved) is type(data)
+        assert {x.dtype for x in tr.leaves(moved)} == {torch.half, torch.long}
+        assert moved.device == torch.device("meta")
+        assert (moved.batch_size, moved.names) == (data.batch_size, data.names)
+        assert bool(moved.is_locked) == bool(data.is_locked)
+    assert {(x.is_cpu, x.dtype) for x in tr.leaves(data)} == {
+        (True, torch.float),
+        (True, torch.long),
+    }
+
+
+@every_type
+def test_batching(make):
+    data = make()
+    assert tr.batch_size(data) == 3
+    assert [part.batch_size for part in tr.split(data, 2)] == [(2,), (1,)]
+    assert [each.batch_size for each in tr.uncollate(data)] == [()] * 3
+    found, structure = tr.flatten(data)
+    assert tr.unflatten(pickle.loads(pickle.dumps(structure)), found).batch_size == (3,)
+
+
+def test_round_trips_keep_plain_entries():
+    data = plain()
+    for result in (tr.concat(tr.split(data, 2)), tr.collate(tr.uncollate(data)), tr.detach(data)):
+        assert torch.equal(result["x"], data["x"])
+        assert list(result["names"]) == ["a", "b", "c"]
+    assert tr.transfer(data, "meta")["note"] == "text"
+    moved = tr.transfer(MAKERS["decorated"](), "meta")
+    assert (moved.note, moved.missing) == ("text", None)
+
+
+def test_metadata_follows_what_a_function_did():
+    data = TensorDict({"x": torch.rand(3, 2), "inner": {"y": torch.rand(3)}}, [3], device="cpu")
+    assert tr.apply(lambda x: x[:2], data).batch_size == (2,)
+    assert tr.apply(torch.sum, data).batch_size == ()
+    assert tr.apply(lambda x: x.to("meta"), data).device == torch.device("meta")
+    mixed = tr.transfer(data, "meta", keep={"y": tr.Keep.DEVICE})
+    assert (mixed.device, mixed["x"].is_meta, mixed["inner", "y"].is_cpu) == (None, True, True)
+
+
+def test_no_batch_dimension():
+    with pytest.raises(tr.StructureError, match="empty batch_size"):
+        tr.batch_size(TensorDict(x=torch.ones(3)))

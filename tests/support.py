@@ -1,0 +1,50 @@
+"""Helpers that tests share."""
+
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import torch
+
+from transferable import apply_with_path, flatten, leaves
+
+ROOT = Path(__file__).parent.parent
+
+
+def t(*values):
+    return torch.tensor(values or (1.0, 2.0))
+
+
+def same(first, second):
+    """Equal in classes, keys, order, plain values, and tensors' dtypes and values."""
+    (mine, my_structure), (theirs, their_structure) = flatten(first), flatten(second)
+    return my_structure == their_structure and all(
+        a.dtype == b.dtype and torch.equal(a, b) for a, b in zip(mine, theirs, strict=True)
+    )
+
+
+def all_meta(batch):
+    return {leaf.device.type for leaf in leaves(batch)} == {"meta"}
+
+
+def paths(batch, **selection):
+    found = []
+    apply_with_path(lambda path, leaf: found.append(str(path)) or leaf, batch, **selection)
+    return found
+
+
+def run_python(*arguments, timeout=300, **options):
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        **{"cwd": ROOT, **options},
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def run_code(code):
+    return run_python("-c", textwrap.dedent(code)).strip()
