@@ -29,7 +29,7 @@ class Keep(enum.Flag):
     """Has one item per sample, held as a list and never stacked."""
 
 
-KeepRules: TypeAlias = Mapping[str, Keep] | Mapping[int, Keep] | Mapping[str | int, Keep]
+KeepRules: TypeAlias = Mapping[Any, Keep]
 
 # Walks carry rules as plain ints, which are faster than enum flags and which compile.
 DEVICE, DTYPE, AS_IS, WHOLE, LIST = (rule.value for rule in Keep)

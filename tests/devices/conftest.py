@@ -1,6 +1,6 @@
 """`test_accelerator.py` runs on the real accelerator if there is one.
 
-`test_launch.py` runs it again, with `test_ordering.py`, in a process whose accelerator is simulated.
+`test_launch.py` runs it again, with `test_ordering.py`, in a process that simulates one.
 """
 
 import os

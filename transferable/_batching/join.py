@@ -82,7 +82,7 @@ class Join:
         joined = check_rebuilt(first, plan.rebuild(first, columns))
         for name in per_sample_state(plan):
             if name in vars(first):
-                groups = [getattr(obj, name, None) for obj in objs]
+                groups = [getattr(obj, name, None) or () for obj in objs]
                 vars(joined)[name] = [x for group in groups for x in group] if all(groups) else None
         return joined
 

@@ -50,7 +50,7 @@ def require_structure(obj: object) -> None:
 
 
 class _IntLeaf(int):
-    """An int in a tensor's place. torch flattens such batches again, and expects the same leaves."""
+    """An int in a tensor's place. torch flattens such a batch again, expecting the same leaves."""
 
     __slots__ = ()
 

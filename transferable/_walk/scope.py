@@ -9,7 +9,7 @@ from transferable._dispatch.plan import Plan
 from transferable._keep import Keep, KeepRules
 from transferable._paths import name_of
 
-Padding: TypeAlias = float | Mapping[str, float] | Mapping[int, float] | Mapping[str | int, float]
+Padding: TypeAlias = float | Mapping[Any, float]
 
 
 class Scope(NamedTuple):

@@ -1,0 +1,99 @@
+"""`nox -l` lists the sessions."""
+
+import os
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+import nox
+
+nox.options.sessions = ["lint", "typecheck", "tests"]
+nox.options.default_venv_backend = "venv"
+nox.options.reuse_venv = "yes"
+
+ROOT = Path(__file__).parent
+PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
+# Pinned here, so that results can be compared. The package itself admits a range.
+TORCH = "torch==2.13.0"
+
+
+def install(session, *groups, torch=(TORCH,)):
+    session.install(*torch, "-e", ".", *nox.project.dependency_groups(PROJECT, *groups))
+
+
+@nox.session
+def tests(session):
+    """Run every test that needs no network. Without arguments, check coverage too."""
+    install(session, "tests")
+    if session.posargs:
+        session.run("pytest", *session.posargs)
+        return
+    session.run("coverage", "erase")
+    session.run("coverage", "run", "-m", "pytest", "-q")
+    session.run("coverage", "combine", "-q")
+    session.run("coverage", "report")
+
+
+@nox.session
+def lint(session):
+    """Run ruff on all code."""
+    session.install(*nox.project.dependency_groups(PROJECT, "lint"))
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+
+
+@nox.session
+def typecheck(session):
+    """Run mypy --strict on the source."""
+    install(session, "types", "libraries")
+    session.run("mypy")
+
+
+@nox.session
+def demo(session):
+    """Train a small character model."""
+    install(session)
+    session.run("python", "docs/examples/char_model.py")
+
+
+@nox.session
+def bench(session):
+    """Measure against peers. `-- --publish` rewrites the figures in the manual."""
+    install(session, "bench")
+    session.run("python", "-m", "tests.benchmarks", *session.posargs)
+
+
+@nox.session
+def docs(session):
+    """Build the manual into build/html. The tests run its examples."""
+    install(session, "docs")
+    session.run("sphinx-build", "-q", "-W", "-E", "-b", "html", "docs", "build/html")
+
+
+@nox.session(reuse_venv=False)
+def package(session):
+    """Install the wheel, the sdist and the git URL in turn, and run the README's example."""
+    folder = Path(session.create_tmp()).resolve()
+    shutil.rmtree(folder / "dist", ignore_errors=True)
+    session.install("build")
+    session.run("python", "-m", "build", "--outdir", str(folder / "dist"), silent=True)
+    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    sources = [*map(str, sorted((folder / "dist").iterdir())), f"git+{ROOT.resolve().as_uri()}"]
+    with tempfile.TemporaryDirectory() as outside, session.chdir(outside):
+        session.run("python", "-m", "venv", "env")
+        python = str(Path(outside, "env", "Scripts" if os.name == "nt" else "bin", "python"))
+        pip = (python, "-m", "pip", "--quiet")
+        for source in sources:
+            session.run(*pip, "install", TORCH, source, external=True, silent=True)
+            session.run(python, "-I", "-c", example, external=True)
+            session.run(*pip, "uninstall", "--yes", "transferable", external=True)
+
+
+@nox.session(venv_backend="micromamba|mamba|conda")
+@nox.parametrize("python,torch", [("3.11", "2.6"), ("3.13", "2.14")], ids=["oldest", "newest"])
+def compatibility(session, torch):
+    """Run the core tests at both ends of the supported range, on conda-forge's CPU builds."""
+    session.conda_install(f"pytorch={torch}.*=cpu*", channel="conda-forge")
+    install(session, "core-tests", torch=())
+    session.run("python", "-m", "pytest", "-q", "tests/core")

@@ -1,0 +1,40 @@
+"""Each private torch API that the library uses. One of these fails when it changes."""
+
+import torch
+from torch import nn
+
+from tests.support import t
+from transferable import _private_torch as private
+
+
+def test_pytree_nodes():
+    node = private.PYTREE_NODES[dict]
+    assert node.unflatten_fn(*node.flatten_fn({"a": 1})) == {"a": 1}
+    assert node.flatten_with_keys_fn({"a": 1})[0][0][0].key == "a"
+    assert private.AttributeKey("real").get(3) == 3
+
+
+def test_the_constant_mark_is_torchs():
+    theirs = torch.compiler.assume_constant_result(lambda: 0)
+    assert vars(private.constant_when_compiled(lambda: 0)) == vars(theirs)
+
+
+def test_coo_components():
+    indices, values = private.coo_components(torch.eye(2).to_sparse())
+    assert (indices.tolist(), values.tolist()) == ([[0, 1], [0, 1]], [1, 1])
+
+
+def test_module_tables():
+    module = nn.Sequential(nn.Sequential(nn.ReLU(), nn.BatchNorm1d(1)), nn.Linear(1, 1, bias=False))
+    module.add_module("absent", None)
+    for table, public in (("_parameters", module.parameters()), ("_buffers", module.buffers())):
+        assert list(map(id, private.tensors_in(module, table))) == list(map(id, public))
+    assert "_former_parameters" in torch.nn.parallel.replicate.__code__.co_names
+
+
+def test_moves_go_through_apply():
+    class Probe(nn.Module):
+        def _apply(self, fn):
+            self.seen = fn(t()).dtype
+
+    assert nn.Sequential(Probe()).half()[0].seen == torch.half

@@ -1,0 +1,69 @@
+import ast
+import graphlib
+
+from tests.support import ROOT, run_code
+
+# Each row imports only from itself and from the rows above it.
+LAYERS = [
+    {"_paths", "_errors", "_trail", "_protocols", "_keep", "_private_torch"},
+    {"_dispatch"},
+    {"_handlers"},
+    {"_walk"},
+    {"_devices"},
+    {"_batching"},
+    {"_compat", "_operation", "_ops", "_laws", "_world", "_collectives"},
+    {"ops", "testing", "distributed", "integrations"},
+    {"__init__"},
+]
+
+
+def import_graph():
+    graph = {}
+    for file in (ROOT / "transferable").rglob("*.py"):
+        name = ".".join(file.relative_to(ROOT / "transferable").with_suffix("").parts)
+        graph[name] = {
+            (node.module.partition(".")[2] or node.names[0].name)
+            for node in ast.walk(ast.parse(file.read_text()))
+            if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "transferable"
+        }
+    return graph
+
+
+def test_imports_flow_one_way():
+    row = {name: index for index, layer in enumerate(LAYERS) for name in layer}
+    graph = import_graph()
+    upward = [
+        (module, imported)
+        for module, imports in graph.items()
+        for imported in imports
+        if row[imported.partition(".")[0]] > row[module.partition(".")[0]]
+    ]
+    assert upward == []
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) >= len(graph)
+
+
+def test_no_optional_library_is_imported():
+    code = """
+        import sys, torch
+        before = set(sys.modules)
+        import transferable, transferable.distributed, transferable.testing
+        transferable.transfer({"x": [torch.ones(1), object()]}, "meta", strict=True)
+        added = set(sys.modules) - before
+        print(sorted(
+            name for name in added
+            if name.partition(".")[0] not in {*sys.stdlib_module_names, "transferable", "torch"}
+            or name.startswith("torch._dynamo")
+            or name.rpartition(".")[2] in ("pyg", "transformers", "tensordict", "pydantic", "msgspec")
+        ))
+    """
+    assert run_code(code) == "[]"
+
+
+def test_a_users_registration_outranks_an_adapter_that_loads_later():
+    code = """
+        import torch, transferable
+        transferable.register_leaf("transformers.BatchFeature")
+        from transformers.feature_extraction_utils import BatchFeature
+        print(transferable.leaves(BatchFeature({"x": torch.ones(1)})))
+    """
+    assert run_code(code) == "[]"
