@@ -125,6 +125,20 @@ class Caseless(MutableMapping):
         return len(self._pairs)
 
 
+class Parallel(Mapping):
+    def __init__(self, **items):
+        self._keys, self._values = list(items), list(items.values())
+
+    def __getitem__(self, key):
+        return dict(zip(self._keys, self._values, strict=True))[key]
+
+    def __iter__(self):
+        return iter(self._keys)
+
+    def __len__(self):
+        return len(self._keys)
+
+
 class Row(Sequence):
     __slots__ = ("__items",)
 
@@ -261,13 +275,23 @@ MAKERS = {
     "mapping proxy": lambda x, y: MappingProxyType({"x": x, "y": y}),
     "Mapping": lambda x, y: Wrapped("tag", {"x": x, "y": y}),
     "Mapping of a proxy": lambda x, y: Wrapped("tag", MappingProxyType({"x": x, "y": y})),
-    "ChainMap": lambda x, y: ChainMap({"x": x}, {"y": y}),
+    "ChainMap": lambda x, y: ChainMap({"y": y}, {"x": x}),
     "Derived": Derived,
     **{
         cls.__name__: _by_keyword(cls)
         for cls in (
             *(OrderedDict, UserDict, Counter, Lists, FrozenOrderedDict, SelfDict, MirrorDict),
-            *(ForwardingDict, AttributeMapping, Caseless, Plain, Frozen, Slotted, Hybrid, Private),
+            *(
+                ForwardingDict,
+                AttributeMapping,
+                Caseless,
+                Parallel,
+                Plain,
+                Frozen,
+                Slotted,
+                Hybrid,
+                Private,
+            ),
             *(Hashed, Unslotted, SimpleNamespace, argparse.Namespace),
             *(Graph, ByFunction, ByHandler, ByAttributes),
         )

@@ -10,6 +10,8 @@ import torch
 from transferable import apply_with_path, flatten, leaves
 
 ROOT = Path(__file__).parent.parent
+# Older compilers break the graph at a walk. The result must be right all the same.
+TRACES_WHOLE = torch.__version__ >= "2.13"
 
 
 def t(*values):

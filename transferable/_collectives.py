@@ -8,10 +8,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from transferable._batching.buffers import Layout, element_count, fuse, is_dense, unfuse
+from transferable._batching.pack import Packed
 from transferable._errors import StructureError
 from transferable._walk.entry import entry_point
 from transferable._walk.formatting import brief
-from transferable._walk.leaves import leaves_with_paths
+from transferable._walk.leaves import leaves, leaves_with_paths
 from transferable._walk.structure import flatten, unflatten
 from transferable._world import World, local_device
 
@@ -83,6 +84,8 @@ def all_reduce(batch: T, op: Any = _SUM, *, group: "dist.ProcessGroup | None" = 
     Raises:
         StructureError: On every rank, if their tensors differ in path, shape or dtype.
     """
+    if isinstance(op, str):
+        raise TypeError(f"op must be a torch.distributed.ReduceOp, such as AVG, not {op!r}.")
     world = World(group)
     (paths, tensors, structure), signatures = world.announce(lambda: _sign(batch))
     _require_agreement(signatures, world.ranks)
@@ -90,16 +93,22 @@ def all_reduce(batch: T, op: Any = _SUM, *, group: "dist.ProcessGroup | None" = 
     # Sorted by path, since mappings pair by key and ranks may have filled them in any order.
     order = sorted(range(len(tensors)), key=paths.__getitem__)
     buffers, layout = fuse([_staged(tensors[index], world).contiguous() for index in order])
-    # Not every backend has AVG.
-    is_mean = dist.is_available() and op == dist.ReduceOp.AVG
-    buffers = [world.all_reduce(buffer, _SUM if is_mean else op) for buffer in buffers]
-    if is_mean:
-        buffers = [buffer / len(world.ranks) for buffer in buffers]
+    buffers = [_reduced(buffer, op, world) for buffer in buffers]
     reduced = dict(
         zip(order, _unfuse_to(buffers, layout, [tensors[i].device for i in order]), strict=True)
     )
     result: T = unflatten(structure, [reduced[index] for index in range(len(tensors))])
     return result
+
+
+def _reduced(buffer: Tensor, op: Any, world: World) -> Tensor:
+    if not (dist.is_available() and op == dist.ReduceOp.AVG):
+        return world.all_reduce(buffer, op)
+    # Not every backend has AVG. The sum is taken in a dtype in which it does not overflow.
+    is_inexact = buffer.is_floating_point() or buffer.is_complex()
+    wide = buffer.to(torch.promote_types(buffer.dtype, torch.float) if is_inexact else torch.long)
+    mean = world.all_reduce(wide, _SUM) / len(world.ranks)
+    return mean.to(buffer.dtype) if is_inexact else mean
 
 
 def _copy(batch: Any) -> Any:
@@ -155,6 +164,8 @@ def _unfuse_to(buffers: list[Tensor], layout: Layout, devices: list[torch.device
 
 
 def _sign(batch: Any) -> tuple[Any, dict[str, str]]:
+    if leaves(batch, on=Packed):
+        raise StructureError("a Packed has no fields to pair across ranks. Call .unpack() first.")
     tensors, structure = flatten(batch)
     paths = [f"batch{path}" for path, _ in leaves_with_paths(batch)]
     for path, tensor in zip(paths, tensors, strict=True):

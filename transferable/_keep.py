@@ -1,6 +1,7 @@
 """Per-field rules, and how they are read from annotations."""
 
 import enum
+import re
 import sys
 import typing
 from collections.abc import Iterator, Mapping
@@ -58,6 +59,8 @@ def _annotations(owner: type) -> Iterator[tuple[str, object]]:
 
 
 def _rules_in(annotation: Any, owner: type, open_aliases: frozenset[object]) -> int:
+    while isinstance(annotation, typing.NewType):
+        annotation = annotation.__supertype__
     if isinstance(annotation, ForwardRef):
         annotation = annotation.__forward_arg__
     if isinstance(annotation, str) or type(annotation).__name__ == "TypeAliasType":
@@ -91,7 +94,7 @@ def _resolve(annotation: Any, owner: type) -> object:
         # The module's names come first, so that a field's default cannot hide a type.
         return eval(annotation, {owner.__name__: owner, **vars(owner)}, module)
     except Exception as problem:
-        if "Keep" not in str(annotation):
+        if not re.search(r"\bKeep\b", str(annotation)):
             return typing.Any
         raise ValueError(
             f"{annotation!r} does not resolve ({problem}). Import its names at the top level of "

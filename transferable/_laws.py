@@ -1,6 +1,7 @@
 """The laws that a type's description must obey."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -8,13 +9,15 @@ from torch import Tensor
 
 from transferable._devices.transfer import transfer
 from transferable._dispatch.cache import plan_of, refresh
+from transferable._dispatch.plan import Plan
 from transferable._errors import LeftBehindError, RebuildError
 from transferable._handlers.layout import Layout
 from transferable._walk.apply import apply
 from transferable._walk.equality import same_value
 from transferable._walk.hidden import search
 from transferable._walk.leaves import leaves
-from transferable._walk.structure import flatten, unflatten
+from transferable._walk.selector import TENSORS
+from transferable._walk.structure import flatten, flatten_by, unflatten
 
 
 def check_collection(sample: Any) -> None:
@@ -90,11 +93,8 @@ def _marked(sample: Any) -> tuple[Any, list[Tensor]]:
     made: list[Tensor] = []
 
     def mark(tensor: Tensor) -> Tensor:
-        made.append(
-            tensor * (1 - 2 ** -(len(made) % 6 + 2))
-            if tensor.is_floating_point()
-            else tensor.clone()
-        )
+        can_scale = tensor.is_floating_point() and tensor.itemsize > 1
+        made.append(tensor * (1 - 2 ** -(len(made) % 6 + 2)) if can_scale else tensor.clone())
         return made[-1]
 
     return apply(mark, sample), made
@@ -123,7 +123,22 @@ def _identity(sample: Any) -> str | None:
     return None
 
 
+class _SelfMovers:
+    def __init__(self, root: Any) -> None:
+        self.root = root
+
+    def takes(self, obj: Any) -> bool:
+        return obj is not self.root and plan_of(type(obj)).moves_itself
+
+    def below(self, plan: Plan, key: Hashable) -> "_SelfMovers | None":
+        return None if TENSORS.below(plan, key) is None else self
+
+
 def _nothing_left_behind(sample: Any) -> str | None:
+    # Children that move themselves, such as modules, may do so in place.
+    found, structure = flatten_by(_SelfMovers(sample), sample)
+    if found:
+        sample = unflatten(structure, copy.deepcopy(found))
     try:
         transfer(sample, torch.float64, strict=True)
         transfer(sample, "meta", strict=True)

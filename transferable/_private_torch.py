@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
+from torch.fx import _pytree as fx_pytree
 from torch.utils import _pytree
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -39,5 +40,12 @@ def tensors_in(module: nn.Module, table: str) -> Iterator[Tensor]:
             pending.pop()
 
 
-# A DataParallel replica holds its parameters under a second name.
-MODULE_TABLES = ("_parameters", "_former_parameters", "_buffers")
+def module_tables(module: nn.Module) -> tuple[str, ...]:
+    """A DataParallel replica holds its parameters under a second name."""
+    is_replica = "_is_replica" in module.__dict__
+    return ("_former_parameters" if is_replica else "_parameters", "_buffers")
+
+
+def register_flatten_spec(cls: type, flatten: Callable[[Any], list[Any]]) -> None:
+    """Before torch 2.8, an exported module flattens its inputs through this second registry."""
+    fx_pytree.register_pytree_flatten_spec(cls, lambda obj, _: flatten(obj))

@@ -50,8 +50,9 @@ def locate(error: Exception) -> None:
     notes = vars(error).setdefault("__notes__", [])
     if isinstance(error, RecursionError) and len(path) + len(notes) >= _SUSPICIOUS_DEPTH:
         overflow = DepthError(
-            "the batch has a cycle, or is nested too deeply for Python's stack. Flatten it, or "
-            "mark the deep field Keep.AS_IS."
+            "Python's stack ran out. The batch has a cycle or is too deep, or a `.to` calls itself "
+            "by passing transfer something other than `self`. Flatten the batch, mark the deep "
+            "field Keep.AS_IS, or call transfer(self, ...) first and change its result."
         )
         overflow.path = path
         raise overflow from None

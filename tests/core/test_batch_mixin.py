@@ -7,7 +7,7 @@ import torch
 from torch.utils import _pytree
 
 from tests.samples import Box, Graph
-from tests.support import all_meta, same, t
+from tests.support import TRACES_WHOLE, all_meta, same, t
 from transferable import BatchMixin, RegistrationError, apply, concat, register_pytree, transfer
 
 
@@ -108,6 +108,7 @@ def test_export_with_a_dynamic_batch_size(batch):
     assert program.module()(concat([batch, batch])).x.shape == (6, 2)
 
 
+@pytest.mark.skipif(not TRACES_WHOLE, reason="needs torch 2.13")
 def test_vmap_inside_compile(batch):
     function = torch.func.vmap(lambda b: b.x @ b.extra["w"])
     assert same(torch.compile(function, fullgraph=True, backend="eager")(batch), function(batch))
@@ -123,11 +124,15 @@ class Net(torch.nn.Module):
         return apply(lambda x: x * batch.extra["w"], batch)
 
 
-@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("strict", [False, True] if TRACES_WHOLE else [False])
 def test_export(batch, strict):
     program, other = torch.export.export(Net(), (batch,), strict=strict), make(type(batch))
     assert same(program.module()(other), Net()(other))
-    file, program.example_inputs = io.BytesIO(), None
+    file = io.BytesIO()
+    if (
+        TRACES_WHOLE
+    ):  # Later releases refuse to load example inputs of a class that they do not know.
+        program.example_inputs = None
     torch.export.save(program, file)
     file.seek(0)
     assert same(torch.export.load(file).module()(other), Net()(other))

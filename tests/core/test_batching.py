@@ -296,3 +296,25 @@ def test_in_a_worker_it_stacks_into_shared_memory(start):
     ((batch, shared),) = loader
     assert same(batch, collate(samples, pad=0))
     assert shared == Frozen(True, True)
+
+
+@pytest.mark.parametrize(
+    "rows", [[["a"], ["b"]], [["a1", "a2"], ["b1", "b2"]], [{"tags": ["a"]}, {"tags": ["b"]}]]
+)
+def test_a_list_of_lists_of_strings_is_rows_unless_collate_made_it(rows):
+    batch = {"x": t(), "text": rows}
+    assert [part["text"] for part in split(batch, 1)] == [rows[:1], rows[1:]]
+    assert same(concat(split(batch, 1)), batch)
+    samples = [{"x": t(), "text": row} for row in rows]
+    assert same(uncollate(collate(samples)), samples)
+
+
+def test_what_default_collate_makes_of_a_list_of_strings_is_fields():
+    samples = [{"x": t(), "text": row} for row in (["a", "b"], ["c", "d"])]
+    assert same(uncollate(default_collate(samples)), samples)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8])
+def test_a_padding_value_must_fit(dtype):
+    with pytest.raises(StructureError, match="cannot be padded with -100"):
+        collate([torch.ones(n, dtype=dtype) for n in (1, 2)], pad=-100)

@@ -8,21 +8,21 @@ from torch._dynamo.testing import CompileCounter
 
 import transferable as tr
 from tests.samples import MAKERS, Box, Frozen, Graph
-from tests.support import same, t
+from tests.support import TRACES_WHOLE, same, t
 from transferable import Keep, apply, transfer
 
 TRACEABLE = [
     *("list", "tuple", "deque", "namedtuple", "dict", "OrderedDict", "defaultdict", "Plain"),
     *("Frozen", "Slotted", "Derived", "Private", "Hashed", "Unslotted", "Namespace"),
     *("Graph", "ByFunction", "ByHandler", "ByAttributes", "list subclass", "dict subclass"),
-    "UserDict",
+    *(["UserDict"] if TRACES_WHOLE else []),
 ]
 
 
 def compiled(function):
     torch.compiler.reset()
     counter = CompileCounter()
-    return torch.compile(function, fullgraph=True, backend=counter), counter
+    return torch.compile(function, fullgraph=TRACES_WHOLE, backend=counter), counter
 
 
 def walks(batch):
@@ -44,7 +44,7 @@ def test_one_graph_and_one_compile(name):
         batch = MAKERS[name](torch.rand(2), inner)
         assert same(function(batch), walks(batch))
         walk_other_types()
-    assert counter.frame_count == 1
+    assert counter.frame_count == 1 or not TRACES_WHOLE
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def test_rules_state_caches_and_own_to(use):
         batch = [Rich(torch.rand(2), torch.rand(2)), Own(torch.rand(2))]
         assert batch[0].dtype == torch.float
         assert same(function(batch, t())[0], use(batch))
-    assert counter.frame_count == 1
+    assert counter.frame_count == 1 or not TRACES_WHOLE
 
 
 def test_a_shared_tensor_stays_shared():

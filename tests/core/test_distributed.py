@@ -12,7 +12,7 @@ from tests.core.test_pack import assorted
 from tests.ranks import on_two_ranks
 from tests.samples import Frozen, Graph
 from tests.support import same, t
-from transferable import StructureError, TransferableError, _world
+from transferable import StructureError, TransferableError, _world, pack
 from transferable.distributed import all_gather, all_reduce, broadcast
 
 
@@ -41,6 +41,10 @@ def reduce_in_any_order(rank):
     batch = dict(reversed(batch.items())) if rank else batch
     ops = (dist.ReduceOp.SUM, dist.ReduceOp.MAX, dist.ReduceOp.AVG)
     return [all_reduce(batch, op) for op in ops], batch
+
+
+def average_narrow_dtypes(rank):
+    return all_reduce([t(True, rank == 0), t(40000.0).half()], dist.ReduceOp.AVG)
 
 
 def reduce_other_shapes(rank):
@@ -105,7 +109,7 @@ def results():
     return on_two_ranks(
         *(gather_uneven, gather_odd_ones, broadcast_uneven, reduce_in_any_order),
         *(reduce_other_shapes, reduce_other_keys, gather_unpicklable, in_a_subgroup),
-        *(count_collectives, ddp_with_a_static_graph, fsdp2),
+        *(average_narrow_dtypes, count_collectives, ddp_with_a_static_graph, fsdp2),
     )
 
 
@@ -140,6 +144,10 @@ def test_every_rank_raises_the_same_error(results, name, path):
     assert path in str(first)
 
 
+def test_an_average_does_not_overflow(results):
+    assert same(results["average_narrow_dtypes"], [[t(1.0, 0.5), t(40000.0).half()]] * 2)
+
+
 def test_a_failure_on_one_rank_reaches_the_others(results):
     bystander, culprit = results["gather_unpicklable"]
     assert isinstance(culprit, TypeError)
@@ -161,6 +169,7 @@ def test_gradients_agree_under_a_static_graph(results):
     assert results["ddp_with_a_static_graph"] == [[[[0.5, 1]] * 2] * 3] * 2
 
 
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="FSDP2 does not run on the CPU")
 def test_module_mixin_under_fsdp2(results):
     assert results["fsdp2"] == [("meta", "cpu", torch.float, "cpu")] * 2
 
@@ -170,6 +179,10 @@ def test_a_world_of_one():
     for result in (all_gather(batch)[0], broadcast(batch), all_reduce(batch)):
         assert same(result, batch)
         assert result.x.x.data_ptr() != batch.x.x.data_ptr()
+    with pytest.raises(StructureError, match="unpack"):
+        all_reduce([pack(batch)])
+    with pytest.raises(TypeError, match="ReduceOp"):
+        all_reduce(batch, "mean")
     with pytest.raises(ValueError, match="src must be"):
         broadcast(batch, src=1)
     with pytest.raises(StructureError, match=r"batch\[0\] is not a plain dense"):

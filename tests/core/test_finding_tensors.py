@@ -182,3 +182,14 @@ def test_check_collection_catches_a_bad_shortcut():
     ops.zip.register(cls)(lambda g, o, visit: cls(visit("x", g.x, o[0].y), visit("y", g.y, o[0].x)))
     with pytest.raises(AssertionError, match="'zip'"):
         check_collection(cls(t(1.0), t(2.0)))
+
+
+def test_check_collection_accepts_unusual_children_and_spares_them():
+    layer = torch.nn.Linear(1, 1)
+    jagged = torch.nested.nested_tensor([t(1.0), t()], layout=torch.jagged)
+    check_collection(Graph(layer, [t(float("nan")), jagged, t().to(torch.float8_e5m2)]))
+    assert (layer.weight.is_cpu, layer.weight.dtype) == (True, torch.float)
+
+
+def test_describe_a_lazy_module():
+    assert "f32[lazy]" in describe(torch.nn.LazyLinear(2))

@@ -4,9 +4,10 @@ import functools
 import pickle
 import sqlite3
 import time
-from collections import OrderedDict, UserDict, UserString, defaultdict, deque
+from collections import ChainMap, OrderedDict, UserDict, UserString, defaultdict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Annotated
 
 import attrs
 import numpy as np
@@ -18,7 +19,9 @@ from tests import samples
 from tests.samples import MAKERS, Wrapped
 from tests.support import all_meta, paths, same, t
 from transferable import (
+    Keep,
     RebuildError,
+    RegistrationError,
     apply,
     flatten,
     leaves,
@@ -333,3 +336,45 @@ def test_distribution_drops_lazy_caches_and_keeps_real_parameters():
     assert flipped.probs[0] < 0.5
     assert flipped._param is flipped.logits
     assert flipped.batch_shape == (1,)
+
+
+@pytest.mark.parametrize("cls", [samples.Parallel, samples.Caseless, lambda **kw: ChainMap({}, kw)])
+def test_mappings_pair_by_key_however_they_store_it(cls):
+    assert dict(apply(max, cls(a=1, b=2), cls(b=20, a=10), on=int)) == {"a": 10, "b": 20}
+    assert dict(apply(max, cls(a=1), {"a": 5}, on=int)) == {"a": 5}
+    assert dict(apply(str.upper, cls(a="x"), on=str)) == {"a": "X"}
+
+
+def test_a_chain_map_keeps_its_layers():
+    result = transfer(ChainMap({"a": t()}, {"a": t(), "b": 1}), "meta")
+    assert [list(layer) for layer in result.maps] == [["a"], ["a", "b"]]
+    assert result.maps[1]["a"].is_meta
+
+
+def test_the_storage_of_a_record_that_is_a_collection_is_a_field():
+    @dataclass
+    class Both(Wrapped):
+        _inner: Annotated[dict, Keep.DEVICE]
+
+    assert transfer(Both({"a": t()}), "meta", torch.half)["a"].is_cpu
+
+
+def test_a_field_behind_a_descriptor():
+    @dataclass
+    class Checked:
+        x: Annotated[torch.Tensor, Keep.DTYPE] = property(  # noqa: RUF009
+            lambda self: self._x, lambda self, value: setattr(self, "_x", value)
+        )
+
+    result = transfer(Checked(t()), "meta", torch.half)
+    assert (result.x.is_meta, result.x.dtype, paths(result)) == (True, torch.float, [".x"])
+
+
+def test_register_attributes_refuses_contents_that_it_would_lose():
+    with pytest.raises(RegistrationError, match="register_collection"):
+        register_attributes(type("Tags", (set,), {}))
+
+
+def test_distribution_parameters_that_are_one_tensor_stay_two_parameters():
+    x, gamma = t(1.0), torch.distributions.Gamma
+    assert apply(torch.add, gamma(x, x), gamma(x * 3, x * 5)).rate.item() == 6

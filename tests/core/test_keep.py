@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Annotated, Final, Literal, NamedTuple, TypeVar
+from typing import Annotated, Final, Literal, NamedTuple, NewType, TypeVar
 
 import attrs
 import pytest
@@ -17,6 +17,7 @@ from transferable import Keep, RegistrationError, transfer
 T = TypeVar("T")
 OnHost = Annotated[Tensor, Keep.DEVICE]
 Lazy = TypeAliasType("Lazy", Annotated[T, Keep.DEVICE], type_params=(T,))
+Exact = NewType("Exact", Annotated[Tensor, Keep.DTYPE])
 Tree = list["Tree"] | Tensor
 
 
@@ -36,14 +37,14 @@ class AsDataclass:
 
 @dataclass(frozen=True)
 class Inherited(AsDataclass):
-    other: NotImported = None  # noqa: F821
+    other: KeepAliveNotImported = None  # noqa: F821
     mode: Literal["Keep"] = "Keep"
     tree: Tree = None
 
 
 class AsNamedTuple(NamedTuple):
     x: OnHost
-    y: Annotated[Tensor, Keep.DTYPE] | None
+    y: Exact | None
 
 
 @attrs.frozen

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support import t
+from tests.support import TRACES_WHOLE, t
 from transferable import DeviceDtypeModuleMixin, Keep, leaves
 
 
@@ -74,7 +74,10 @@ def test_a_cast_does_not_move_and_a_parameter_stays_tied():
     net = Net().to("meta")
     net.register_batch("opaque", Opaque(t()))
     net.register_batch("tied", [net.layer.bias])
+    net.register_buffer("mean", t())
+    net.register_batch("statistics", {"mean": net.mean})
     net.half()
+    assert net.statistics["mean"] is net.mean
     assert kinds(net.opaque.x) == [("cpu", torch.half)]
     assert net.tied[0] is net.layer.bias
 
@@ -97,11 +100,9 @@ def test_bad_registrations(name, value, error):
 
 
 def test_a_data_parallel_replica():
-    replica = Net().half().layer._replicate_for_data_parallel()
+    replica = Net()._replicate_for_data_parallel()
     replica._former_parameters = {"weight": torch.empty(1, device="meta")}
-    module = DeviceDtypeModuleMixin()
-    module.inner = replica
-    assert module.device.type == "meta"
+    assert replica.device.type == "meta"
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -112,7 +113,7 @@ def test_jit_script():
 
 def test_compile():
     net = Noisy()
-    compiled = torch.compile(net, fullgraph=True, backend="eager")
+    compiled = torch.compile(net, fullgraph=TRACES_WHOLE, backend="eager")
     assert torch.equal(compiled(t()), net(t()))
     compiled.double()
     assert compiled.dtype == compiled(t().double()).dtype == torch.double

@@ -122,3 +122,9 @@ def test_prefetch_checks_its_arguments_at_once():
         prefetch([], "cpu", depth=0)
     with pytest.raises(TypeError, match="dtype"):
         prefetch([], "cpu", torch.long)
+
+
+def test_a_packed_inside_a_packed():
+    inner = pack({"x": t(), "y": t()}, keep={"x": Keep.DEVICE})
+    result = pack([inner]).to("meta").unpack()[0].unpack()
+    assert (result["x"].is_cpu, result["y"].is_meta) == (True, True)

@@ -380,3 +380,15 @@ def test_operations_work_on_one_level():
     assert same(ops.split(ops.concat(batch, [batch]), [1, 1]), [batch, batch])
     assert ops.collate(batch, [batch]).y.shape == (2, 1)
     assert repr(ops.zip) == "<operation transferable.ops.zip>"
+
+
+def test_an_edited_family_replaces_its_earlier_run_but_not_its_neighbours():
+    wide, narrow, other = fresh(), fresh(), fresh()
+    scope = {"__name__": "cell", **globals(), "wide": wide, "narrow": narrow, "other": other}
+    cell = "@register_collection(when=lambda c: c in {})\ndef {}(b, v): return only_x(b, v)"
+    for classes, name in (("(wide, narrow)", "named"), ("(narrow,)", "named")):
+        exec(cell.format(classes, name), scope)
+    assert (walked(wide), walked(narrow)) == ([], [".x"])
+    for classes in ("(wide,)", "(other,)"):
+        exec(cell.format(classes, "_"), scope)
+    assert walked(wide) == walked(other) == [".x"]

@@ -73,6 +73,7 @@ def test_equal_structures():
         == copy.deepcopy(structure(make(t())))
     )
     assert len({structure(make(t())), structure(make(t()))}) == 1
+    assert structure(Graph(*[t()] * 2)) == structure(Graph(t(), t()))
     assert structure([t(), 1], on=int) == structure([t(), 2], on=int)
 
 

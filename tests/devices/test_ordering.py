@@ -91,10 +91,16 @@ def test_prefetch_runs_ahead_on_a_side_stream(device, depth):
     assert DEFAULT.waits == 0
 
 
-def test_prefetch_survives_a_source_that_reuses_its_pinned_buffer(device):
+class Opaque(Box):
+    def to(self, device, non_blocking):
+        return Opaque(self.x.to(device, non_blocking=non_blocking), 0)
+
+
+@pytest.mark.parametrize("cls", [Frozen, Opaque])
+def test_prefetch_survives_a_source_that_reuses_its_pinned_buffer(device, cls):
     buffer = torch.zeros(1).pin_memory()
-    source = (buffer.fill_(n) for n in range(4))
-    assert [batch.item() for batch in prefetch(source, device)] == [0, 1, 2, 3]
+    source = (cls(buffer.fill_(n), 0) for n in range(4))
+    assert [batch.x.item() for batch in prefetch(source, device)] == [0, 1, 2, 3]
 
 
 def test_prefetch_waits_for_a_source_that_is_still_on_its_way(device):

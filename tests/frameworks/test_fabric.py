@@ -1,8 +1,10 @@
 import pytest
 import torch
 from torch.utils.data import DataLoader
+from transformers import DynamicCache, GPT2LMHeadModel
 
 from tests.frameworks.batches import Attrs, Frozen, samples
+from tests.libraries.test_transformers import CONFIG
 from tests.support import run_python
 from transferable import collate
 from transferable.integrations.fabric import Fabric
@@ -47,6 +49,14 @@ def test_fabric_still_hooks_the_outputs():
     output = fabric.setup_module(Net(2, 1))(samples()[0])
     with pytest.raises(RuntimeError, match=r"fabric.backward"):
         output.x.sum().backward()
+
+
+def test_a_cache_is_updated_in_place():
+    model = Fabric(accelerator="cpu", precision="bf16-mixed").setup(GPT2LMHeadModel(CONFIG))
+    cache = DynamicCache()
+    for token in range(3):
+        model(input_ids=torch.tensor([[token]]), past_key_values=cache, use_cache=True)
+    assert cache.get_seq_length() == 3
 
 
 def test_moves():

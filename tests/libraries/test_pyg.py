@@ -101,3 +101,24 @@ def test_paths_and_rules():
     assert (moved["author"].x.is_meta, moved["paper"].x.is_meta) == (True, False)
     assert moved["writes"].edge_index.is_cpu
     assert data["paper"]._parent() is data
+
+
+def test_split_notices_resized_attributes_and_each_type_apart():
+    batch, mixed = batch_of(graph)(2), batch_of(hetero)(2)
+    batch.edge_index = batch.edge_index.repeat(1, 2)
+    mixed["author"].label = torch.ones(2)
+    for each in (batch, mixed):
+        with pytest.raises(tr.StructureError, match="added or resized"):
+            tr.split(each, 1)
+
+
+def test_graphs_must_have_the_same_attributes():
+    with pytest.raises(tr.StructureError, match=r"only some of the graphs have \['w'\]"):
+        tr.collate([graph(2), graph(2).update({"w": torch.ones(1)})])
+
+
+def test_a_sampled_subgraph_counts_its_seed_nodes():
+    sampled = graph(5).update({"batch_size": 3})
+    assert tr.batch_size(sampled) == 3
+    with pytest.raises(tr.StructureError, match="one graph cannot be split"):
+        tr.split(sampled, 1)

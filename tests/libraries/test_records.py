@@ -6,6 +6,7 @@ from typing import Annotated
 
 import msgspec
 import pydantic
+import pydantic.v1
 import pytest
 import torch
 from torch import Tensor
@@ -86,3 +87,14 @@ def test_msgspec_hash_and_other_state():
     hash(record)
     assert hash(tr.apply(lambda n: n + 1, record, on=int)) == hash(Counted(2))
     assert tr.transfer(record, "meta").extra.is_meta
+
+
+def test_pydantic_v1():
+    class Old(pydantic.v1.BaseModel):
+        x: object
+        n: int = 0
+
+    model = Old(x=t())
+    moved = tr.transfer(model, "meta")
+    assert (moved.x.is_meta, moved.__fields_set__) == (True, {"x"})
+    assert moved.__fields_set__ is not model.__fields_set__

@@ -2,7 +2,14 @@ import pickle
 
 import pytest
 import torch
-from tensordict import NonTensorStack, TensorClass, TensorDict, lazy_stack, tensorclass
+from tensordict import (
+    NonTensorStack,
+    TensorClass,
+    TensorDict,
+    TensorDictParams,
+    lazy_stack,
+    tensorclass,
+)
 
 import transferable as tr
 from transferable.testing import check_collection
@@ -92,3 +99,22 @@ def test_metadata_follows_what_a_function_did():
 def test_no_batch_dimension():
     with pytest.raises(tr.StructureError, match="empty batch_size"):
         tr.batch_size(TensorDict(x=torch.ones(3)))
+
+
+def test_padding():
+    samples = [TensorDict(inner={"ids": torch.ones(n)}) for n in (1, 2)]
+    assert tr.collate(samples, pad={"ids": 0})["inner", "ids"].tolist() == [[1, 0], [1, 1]]
+    with pytest.raises(tr.StructureError, match=r"\['inner'\]\['ids'\].*pad="):
+        tr.collate(samples)
+
+
+def test_a_subclass_keeps_its_attributes():
+    data = type("Tagged", (TensorDict,), {})(x=torch.ones(1))
+    data.tag = "tag"
+    assert tr.transfer(data, torch.half).tag == "tag"
+
+
+def test_parameters_move_as_a_module():
+    parameters = TensorDictParams(TensorDict(w=torch.ones(2, 3), batch_size=[2]))
+    assert tr.leaves(parameters) == []
+    assert tr.transfer(parameters, torch.half)["w"].dtype == torch.half

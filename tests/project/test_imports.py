@@ -53,7 +53,7 @@ def test_no_optional_library_is_imported():
             name for name in added
             if name.partition(".")[0] not in {*sys.stdlib_module_names, "transferable", "torch"}
             or name.startswith("torch._dynamo")
-            or name.rpartition(".")[2] in ("pyg", "transformers", "tensordict", "pydantic", "msgspec")
+            or name.endswith((".pyg", ".transformers", ".tensordict", ".pydantic", ".msgspec"))
         ))
     """
     assert run_code(code) == "[]"

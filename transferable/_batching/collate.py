@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import default_collate, get_worker_info
 
 from transferable._batching.join import Join, listed, require_all
-from transferable._batching.rows import is_numpy, refuse_unknown_tensors
+from transferable._batching.rows import Gathered, is_numpy, may_have_rows, refuse_unknown_tensors
 from transferable._dispatch.anatomy import SEQUENCE
 from transferable._dispatch.plan import Plan
 from transferable._errors import StructureError
@@ -42,6 +42,7 @@ class Collate(Join):
 
     def __init__(self) -> None:
         self.in_worker = get_worker_info() is not None
+        self.gather: type[list[Any]] = list
 
     def tensors(self, tensors: Any) -> Tensor:
         if self.in_worker and _fit_shared_memory(tensors):
@@ -51,7 +52,7 @@ class Collate(Join):
         return torch.stack(tensors)
 
     def lists(self, objs: Sequence[Any], plan: Plan, scope: Scope, depth: int) -> Any:
-        return list(objs)
+        return self.gather(objs)
 
     def plain(self, objs: Sequence[Any], plan: Plan, scope: Scope, depth: int) -> Any:
         first = objs[0]
@@ -61,15 +62,15 @@ class Collate(Join):
         if first is None:
             return None
         if isinstance(first, str | bytes):
-            return list(objs)
+            return self.gather(objs)
         if isinstance(first, Number) or is_numpy(first, "bool_"):
-            return _numbers(objs)
+            return _numbers(objs) if _fits_a_tensor(first) else self.gather(objs)
         if is_numpy(first, "ndarray") and first.dtype.kind in "biufc":
             return self.padded_tensors([torch.as_tensor(obj) for obj in objs], scope)
         if isinstance(first, Sequence):  # A torch.Size or a range, to `default_collate` a list.
             return self.join([list(obj) for obj in objs], scope, depth)
         refuse_unknown_tensors(first, plan)
-        return list(objs)
+        return self.gather(objs)
 
     def containers(self, objs: Sequence[Any], plan: Plan, scope: Scope, depth: int) -> Any:
         if plan.kind == SEQUENCE and not scope.in_state:
@@ -79,13 +80,21 @@ class Collate(Join):
                     f"the lengths differ, from {min(lengths)} to {max(lengths)}. A list is read as "
                     "separate fields: mark it Keep.LIST, or make it a tensor and pass pad=."
                 )
-        return super().containers(objs, plan, scope, depth)
+        batch = super().containers(objs, plan, scope, depth)
+        if self.gather is list and plan.kind == SEQUENCE and may_have_rows(batch, plan):
+            self.gather = Gathered
+            batch = super().containers(objs, plan, scope, depth)
+            self.gather = list
+        return batch
 
 
-def _numbers(values: Sequence[Any]) -> Any:
+def _fits_a_tensor(number: object) -> bool:
+    """A Decimal or a Fraction does not."""
+    return isinstance(number, int | float | complex) or is_numpy(number, "generic")
+
+
+def _numbers(values: Sequence[Any]) -> Tensor:
     first = values[0]
-    if not (isinstance(first, int | float | complex) or is_numpy(first, "generic")):
-        return list(values)  # A Decimal or a Fraction, which no tensor can hold.
     try:
         return torch.tensor(values, dtype=torch.float64 if isinstance(first, float) else None)
     except (TypeError, ValueError, RuntimeError):

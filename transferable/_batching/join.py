@@ -3,9 +3,11 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from transferable._batching.rows import per_sample_state
+from transferable._dispatch.anatomy import SEQUENCE
 from transferable._dispatch.cache import holds_tensors, plan_of
 from transferable._dispatch.derive import check_rebuilt
 from transferable._dispatch.plan import Plan
@@ -54,7 +56,9 @@ class Join:
                 return self.lists(objs, plan, scope, depth)
         if plan.batching and by_own and self.operation in plan.batching:
             require_all(objs, lambda obj: obj is not None)
-            return plan.batching[self.operation](first, list(objs[1:]))
+            if plan.anatomy is not None and plan.anatomy.pads_children:
+                objs = self._evened_out(objs, scope)
+            return plan.batching[self.operation](objs[0], list(objs[1:]))
         if plan.is_tensor:
             return self.padded_tensors(objs, scope)
         if scope.in_state and not holds_tensors(first):
@@ -94,11 +98,43 @@ class Join:
             self._explain(tensors, scope)
             raise
 
+    def _evened_out(self, objs: Sequence[Any], scope: Scope) -> Sequence[Any]:
+        """`objs` with their tensors padded, ready for their type's own operation."""
+        plan = plan_of(type(objs[0]))
+        if plan.is_tensor:
+            self._explain(objs, scope)
+            return objs if scope.fill is None else self._pad(objs, scope.fill)
+        if plan.is_leaf or plan.kind == SEQUENCE:  # A lazy stack may be ragged by design.
+            return objs
+        children = plan.children(objs[0])
+        table = [dict(opposites(plan, children, obj)) for obj in objs]
+        is_changed = False
+        for key in children:
+            column = [row[key] for row in table]
+            try:
+                evened = self._evened_out(column, scope.below(plan, key))
+            except Exception as error:
+                passed(error, objs[0], key, plan.label(key))
+                raise
+            is_changed |= evened is not column
+            for row, child in zip(table, evened, strict=True):
+                row[key] = child
+        return list(map(plan.rebuild, objs, table)) if is_changed else objs
+
     def _pad(self, tensors: Sequence[Tensor], fill: float) -> Sequence[Tensor]:
         start = self.first_padded
         shapes = {tensor.shape[start:] for tensor in tensors}
         if len(shapes) == 1 or len({tensor.ndim for tensor in tensors}) > 1:
             return tensors
+        dtype = tensors[0].dtype
+        if (
+            not (dtype.is_floating_point or dtype.is_complex)
+            and torch.tensor(fill).to(dtype).item() != fill
+        ):
+            raise StructureError(
+                f"a tensor of {dtype} cannot be padded with {fill}. Give pad= a value for each "
+                "field, as in {'labels': -100, 'mask': 0}."
+            )
         longest = [max(sizes) for sizes in zip(*shapes, strict=True)]
         padded = [tensor.new_full((*tensor.shape[:start], *longest), fill) for tensor in tensors]
         for canvas, tensor in zip(padded, tensors, strict=True):

@@ -24,6 +24,7 @@ from transferable._walk.structure import Structure, check_format, flatten_by, un
 T = TypeVar("T")
 
 _FORMAT = 1
+_BESIDE = "beside "
 # From here on, copying a tensor into a buffer costs about what sending it alone does.
 _LARGE = 1 << 20
 
@@ -106,7 +107,7 @@ def _is_small(leaf: Any) -> bool:
 
 
 def _beside_key(index: int) -> str:
-    return f"beside {index}"
+    return f"{_BESIDE}{index}"
 
 
 class _Picker:
@@ -143,7 +144,7 @@ class _PackedParts(Anatomy):
         return Packed(values[:count], values[count:], frame)
 
     def rules_within(self, obj: Packed[Any], keep: Mapping[Any, int]) -> Mapping[Any, int]:
-        if keep:
+        if any(not str(name).startswith(_BESIDE) for name in keep):
             raise TypeError("a Packed has no fields for keep= to match. Give the rules to pack().")
         return obj._manifest[3]
 

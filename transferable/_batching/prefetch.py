@@ -8,7 +8,7 @@ import torch
 
 from transferable._batching.pack import Packed
 from transferable._devices.accelerator import has_streams, target_for
-from transferable._devices.memory import record_stream
+from transferable._devices.memory import record_stream, tensors_to_move
 from transferable._devices.transfer import Device, transfer
 from transferable._keep import KeepRules
 from transferable._protocols import Target
@@ -113,7 +113,7 @@ class Prefetcher(Generic[T]):
             ahead.clear()
 
     def _start(self, batch: Any, side: torch.Stream, device: torch.device) -> _Copy:
-        tensors = leaves(batch)
+        tensors = tensors_to_move(batch)
         if any(tensor.device == device for tensor in tensors):
             # The consumer's stream may still be computing them, and may reuse their memory.
             side.wait_stream(torch.accelerator.current_stream(device))

@@ -9,6 +9,7 @@ from transferable._dispatch.cache import holds_tensors, plan_of
 from transferable._dispatch.plan import Plan
 from transferable._errors import StructureError
 from transferable._walk.hidden import may_hide_tensors, search
+from transferable._walk.leaves import leaves
 
 _TEXT = (str, bytes)
 
@@ -27,28 +28,24 @@ def may_have_rows(obj: Any, plan: Plan) -> bool:
     return plan.is_leaf and is_numpy(obj, "ndarray") and obj.ndim > 0
 
 
-def looks_collated(obj: Any, size: int) -> bool:
-    """Whether a list's items are fields that `collate` filled with strings, rather than rows."""
-    if plan_of(type(obj)).is_leaf:
+class Gathered(list[Any]):
+    """A per-sample list that `collate` made inside a list with no tensors.
+
+    The outer list holds fields, which nothing else would show when there are as many fields as
+    samples. Stored pickles can name this class.
+    """
+
+    __slots__ = ()
+
+
+def looks_collated(obj: Any, size: int | None = None) -> bool:
+    """Whether a list's items are fields that were collated, rather than one row each."""
+    if plan_of(type(obj)).is_leaf or all(plan_of(cls).is_leaf for cls in set(map(type, obj))):
         return False
-    found = [_gathered_strings(item, size) for item in obj]
-    return None not in found and any(found)
-
-
-def _gathered_strings(obj: Any, size: int) -> int | None:
-    """How many lists of `size` strings are in `obj`, or None if anything else but None is."""
-    plan = plan_of(type(obj))
-    if plan.is_leaf:
-        return 0 if obj is None else None
-    if plan.kind == SEQUENCE and len(obj) == size and all(isinstance(x, _TEXT) for x in obj):
-        return 1
-    total = 0
-    for child in plan.children(obj).values():
-        count = _gathered_strings(child, size)
-        if count is None:
-            return None
-        total += count
-    return total
+    # `default_collate` gathers the strings of a list into tuples.
+    if all(type(x) is tuple and len(x) == size and may_have_rows(x, plan_of(tuple)) for x in obj):
+        return True
+    return any(leaves(item, on=Gathered) for item in obj) and type(obj) is not Gathered
 
 
 def is_listed(obj: Any, plan: Plan) -> bool:

@@ -68,7 +68,7 @@ class _Counter:
         elif plan.is_tensor:
             if obj.ndim:
                 yield path, obj.size(0)
-        elif self.lists and may_have_rows(obj, plan) and not _is_fields(obj):
+        elif self.lists and may_have_rows(obj, plan) and not looks_collated(obj):
             yield path, len(obj)
         elif not plan.is_leaf:
             if len(path) >= MAX_DEPTH:
@@ -80,13 +80,3 @@ class _Counter:
                 except Exception as error:
                     passed(error, obj, key, label)
                     raise
-
-
-def _is_fields(obj: Any) -> bool:
-    """With no size to go by, try the length of the first list of strings inside."""
-    inner = obj
-    while children := [c for c in plan_of(type(inner)).children(inner).values() if c is not None]:
-        if plan_of(type(children[0])).is_leaf:
-            break
-        inner = children[0]
-    return inner is not obj and looks_collated(obj, len(children))

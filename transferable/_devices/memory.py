@@ -1,6 +1,6 @@
 """`pin_memory` and `record_stream`."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -45,12 +45,18 @@ def record_stream(batch: Any, stream: torch.Stream) -> None:
 
     An object that has its own ``.record_stream(stream)`` is recorded by that method.
     """
-    _record(batch, stream, {}, 0, by_own_method=True)
+    _record(_users_of_memory(batch, 0, own_methods=True), stream)
 
 
 @entry_point
 def record_structure(batch: Any, stream: torch.Stream) -> None:
-    _record(batch, stream, {}, 0, by_own_method=False)
+    _record(_users_inside(batch, plan_of(type(batch)), 0, own_methods=True), stream)
+
+
+@entry_point
+def tensors_to_move(batch: Any) -> list[Tensor]:
+    """The tensors that a transfer may read, those inside objects that move themselves too."""
+    return list(_users_of_memory(batch, 0, own_methods=False))
 
 
 def _has_own(name: str, obj: Any, plan: Plan, depth: int) -> bool:
@@ -87,35 +93,35 @@ def _pin(tensor: Tensor) -> Tensor:
     return (tensor.contiguous() if is_expanded else tensor).pin_memory()
 
 
-def _record(
-    obj: Any, stream: Any, done: dict[int, Any], depth: int, *, by_own_method: bool
-) -> None:
+def _users_of_memory(obj: Any, depth: int, *, own_methods: bool) -> Iterator[Any]:
+    """Tensors and, with `own_methods`, objects that record a stream by themselves."""
     plan = plan_of(type(obj))
-    if plan.is_tensor or (by_own_method and _has_own("record_stream", obj, plan, depth)):
-        if id(obj) not in done:
-            done[id(obj)] = obj
-            if plan.is_tensor:
-                _record_tensor(obj, stream)
-            else:
-                obj.record_stream(stream)
-        return
+    if plan.is_tensor or (own_methods and _has_own("record_stream", obj, plan, depth)):
+        yield obj
+    elif plan.moves_itself or not plan.is_leaf:
+        yield from _users_inside(obj, plan, depth, own_methods=own_methods)
+
+
+def _users_inside(obj: Any, plan: Plan, depth: int, *, own_methods: bool) -> Iterator[Any]:
     children = plan.children(obj)
-    if plan.moves_itself or not (plan.is_native or plan.is_leaf):
-        # Tensors that user code moved or derived are in use on the stream all the same.
-        for _, tensor in search(obj, set(map(id, children.values()))).tensors:
-            _record_tensor(tensor, stream)
+    if plan.moves_itself or not plan.is_native:
+        # Tensors that user code moves or derives are in use all the same.
+        yield from (tensor for _, tensor in search(obj, set(map(id, children.values()))).tensors)
     if children and depth >= MAX_DEPTH:
         raise too_deep()
     for key, child in children.items():
         try:
             if TENSORS.below(plan, key) is not None:
-                _record(child, stream, done, depth + 1, by_own_method=True)
+                yield from _users_of_memory(child, depth + 1, own_methods=own_methods)
         except Exception as error:
             passed(error, obj, key, plan.label(key))
             raise
 
 
-def _record_tensor(tensor: Tensor, stream: torch.Stream) -> None:
-    if has_streams(tensor.device):
-        for part in components(tensor):
-            part.record_stream(stream)
+def _record(users: Iterator[Any], stream: torch.Stream) -> None:
+    for user in {id(user): user for user in users}.values():
+        if not isinstance(user, Tensor):
+            user.record_stream(stream)
+        elif has_streams(user.device):
+            for part in components(user):
+                part.record_stream(stream)

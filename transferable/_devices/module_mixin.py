@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from transferable._devices.module_move import follow_module
-from transferable._private_torch import MODULE_TABLES, tensors_in
+from transferable._private_torch import module_tables, tensors_in
 
 
 class DeviceDtypeModuleMixin(nn.Module):
@@ -54,17 +54,24 @@ class DeviceDtypeModuleMixin(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Self:
         before = torch.empty(0, device=self.device, dtype=self.dtype)
+        batches = {name: vars(self)[name] for name in _batch_names(self)}
+        old = _own_tensors(self) if batches else {}
         super()._apply(fn, *args, **kwargs)  # type: ignore[no-untyped-call]
         try:
             probe = fn(before)
         except NotImplementedError:
             # `load_state_dict(assign=True)` can leave the probe alone on the meta device.
             probe = fn(torch.empty_like(before, device="cpu"))
-        batches = {name: vars(self)[name] for name in _batch_names(self)}
         if batches:
-            vars(self).update(follow_module(batches, fn, probe.device))
+            # A batch that holds a parameter or a buffer stays tied to it.
+            ties = [(old[name], new) for name, new in _own_tensors(self).items() if name in old]
+            vars(self).update(follow_module(batches, fn, probe.device, ties))
         self._transferable_probe = probe
         return self
+
+
+def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
+    return {**dict(module.named_parameters()), **dict(module.named_buffers())}
 
 
 def _batch_names(module: nn.Module) -> list[str]:
@@ -73,7 +80,7 @@ def _batch_names(module: nn.Module) -> list[str]:
 
 
 def _evidence(module: nn.Module) -> Iterator[Tensor]:
-    for table in MODULE_TABLES:
+    for table in module_tables(module):
         yield from tensors_in(module, table)
-    probe = vars(module).get("_transferable_probe")
+    probe = getattr(module, "_transferable_probe", None)
     yield torch.empty(0) if probe is None else probe

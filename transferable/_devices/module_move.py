@@ -15,10 +15,13 @@ Convert = Callable[[Tensor], Tensor]
 
 
 @entry_point
-def follow_module(batch: dict[str, Any], convert: Convert, device: torch.device) -> Any:
-    """`device` is where the module is after `convert`."""
+def follow_module(
+    batch: dict[str, Any], convert: Convert, device: torch.device, ties: list[tuple[Tensor, Tensor]]
+) -> Any:
+    """`device` is where the module is now, and `ties` its own tensors, as they were and are."""
     move = _ModuleMove(Target(_device_of(convert, device), _dtype_of(convert)))
     move.convert, move.whole, move.is_partial = convert, move.target, True
+    move.done.update({id(old): (old, new) for old, new in ties})
     return move.step(batch, 0)
 
 

@@ -5,7 +5,6 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from transferable._devices.accelerator import HOST, has_streams
 from transferable._devices.move_table import TABLE
@@ -46,6 +45,8 @@ class Move(Walker):
     # Whether this is only part of what the user asked for. If so, an object's own `.to` is not
     # called when it would receive nothing.
     is_partial = False
+    # Whether it began under torch.compile, which would compile again for every batch if it saw ids.
+    is_traced = False
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -54,6 +55,7 @@ class Move(Walker):
     def part(self, target: Target, scope: Scope) -> Self:
         move = type(self)(target)
         move.scope, move.done, move.in_flight = scope, self.done, self.in_flight
+        move.is_traced = self.is_traced
         move.is_partial = self.is_partial or target != self.target
         return move
 
@@ -66,7 +68,7 @@ class Move(Walker):
         return self if scope is self.scope else self.part(masked(self.target, scope.flags), scope)
 
     def step(self, obj: Any, depth: int) -> Any:
-        if not (self.scope.keep or is_dynamo_compiling()):
+        if not (self.scope.keep or self.is_traced):
             return TABLE.steps.get(type(obj), TABLE.learn)(obj, self.tensor, depth)
         plan = plan_of(type(obj))
         if plan.is_tensor:
@@ -88,8 +90,7 @@ class Move(Walker):
         if device is None and dtype is None:
             return tensor
         change = _change(device, dtype)
-        # Compiled code that looked at ids would be compiled again for every batch.
-        key = (tensor, change) if is_dynamo_compiling() else id(tensor) + change
+        key = (tensor, change) if self.is_traced else id(tensor) + change
         if key in self.done:
             moved: Tensor = self.done[key][1]
             return moved
@@ -103,7 +104,7 @@ class Move(Walker):
         return moved
 
     def _overlaps(self, tensor: Tensor, device: torch.device) -> bool:
-        if self.in_flight is None or is_dynamo_compiling():
+        if self.in_flight is None or self.is_traced:
             return self.target.non_blocking
         source = tensor.device
         if device.type != "cpu":
@@ -123,7 +124,7 @@ class Move(Walker):
 
     def delegate(self, obj: Any, plan: Plan, depth: int) -> Any:
         """Let an object's own `.to`, or its registered `transfer`, do the work, and only once."""
-        key = None if is_dynamo_compiling() else id(obj) + _change(*self.target[:2])
+        key = None if self.is_traced else id(obj) + _change(*self.target[:2])
         if key in self.done:
             return self.done[key][1]
         own_to = plan.own_to

@@ -7,13 +7,19 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from transferable._dispatch.cache import plan_of
 from transferable._dispatch.precedence import delegates
 from transferable._errors import RegistrationError
-from transferable._private_torch import PYTREE_NODES, AttributeKey, register_pytree_node
+from transferable._private_torch import (
+    PYTREE_NODES,
+    AttributeKey,
+    register_flatten_spec,
+    register_pytree_node,
+)
 from transferable._walk.leaves import leaves, leaves_with_paths
 from transferable._walk.structure import Structure, flatten, runs_user_code, unflatten
 
@@ -38,6 +44,8 @@ def register_pytree(cls: Class) -> Class:
             to_dumpable_context=lambda context: base64.b64encode(pickle.dumps(context)).decode(),
             from_dumpable_context=lambda text: pickle.loads(base64.b64decode(text)),
         )
+        if torch.__version__ < "2.8":
+            register_flatten_spec(cls, lambda batch: _flatten(batch)[0])
     return cls
 
 

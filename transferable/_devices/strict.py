@@ -8,6 +8,7 @@ from torch import Tensor
 
 from transferable._devices.move import is_castable, masked
 from transferable._errors import LeftBehindError, show
+from transferable._handlers.layout import Layout
 from transferable._keep import AS_IS
 from transferable._protocols import Target
 from transferable._walk.formatting import brief, plural
@@ -69,6 +70,8 @@ def _remedy(owner: Place) -> str:
     register = f"register_attributes({name}), or describe it with register_collection"
     if owner.plan.moves_itself:
         return f"{name} moves itself and left tensors behind. Fix its .to, or call {register}."
+    if owner.plan.is_leaf and Layout(owner.plan.cls).base is not object:
+        return f"No walk enters a {name}. Use a list, or describe it with register_collection."
     if owner.plan.is_leaf:
         return f"{name} is not a known type. Call {register} or __transfer__."
     return (

@@ -98,6 +98,7 @@ def transfer_by_rules(
     """The general form of `transfer`. With `for_own_to`, the batch's `.to` is not called again."""
     move = Move(target_for(device, dtype, non_blocking))
     move.scope, move.in_flight = scope_for(keep), {} if non_blocking else None
+    move.is_traced = is_dynamo_compiling()
     result: T = (
         move.without_own_to(batch, plan_of(type(batch)), 0) if for_own_to else move.step(batch, 0)
     )

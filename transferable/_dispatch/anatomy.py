@@ -29,6 +29,10 @@ class Anatomy(Handler[Any]):
     kind: int = RECORD
     # A family sets this to take over transfers from its members' own `.to`.
     outranks_own_methods: ClassVar[bool] = False
+    # Whether its own `collate` and `concat` join its tensors row by row, so that padding applies.
+    pads_children: ClassVar[bool] = False
+    # Whether models update it in place, so that a framework's cast must not hand them a copy.
+    is_updated_in_place: ClassVar[bool] = False
     # Rules that hold whatever the class's annotations say.
     rules: ClassVar[Mapping[str, int]] = {}
     # State that is a list with one item per sample, so that it follows the rows.

@@ -71,9 +71,10 @@ def add(
                 )
         for entries, rival in rivals:
             entries.remove(rival)
-        _home_of(subject).append(Entry(operations, owner, shipped, single, next(_serials)))
+        new = Entry(operations, owner, shipped, single, next(_serials))
+        _home_of(subject).append(new)
         if not isinstance(subject, type | str):
-            _drop_earlier_runs(subject, owner)
+            _drop_earlier_runs(subject, new)
         _changed()
 
 
@@ -164,20 +165,37 @@ def _home_of(subject: Subject) -> _Entries:
     return _by_family.setdefault(subject, [])
 
 
-def _drop_earlier_runs(test: Predicate, owner: str) -> None:
-    """Running a family's definition again makes a new predicate object from the same code."""
+def _drop_earlier_runs(test: Predicate, new: Entry) -> None:
+    """Running a family's definition again makes a new predicate, so it is known by its handler."""
+    # Unrelated handlers share names such as `_`, and one handler can serve several families.
+    is_named = not new.owner.endswith("._") and "<" not in new.owner
     for earlier, entries in list(_by_family.items()):
-        if earlier is not test and _is_same_code(earlier, test):
-            entries[:] = [entry for entry in entries if entry.owner != owner]
+        if earlier is not test:
+            entries[:] = [
+                entry
+                for entry in entries
+                if entry.owner != new.owner
+                or not (_is_same_code(earlier, test) or (is_named and _is_redefined(entry, new)))
+            ]
             if not entries:
                 del _by_family[earlier]
                 _answers.pop(earlier, None)
 
 
+def _is_redefined(old: Entry, new: Entry) -> bool:
+    def functions(entry: Entry) -> list[object]:
+        return [getattr(each, "__func__", each) for each in entry.operations.values()]
+
+    return functions(old) != functions(new)
+
+
 def _is_same_code(first: Any, second: Any) -> bool:
-    facets = ("__code__", "__module__", "__closure__", "__defaults__", "__kwdefaults__", "__self__")
-    return hasattr(first, "__code__") and all(
-        getattr(first, facet, None) == getattr(second, facet, None) for facet in facets
+    if not (hasattr(first, "__code__") and hasattr(second, "__code__")):
+        return False
+    facets = ("__module__", "__closure__", "__defaults__", "__kwdefaults__", "__self__")
+    code_facets = ("co_code", "co_consts", "co_names")
+    return all(getattr(first, f, None) == getattr(second, f, None) for f in facets) and all(
+        getattr(first.__code__, f) == getattr(second.__code__, f) for f in code_facets
     )
 
 

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from transferable._dispatch import registry
 from transferable._dispatch.anatomy import Anatomy, Parts
 from transferable._dispatch.register import check_class, register_collection
+from transferable._errors import RegistrationError
 from transferable._handlers.container import Container
 from transferable._handlers.layout import Layout
 from transferable._handlers.mappings import Dict
@@ -39,7 +40,13 @@ def _by_attributes(cls: type) -> Anatomy:
     for builtin, container in containers.items():
         if issubclass(cls, builtin):
             return container(cls, attributes_are_fields=True)
-    return Attributes(cls)
+    anatomy = Attributes(cls)
+    if anatomy.layout.base not in (object, SimpleNamespace):
+        raise RegistrationError(
+            f"{cls.__qualname__} keeps its contents in C, where its attributes do not reach. "
+            "Describe it with register_collection."
+        )
+    return anatomy
 
 
 def register_attributes(cls: Named, *, replace: bool = False) -> Named:
@@ -47,6 +54,8 @@ def register_attributes(cls: Named, *, replace: bool = False) -> Named:
 
     Instances are rebuilt without running ``__init__``, and cached properties are dropped.
     """
+    if isinstance(cls, type):
+        _by_attributes(cls)  # So that a class that it cannot serve is refused now.
     operations = {"anatomy": _by_attributes}
     registry.add(check_class(cls), operations, owner="register_attributes", replace=replace)
     return cls

@@ -1,5 +1,6 @@
 """What sequences and mappings share: items, and beside them the attributes of a subclass."""
 
+from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Any
 
@@ -14,6 +15,9 @@ class Container(Anatomy):
         self.layout = Layout(cls)
         self.declared = declared_fields(cls)
         self.attributes_are_fields = attributes_are_fields
+        self.may_be_own_dict = (
+            self.layout.has_dict and issubclass(cls, dict) and cls is not OrderedDict
+        )
         if self.declared:
             self.kind |= RECORD
 
@@ -34,7 +38,7 @@ class Container(Anatomy):
         parts = self.items(obj)
         if self.layout.is_bare:
             return parts, (self.setting(obj), ())
-        if self.layout.has_dict and obj.__dict__ is obj:
+        if self.may_be_own_dict and obj.__dict__ is obj:
             return parts, (self.setting(obj), None)
         return parts, (self.setting(obj), self.add_attributes(parts, self.layout.read(obj)))
 

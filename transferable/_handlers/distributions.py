@@ -33,30 +33,26 @@ class Distributions(_Parameters):
 
     def parts(self, obj: Any) -> tuple[Parts, Any]:
         parts: Parts = {}
-        aliases = {}
         for name, value in self.layout.read(obj).items():
             # Constructors set the real parameters first, even those under a lazy name such as
             # `logits`, and `_batch_shape` last. A lazy value after it is only a cache.
-            if name in self.lazy and "_batch_shape" in parts:
-                continue
-            same = [
-                key for key, part in parts.items() if part is value and _shape(part) is not None
-            ]
-            if same:
-                aliases[name] = same[0]
-            else:
+            if name not in self.lazy or "_batch_shape" not in parts:
                 parts[name] = value
-        return parts, (aliases, _shape_source(parts))
+        # `_param` is a second name for whichever of `probs` and `logits` was given.
+        given = next(
+            (n for n in ("probs", "logits") if parts.get(n, n) is parts.get("_param")), None
+        )
+        if given is not None:
+            del parts["_param"]
+        return parts, (given, _shape_source(parts))
 
     def assemble(self, parts: Parts, frame: Any) -> Any:
-        aliases, source = frame
+        given, source = frame
+        if given is not None:
+            parts["_param"] = parts[given]
         if source is not None and (shape := _shape(parts[source[0]])) is not None:
             parts["_batch_shape"] = shape[: max(len(shape) - source[1], 0)]
-        state = {}
-        for key, part in parts.items():
-            state[key] = part
-            state.update({name: part for name, original in aliases.items() if original == key})
-        return super().assemble(state, None)
+        return super().assemble(parts, None)
 
     def batch_size(self, obj: Distribution) -> int:
         if not obj.batch_shape:

@@ -1,5 +1,6 @@
 """For types whose tensors are not simply one row per sample."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from transferable._errors import StructureError
@@ -15,3 +16,10 @@ class Indivisible:
         )
 
     collate = concat = split
+
+
+def refuse_empty_parts(obj: object, sizes: Sequence[int]) -> None:
+    if 0 in sizes:
+        raise StructureError(
+            f"a {type(obj).__qualname__} cannot be empty. Split into sizes of at least 1."
+        )

@@ -1,6 +1,6 @@
 """dict, OrderedDict, defaultdict, their subclasses, and mapping proxies."""
 
-from collections import OrderedDict, defaultdict
+from collections import ChainMap, OrderedDict, defaultdict
 from collections.abc import Sequence
 from types import MappingProxyType
 from typing import Any
@@ -10,7 +10,8 @@ from transferable._dispatch.cache import holds_tensors
 from transferable._dispatch.register import register_collection
 from transferable._dispatch.table import Step, Table
 from transferable._handlers import map_loops, zip_loops
-from transferable._handlers.container import Container
+from transferable._handlers.container import Container, separate
+from transferable._paths import Attr
 
 
 @register_collection(when=lambda cls: issubclass(cls, dict))
@@ -71,6 +72,31 @@ class Dict(Container):
 def _has_inert_attributes(obj: OrderedDict[Any, Any]) -> bool:
     attributes = obj.__dict__
     return not any(name in obj or holds_tensors(value) for name, value in attributes.items())
+
+
+@register_collection(when=lambda cls: issubclass(cls, ChainMap))
+class Chain(Container):
+    """The items are what lookups find. An entry that an earlier map hides is other state."""
+
+    kind = MAPPING
+
+    def parts(self, obj: Any) -> tuple[Parts, Any]:
+        attributes = self.layout.read(obj)
+        parts: Parts = dict.fromkeys(obj)
+        layers, found = [], set()
+        for index, layer in enumerate(attributes.pop("maps")):
+            places = {k: Attr(f"maps[{index}][{k!r}]", True) if k in found else k for k in layer}
+            parts.update({place: layer[key] for key, place in places.items()})
+            layers.append(places)
+            found.update(layer)
+        return parts, (layers, self.add_attributes(parts, attributes))
+
+    def assemble(self, parts: Parts, frame: Any) -> Any:
+        layers, mirrors = frame
+        mirrored = {name: parts[name] for name in mirrors if name in parts}
+        maps = [{k: parts.pop(at) for k, at in layer.items() if at in parts} for layer in layers]
+        attributes = {**separate(parts, ())[1], **mirrored, "maps": maps}
+        return self.layout.write(self.layout.allocate(), attributes)
 
 
 @register_collection(MappingProxyType)

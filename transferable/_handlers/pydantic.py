@@ -5,6 +5,7 @@ from typing import Any
 from transferable._dispatch.anatomy import Anatomy, Parts
 from transferable._dispatch.register import register_collection
 from transferable._handlers.layout import Layout
+from transferable._handlers.records import Record
 from transferable._paths import Attr
 
 
@@ -46,3 +47,15 @@ class Model(Anatomy):
         state = {key.name if type(key) is Attr else key: part for key, part in parts.items()}
         state.update({name: value for name, value in special.items() if name in self.layout.slots})
         return self.layout.write(self.layout.allocate(), state)
+
+
+@register_collection(when=lambda cls: hasattr(cls, "__fields__") and hasattr(cls, "__config__"))
+class FirstVersionModel(Record):
+    """Models of `pydantic.v1`."""
+
+    def __init__(self, cls: Any) -> None:
+        super().__init__(cls)
+        self.fields = tuple(cls.__fields__)
+
+    def assemble(self, parts: Parts, frame: Any) -> Any:
+        return super().assemble({**parts, "__fields_set__": set(parts["__fields_set__"])}, frame)

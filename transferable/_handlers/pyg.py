@@ -1,17 +1,22 @@
 """PyTorch Geometric's graphs and batches of graphs."""
 
 import weakref
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any
+
+import torch
 
 from transferable._dispatch.anatomy import MAPPING, RECORD, Anatomy, Parts
 from transferable._dispatch.register import register_collection
 from transferable._errors import StructureError
+from transferable._handlers.indivisible import refuse_empty_parts
 from transferable._handlers.layout import Layout
 from transferable._paths import Attr
 
 # What a batch needs to come apart again. It stays on the CPU, as it does under PyG's own `.to`.
 _BOOKKEEPING = ("_slice_dict", "_inc_dict", "_num_graphs")
+_UNCOUNTED = -1
 _TYPED_STORES = ("_node_store_dict", "_edge_store_dict")
 
 
@@ -90,10 +95,13 @@ class Graph(Stores):
     """One graph is one sample, whereas the samples of a TemporalData are its events."""
 
     def batch_size(self, obj: Any) -> int:
-        return 1
+        # A neighbour loader notes how many seed nodes its subgraph was sampled for.
+        noted = [store.get("batch_size") for store in obj.stores]
+        return next((size for size in noted if isinstance(size, int)), 1)
 
     def split(self, obj: Any, sizes: Sequence[int]) -> list[Any]:
-        _refuse_empty(sizes)
+        if len(sizes) > 1:
+            raise StructureError("one graph cannot be split. Mark its field Keep.WHOLE.")
         return [self.assemble(*self.parts(obj))]
 
     def concat(self, obj: Any, others: Sequence[Any]) -> Any:
@@ -132,15 +140,36 @@ def _graphs(obj: Any) -> list[Any]:
     if not isinstance(obj, Batch):
         return [obj]
     graphs: list[Any] = obj.to_data_list()
-    made_by_pyg = {"batch", "ptr", "num_nodes"}
+    made_by_pyg = {"batch", "ptr"}
     made_by_pyg |= {f"{key}_{suffix}" for key in _followed(obj) for suffix in ("batch", "ptr")}
-    lost = sorted(set(obj.keys()) - made_by_pyg - set(graphs[0].keys()))
+    in_graphs: Counter[Any] = Counter()
+    for graph in graphs:
+        in_graphs.update(_contents(graph))
+    lost = [
+        name
+        for (kind, name), count in _contents(obj).items()
+        if name not in made_by_pyg and count not in (in_graphs.get((kind, name)), _UNCOUNTED)
+    ]
+    lost += sorted(set(obj.keys()) - made_by_pyg - {"num_nodes", *lost, *graphs[0].keys()})
     if lost:
         raise StructureError(
-            f"{lost} were added to this batch of graphs after it was made, so PyG cannot tell "
+            f"{lost} were added or resized after this batch of graphs was made, so PyG cannot tell "
             "which graph has which rows. Set them on the graphs, or keep them beside the batch."
         )
     return graphs
+
+
+def _contents(graph: Any) -> dict[tuple[Any, str], int]:
+    """The number of elements in each attribute, by node or edge type and name."""
+    return {
+        (vars(store).get("_key"), name): value.numel() if _is_dense(value) else _UNCOUNTED
+        for store in graph.stores
+        for name, value in store.items()
+    }
+
+
+def _is_dense(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.layout is torch.strided
 
 
 def _followed(batch: Any) -> list[str]:
@@ -149,7 +178,7 @@ def _followed(batch: Any) -> list[str]:
 
 
 def _split(batch: Any, sizes: Sequence[int]) -> list[Any]:
-    _refuse_empty(sizes)
+    refuse_empty_parts(batch, sizes)
     graphs = iter(_graphs(batch))
     return [_batch_of([next(graphs) for _ in range(size)], like=batch) for size in sizes]
 
@@ -165,9 +194,9 @@ def _nest(obj: Any, others: Sequence[Any]) -> Any:
 def _batch_of(graphs: list[Any], like: Any) -> Any:
     from torch_geometric.data import Batch
 
+    for graph in graphs:
+        if odd := set(graph.keys()) ^ set(graphs[0].keys()):
+            raise StructureError(
+                f"only some of the graphs have {sorted(odd)}. Set them on all or on none."
+            )
     return Batch.from_data_list(graphs, follow_batch=None if like is None else _followed(like))
-
-
-def _refuse_empty(sizes: Sequence[int]) -> None:
-    if 0 in sizes:
-        raise StructureError("a batch of graphs cannot be empty. Split into sizes of at least 1.")

@@ -24,19 +24,32 @@ class Record(Anatomy):
             if (default := self.layout.class_attributes.get(name, _MISSING)) is not _MISSING
             and not hasattr(type(default), "__get__")
         }
+        # A field that is a descriptor or a property keeps its value under `_name`, by convention.
+        self.backed = tuple(
+            name
+            for name in self.fields
+            if name not in self.layout.slots
+            and hasattr(type(self.layout.class_attributes.get(name)), "__set__")
+            and f"_{name}" not in self.fields
+        )
 
     def parts(self, obj: Any) -> tuple[Parts, Any]:
         state = self.layout.read(obj)
-        parts = {}
+        parts, renamed = {}, []
         for name in self.fields:
             if name in state:
                 parts[name] = state.pop(name)
+            elif name in self.backed and f"_{name}" in state:
+                parts[name] = state.pop(f"_{name}")
+                renamed.append(name)
             elif name in self.defaults:
                 parts[name] = self.defaults[name]
         parts.update(state)
-        return parts, None
+        return parts, tuple(renamed)
 
     def assemble(self, parts: Parts, frame: Any) -> Any:
+        for name in frame:
+            parts[f"_{name}"] = parts.pop(name)
         return self.layout.write(self.layout.allocate(), parts)
 
     def is_state(self, key: Hashable) -> bool:

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from transferable._dispatch.anatomy import MAPPING, SEQUENCE, Anatomy, Parts
-from transferable._dispatch.register import register_collection
+from transferable._dispatch.register import Leaf, register_collection
 from transferable._errors import StructureError
+from transferable._handlers.container import separate
 from transferable._handlers.layout import Layout
 from transferable._paths import Attr
 from transferable._protocols import Target
@@ -15,6 +16,8 @@ from transferable._protocols import Target
 
 class _Batched(Anatomy):
     """These types know their batch dimensions, so their own operations do the batching."""
+
+    pads_children = True
 
     def batch_size(self, obj: Any) -> int:
         if not obj.batch_size:
@@ -37,16 +40,24 @@ class _Batched(Anatomy):
         return torch.cat([obj, *others])
 
 
+@register_collection(when=lambda cls: any(b.__name__ == "TensorDictBase" for b in cls.__mro__))
+class Other(Leaf):
+    """Parameters, views and stores are tied to something else, and only their own `.to` knows."""
+
+
 @register_collection("tensordict.TensorDict")
 class Entries(_Batched):
     kind = MAPPING
 
     def parts(self, obj: Any) -> tuple[Parts, Any]:
-        from tensordict import NonTensorData
+        from tensordict import NonTensorData, TensorDict
 
         parts = {
             key: value.data if type(value) is NonTensorData else value for key, value in obj.items()
         }
+        if self.cls is not TensorDict:
+            stock = TensorDict()
+            parts.update({Attr(k, True): v for k, v in vars(obj).items() if not hasattr(stock, k)})
         names = tuple(obj.names) if any(obj.names) else None
         return parts, (obj.device, tuple(obj.batch_size), names, obj.is_locked)
 
@@ -57,6 +68,7 @@ class Entries(_Batched):
         from tensordict import NonTensorData, TensorDict, is_tensor_collection
 
         device, batch_size, names, is_locked = frame
+        parts, attributes = separate(parts, ())
         shaped = {
             key: part
             for key, part in parts.items()
@@ -75,6 +87,7 @@ class Entries(_Batched):
         new: Any = object.__new__(self.cls)
         names = names and list(names[: len(batch_size)])
         TensorDict.__init__(new, entries, batch_size, device, names or None, non_blocking=False)
+        vars(new).update(attributes)
         return new.lock_() if is_locked else new
 
 

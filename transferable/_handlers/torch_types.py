@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
 from transferable._dispatch.register import Leaf, register_collection
+from transferable._handlers.indivisible import refuse_empty_parts
 from transferable._handlers.sequences import NamedTuple
 from transferable._keep import AS_IS
 from transferable._protocols import Handler, Target
@@ -33,6 +34,7 @@ class PackedSequences(NamedTuple):
         return int(obj.batch_sizes[0])
 
     def split(self, obj: PackedSequence, sizes: Sequence[int]) -> list[PackedSequence]:
+        refuse_empty_parts(obj, sizes)
         sequences = iter(unpack_sequence(obj))
         return [self._pack([next(sequences) for _ in range(size)], like=[obj]) for size in sizes]
 

@@ -27,6 +27,8 @@ class Encoding(Wrapper):
 class Cache(Indivisible, Attributes):
     """A layer notes the device and dtype of its tensors, and makes new tensors from the notes."""
 
+    is_updated_in_place = True
+
     def parts(self, obj: Any) -> tuple[Parts, Any]:
         parts = self.layout.read(obj)
         tensor = _first_state(parts)

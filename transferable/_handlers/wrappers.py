@@ -5,7 +5,7 @@ from collections.abc import Mapping, MutableMapping, MutableSequence, Sequence
 from operator import is_
 from typing import Any
 
-from transferable._dispatch.anatomy import MAPPING, SEQUENCE, Parts, class_of
+from transferable._dispatch.anatomy import MAPPING, RECORD, SEQUENCE, Parts, class_of
 from transferable._dispatch.cache import plan_of
 from transferable._dispatch.register import register_collection
 from transferable._errors import RebuildError
@@ -65,13 +65,11 @@ class Wrapper(Container):
         parts: Parts = {}
         stores = {}
         for name, value in list(attributes.items()):
-            inner = plan_of(type(value))
-            may_be_store = inner.is_native and inner.kind == self.store_kind
-            if may_be_store and inner.anatomy is not None and not _wraps_back(value, obj):
-                items, frame = inner.anatomy.parts(value)
-                if self._is_store(obj, name, items):
-                    parts, stores[name] = items, (inner.anatomy.token, frame)
-                    del attributes[name]
+            # A declared field stays a field, so that its name and its rules count.
+            found = None if name in self.declared else self._as_store(obj, name, value)
+            if found is not None:
+                parts, stores[name] = found
+                del attributes[name]
         if not stores:
             parts = self._items_among(obj, attributes)
         if stores or parts:
@@ -91,18 +89,40 @@ class Wrapper(Container):
             for name, value in attributes.items():
                 if type(value) in (list, dict, set) and name not in mirrors:
                     attributes[name] = value.copy()
-        for name, (token, inner_frame) in stores.items():
+        for name, (token, inner_frame, slots) in stores.items():
             inner = plan_of(class_of(token)).anatomy
             assert inner is not None
-            attributes[name] = inner.assemble(dict(items), inner_frame)
+            stored = dict(items) if slots is None else _filled(slots, items)
+            attributes[name] = inner.assemble(stored, inner_frame)
         return self.layout.write(self.layout.allocate(), attributes)
 
-    def _is_store(self, obj: Any, name: str, items: Parts) -> bool:
-        if any(type(key) is Attr for key in items):
-            return False
-        if self.known_store is not None:
-            return name == self.known_store
-        return len(items) == len(obj) and self._hands_out(obj, items)
+    def _as_store(self, obj: Any, name: str, value: Any) -> tuple[Parts, Any] | None:
+        """If `value` holds exactly the items, those and the way to make `value` again."""
+        inner = plan_of(type(value))
+        if not inner.is_native or inner.anatomy is None or inner.kind & RECORD:
+            return None
+        if self.known_store not in (None, name) or _wraps_back(value, obj):
+            return None
+        stored, frame = inner.anatomy.parts(value)
+        if any(type(key) is Attr for key in stored):
+            return None
+        if self.known_store is None and len(stored) != len(obj):
+            return None
+        if inner.kind == self.store_kind and (self.known_store or self._hands_out(obj, stored)):
+            return stored, (inner.anatomy.token, frame, None)
+        if self.store_kind != MAPPING or not stored:
+            return None
+        # A mapping may keep its values in order under other keys, alone or in (key, value) pairs.
+        for in_pairs in (False, True):
+            if in_pairs and not all(type(x) is tuple and len(x) == 2 for x in stored.values()):
+                break
+            items, slots = {}, []
+            for key, (place, entry) in zip(obj, stored.items(), strict=False):
+                items[key] = entry[1] if in_pairs else entry
+                slots.append((place, key, entry[:1] if in_pairs else None))
+            if self._hands_out(obj, items):
+                return items, (inner.anatomy.token, frame, slots)
+        return None
 
     def _items_among(self, obj: Any, attributes: dict[str, Any]) -> Parts:
         """The items of a mapping that keeps each one as an attribute."""
@@ -118,6 +138,13 @@ class Wrapper(Container):
             return all(map(is_, obj, items.values()))
         except (LookupError, TypeError, NotImplementedError):
             return False
+
+
+def _filled(slots: list[Any], items: Parts) -> Parts:
+    return {
+        place: items.get(key) if head is None else (*head, items.get(key))
+        for place, key, head in slots
+    }
 
 
 def _is_content(value: object, owner: object) -> bool:

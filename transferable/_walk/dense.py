@@ -7,6 +7,8 @@ from transferable._private_torch import coo_components
 
 
 def components(tensor: Tensor) -> tuple[Tensor, ...]:
+    if torch.nn.parameter.is_lazy(tensor):
+        return ()
     layout = tensor.layout
     if layout is torch.sparse_coo:
         return coo_components(tensor)

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 
 from transferable._dispatch.cache import plan_of
+from transferable._walk.dense import components
+from transferable._walk.formatting import brief
 
 _DEEPEST = 32
 
@@ -35,9 +37,12 @@ def _is_named_constant(value: object) -> bool:
 
 
 def _same_tensor(first: torch.Tensor, second: torch.Tensor) -> bool:
-    if (first.shape, first.dtype, first.device) != (second.shape, second.dtype, second.device):
+    if (brief(first), first.layout, first.device) != (brief(second), second.layout, second.device):
         return False
-    return first.is_meta or torch.equal(first.to_dense(), second.to_dense())
+    return first.is_meta or all(
+        a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all())
+        for a, b in zip(components(first), components(second), strict=True)
+    )
 
 
 def _equal(first: Any, second: Any) -> bool:

@@ -15,6 +15,8 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def brief(tensor: torch.Tensor) -> str:
     """Such as `f32[3,4]`."""
+    if torch.nn.parameter.is_lazy(tensor):
+        return f"{dtype_name(tensor.dtype)}[lazy]"
     if tensor.is_nested:
         return f"{dtype_name(tensor.dtype)}[{tensor.size(0)},ragged]"
     return f"{dtype_name(tensor.dtype)}[{','.join(map(str, tensor.shape))}]"

@@ -26,7 +26,8 @@ class Scope(NamedTuple):
         """The scope of a child. There is no plan for the inside of an unknown object."""
         if not (self.keep or self.pad or (plan is not None and (plan.rules or plan.is_state(key)))):
             return self
-        flags, fill, positions, in_state = self[2:]
+        before = (self.flags, self.fill, self.matches_positions, self.in_state)
+        flags, fill, positions, in_state = before
         if plan is not None:
             in_state = in_state or plan.is_state(key)
             if plan.rules:
@@ -40,7 +41,7 @@ class Scope(NamedTuple):
             for match in matches:
                 flags |= self.keep.get(match, 0)
                 fill = self.pad.get(match, fill)
-        if (flags, fill, positions, in_state) == self[2:]:
+        if (flags, fill, positions, in_state) == before:
             return self
         return Scope(self.keep, self.pad, flags, fill, positions, in_state)
 

@@ -27,9 +27,10 @@ def snapshot(obj: Any, children: Mapping[Any, Any], leaves: Sequence[Any]) -> No
     opened = _open(obj, blanks, [], 0)
     if opened is None:
         return (STATE, obj)
-    for key, node in opened[-1].items():
+    # Where an attribute has a child's name, that settles it, even if the value occurs twice.
+    for key, part in anatomy_of(type(obj)).parts(obj)[0].items():
         name = name_of(key)
-        if node[0] == STATE and name in children and children[name] is node[1]:
+        if name in children and children[name] is part:
             opened[-1][key] = (CHILD, name)
     return opened
 

@@ -29,7 +29,7 @@ def cast_like(convert: Callable[[Any], Any], batch: Any) -> Any:
     if first != second:
         return batch
     move = _Cast(Target(None, first))
-    move.is_partial = True
+    move.is_partial, move.is_traced = True, torch.compiler.is_dynamo_compiling()
     return move.step(batch, 0)
 
 
@@ -37,3 +37,8 @@ class _Cast(Move):
     def delegate(self, obj: Any, plan: Plan, depth: int) -> Any:
         # A module would be cast in place, and under mixed precision its weights must not be.
         return obj if isinstance(obj, nn.Module) else super().delegate(obj, plan, depth)
+
+    def descend(self, obj: Any, plan: Plan, depth: int, target: Target | None = None) -> Any:
+        if plan.anatomy is not None and plan.anatomy.is_updated_in_place:
+            return obj
+        return super().descend(obj, plan, depth, target)
