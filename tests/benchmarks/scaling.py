@@ -1,12 +1,13 @@
 """Time and memory as batches grow, and the fixed costs."""
 
+import compileall
 import statistics
 import tracemalloc
 
 import torch
 
 from tests.benchmarks.timing import race, table
-from tests.support import run_code
+from tests.support import ROOT, run_code
 from transferable import DeviceDtypeModuleMixin, apply, transfer
 
 
@@ -43,6 +44,8 @@ def fixed_costs():
         import transferable
         print(time.perf_counter() - start)
     """
+    # As pip does on installing, so that compiling the source is not part of the time.
+    compileall.compile_dir(ROOT / "transferable", quiet=1)
     imports = [float(run_code(code)) for _ in range(5)]
     model = DeviceDtypeModuleMixin()
     model.layers = torch.nn.Sequential(*[torch.nn.Linear(1, 1) for _ in range(500)])

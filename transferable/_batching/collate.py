@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from numbers import Number
+from operator import countOf
 from typing import Any
 
 import torch
@@ -9,13 +10,22 @@ from torch import Tensor
 from torch.utils.data import default_collate, get_worker_info
 
 from transferable._batching.join import Join, listed, require_all
-from transferable._batching.rows import Gathered, is_numpy, may_have_rows, refuse_unknown_tensors
+from transferable._batching.rows import (
+    TEXT,
+    Gathered,
+    is_numpy,
+    may_have_rows,
+    refuse_unknown_tensors,
+)
 from transferable._dispatch.anatomy import SEQUENCE
+from transferable._dispatch.cache import plan_of
 from transferable._dispatch.plan import Plan
 from transferable._errors import StructureError
 from transferable._keep import KeepRules
 from transferable._walk.entry import entry_point
 from transferable._walk.scope import Padding, Scope, scope_for
+
+_NUMBERS = (int, float, complex)
 
 
 @entry_point
@@ -43,6 +53,11 @@ class Collate(Join):
     def __init__(self) -> None:
         self.in_worker = get_worker_info() is not None
         self.gather: type[list[Any]] = list
+        self.gathered = 0
+
+    def _gather(self, values: Sequence[Any]) -> list[Any]:
+        self.gathered += 1
+        return self.gather(values)
 
     def tensors(self, tensors: Any) -> Tensor:
         if self.in_worker and _fit_shared_memory(tensors):
@@ -52,51 +67,53 @@ class Collate(Join):
         return torch.stack(tensors)
 
     def lists(self, objs: Sequence[Any], plan: Plan, scope: Scope, depth: int) -> Any:
-        return self.gather(objs)
+        return self._gather(objs)
 
     def plain(self, objs: Sequence[Any], plan: Plan, scope: Scope, depth: int) -> Any:
         first = objs[0]
-        classes = set(map(type, objs))
-        if len(classes) > 1:
+        if isinstance(first, _NUMBERS):
+            return _numbers(objs)
+        if countOf(map(type, objs), plan.cls) < len(objs):
             require_all(objs, lambda obj: (obj is None) == (first is None))
         if first is None:
             return None
-        if isinstance(first, str | bytes):
-            return self.gather(objs)
-        if isinstance(first, Number) or is_numpy(first, "bool_"):
-            return _numbers(objs) if _fits_a_tensor(first) else self.gather(objs)
+        if isinstance(first, TEXT):
+            return self._gather(objs)
+        if is_numpy(first, "number", "bool_"):
+            return _numbers(objs)
         if is_numpy(first, "ndarray") and first.dtype.kind in "biufc":
             return self.padded_tensors([torch.as_tensor(obj) for obj in objs], scope)
         if isinstance(first, Sequence):  # A torch.Size or a range, to `default_collate` a list.
             return self.join([list(obj) for obj in objs], scope, depth)
         refuse_unknown_tensors(first, plan)
-        return self.gather(objs)
+        return self._gather(objs)
+
+    def columns(self, objs: Sequence[Any], plan: Plan) -> dict[Any, Any]:
+        lengths = {len(obj) for obj in objs if plan.kind == plan_of(type(obj)).kind == SEQUENCE}
+        if len(lengths) > 1:
+            raise StructureError(
+                f"the lengths differ, from {min(lengths)} to {max(lengths)}. A list is read as "
+                "separate fields: mark it Keep.LIST, or make it a tensor and pass pad=."
+            )
+        return super().columns(objs, plan)
 
     def containers(self, objs: Sequence[Any], plan: Plan, scope: Scope, depth: int) -> Any:
-        if plan.kind == SEQUENCE and not scope.in_state:
-            lengths = {len(obj) for obj in objs if isinstance(obj, Sequence)}
-            if len(lengths) > 1:
-                raise StructureError(
-                    f"the lengths differ, from {min(lengths)} to {max(lengths)}. A list is read as "
-                    "separate fields: mark it Keep.LIST, or make it a tensor and pass pad=."
-                )
+        gathered_before = self.gathered
         batch = super().containers(objs, plan, scope, depth)
-        if self.gather is list and plan.kind == SEQUENCE and may_have_rows(batch, plan):
+        is_new_text = plan.kind == SEQUENCE and self.gathered > gathered_before
+        if is_new_text and self.gather is list and may_have_rows(batch, plan):
             self.gather = Gathered
             batch = super().containers(objs, plan, scope, depth)
             self.gather = list
         return batch
 
 
-def _fits_a_tensor(number: object) -> bool:
-    """A Decimal or a Fraction does not."""
-    return isinstance(number, int | float | complex) or is_numpy(number, "generic")
-
-
 def _numbers(values: Sequence[Any]) -> Tensor:
-    first = values[0]
+    dtype = torch.float64 if isinstance(values[0], float) else None
+    if countOf(map(type, values), int) == len(values):
+        dtype = torch.int64  # torch would find the same, in twice the time.
     try:
-        return torch.tensor(values, dtype=torch.float64 if isinstance(first, float) else None)
+        return torch.tensor(values, dtype=dtype)
     except (TypeError, ValueError, RuntimeError):
         require_all(values, lambda value: isinstance(value, Number))
         raise

@@ -20,9 +20,10 @@ from transferable._walk.scope import Scope
 
 
 def listed(objs: Iterable[Any], function: str, noun: str) -> Sequence[Any]:
-    if isinstance(objs, Mapping | Tensor | str):
-        raise TypeError(f"{function} takes a list of {noun}, not a {type(objs).__qualname__}.")
-    objs = objs if type(objs) is list else list(objs)
+    if type(objs) is not list:
+        if isinstance(objs, Mapping | Tensor | str):
+            raise TypeError(f"{function} takes a list of {noun}, not a {type(objs).__qualname__}.")
+        objs = list(objs)
     if not objs:
         raise StructureError(
             f"{function} got an empty list, which has no structure to follow. Give it one or more "
@@ -67,22 +68,27 @@ class Join:
             return self.plain(objs, plan, scope, depth)
         return self.containers(objs, plan, scope, depth)
 
+    def columns(self, objs: Sequence[Any], plan: Plan) -> dict[Any, Any]:
+        """Each key's children across `objs`."""
+        children = plan.children(objs[0])
+        table = [children, *[opposites(plan, children, other) for other in objs[1:]]]
+        return {key: [row[key] for row in table] for key in children}
+
     def containers(self, objs: Sequence[Any], plan: Plan, scope: Scope, depth: int) -> Any:
         if depth >= MAX_DEPTH:
             raise too_deep()
         first = objs[0]
         anatomy = plan.anatomy if plan.is_native else None
-        columns = {} if anatomy is None else anatomy.columns(objs) or {}
-        if not columns:
-            children = plan.children(first)
-            table = [children, *[opposites(plan, children, other) for other in objs[1:]]]
-            columns = {key: [row[key] for row in table] for key in children}
+        quick = None if anatomy is None else anatomy.columns(objs)
+        columns = self.columns(objs, plan) if quick is None else quick
         for key, column in columns.items():
             try:
                 columns[key] = self.join(column, scope.below(plan, key), depth + 1)
             except Exception as error:
                 passed(error, first, key, plan.label(key))
                 raise
+        if anatomy is not None and quick is not None:
+            return anatomy.from_columns(columns)
         joined = check_rebuilt(first, plan.rebuild(first, columns))
         for name in per_sample_state(plan):
             if name in vars(first):

@@ -11,7 +11,7 @@ from transferable._errors import StructureError
 from transferable._walk.hidden import may_hide_tensors, search
 from transferable._walk.leaves import leaves
 
-_TEXT = (str, bytes)
+TEXT = (str, bytes)
 
 
 def is_numpy(obj: object, *names: str) -> bool:
@@ -24,7 +24,7 @@ def may_have_rows(obj: Any, plan: Plan) -> bool:
     if plan.kind == SEQUENCE:
         if isinstance(obj, MutableSequence):
             return not holds_tensors(obj)
-        return all(isinstance(item, _TEXT) for item in obj)
+        return all(isinstance(item, TEXT) for item in obj)
     return plan.is_leaf and is_numpy(obj, "ndarray") and obj.ndim > 0
 
 

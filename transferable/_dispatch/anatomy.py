@@ -64,6 +64,10 @@ class Anatomy(Handler[Any]):
         """Each key's children across `objs`, if there is a quick way and they all agree."""
         return None
 
+    def from_columns(self, parts: Parts) -> Any:
+        """A new object from the result of `columns`, each column replaced by one child."""
+        raise NotImplementedError
+
     def is_state(self, key: Hashable) -> bool:
         """Whether `key` names other instance state, which is searched for tensors only."""
         return type(key) is Attr and key.is_state

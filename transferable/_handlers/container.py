@@ -31,6 +31,9 @@ class Container(Anatomy):
     def build(self, items: Parts, setting: Any) -> Any:
         raise NotImplementedError
 
+    def from_columns(self, parts: Parts) -> Any:
+        return self.build(parts, None)
+
     def label(self, key: Hashable) -> str:
         return f".{key}" if key in self.declared else item_label(key)
 

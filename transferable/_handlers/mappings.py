@@ -2,6 +2,7 @@
 
 from collections import ChainMap, OrderedDict, defaultdict
 from collections.abc import Sequence
+from operator import countOf, itemgetter
 from types import MappingProxyType
 from typing import Any
 
@@ -50,11 +51,15 @@ class Dict(Container):
         return new
 
     def columns(self, objs: Sequence[Any]) -> Parts | None:
-        first = objs[0]
-        if set(map(type, objs)) != {dict} or set(map(len, objs)) != {len(first)}:
+        first, count = objs[0], len(objs)
+        # With no key missing, equal totals mean that none has a key too many.
+        if countOf(map(type, objs), dict) != count or sum(map(len, objs)) != len(first) * count:
             return None
         try:
-            return {key: [obj[key] for obj in objs] for key in first}
+            if len(first) < 2:  # itemgetter returns a tuple only for two keys or more.
+                return {key: [obj[key] for obj in objs] for key in first}
+            rows = map(itemgetter(*first), objs)
+            return dict(zip(first, zip(*rows, strict=True), strict=True))
         except KeyError:
             return None
 
