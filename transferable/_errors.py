@@ -12,10 +12,13 @@ def show(path: Path) -> str:
 
 
 class TransferableError(Exception):
-    """The base of the errors that this library raises."""
+    """The base of the errors that this library raises.
+
+    Attributes:
+        path: The :class:`Path` to where it happened. It is empty for the batch as a whole.
+    """
 
     path: Path = ROOT
-    """Where in the batch it happened. Empty for the batch as a whole."""
 
     def __str__(self) -> str:
         message = super().__str__()

@@ -16,18 +16,20 @@ class Keep(enum.Flag):
     """A rule for one field and everything beneath it. Combine rules with ``|``.
 
     Write ``Annotated[Tensor, Keep.DEVICE]`` on a field, or pass ``keep={"name": Keep.DEVICE}``.
+
+    Attributes:
+        DEVICE: Stays on its device.
+        DTYPE: Is not cast.
+        AS_IS: Is never entered or copied, by any function.
+        WHOLE: Belongs to the whole batch: not counted, stacked or sliced.
+        LIST: Has one item per sample, held as a list and never stacked.
     """
 
     DEVICE = 1
-    """Stays on its device."""
     DTYPE = 2
-    """Is not cast."""
     AS_IS = 4
-    """Is never entered or copied, by any function."""
     WHOLE = 8
-    """Belongs to the whole batch: not counted, stacked or sliced."""
     LIST = 16
-    """Has one item per sample, held as a list and never stacked."""
 
 
 KeepRules: TypeAlias = Mapping[Any, Keep]

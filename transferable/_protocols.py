@@ -18,14 +18,17 @@ T = TypeVar("T")
 
 
 class Target(NamedTuple):
-    """Where a transfer is going. ``None`` means "as it is"."""
+    """Where a transfer is going. ``None`` means "as it is".
+
+    Attributes:
+        device: The device. An accelerator always has its index.
+        dtype: The dtype for floating tensors, or for complex ones if it is complex.
+        non_blocking: Whether it is safe to return before a copy is complete.
+    """
 
     device: torch.device | None = None
-    """The device. An accelerator always has its index."""
     dtype: torch.dtype | None = None
-    """The dtype for floating tensors, or for complex ones if it is complex."""
     non_blocking: bool = False
-    """Whether it is safe to return before a copy is complete."""
 
 
 class Visitor(Protocol):

@@ -85,6 +85,7 @@ def test_record_stream_reaches_what_user_code_made(device):
 @pytest.mark.parametrize("depth", [1, 3])
 def test_prefetch_runs_ahead_on_a_side_stream(device, depth):
     for index, batch in enumerate(prefetch([[t()] for _ in range(6)], device, depth=depth)):
+        assert batch[0].sum().item() == 3
         assert len(COPIES) == min(index + 1 + depth, 6)
         assert RECORDED[-1] == (pointer(batch[0]), DEFAULT)
     assert all(copy.non_blocking for copy in COPIES)

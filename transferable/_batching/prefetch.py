@@ -96,7 +96,7 @@ class Prefetcher(Generic[T]):
             while True:
                 # The source may fill the same pinned buffer again once it is asked for more.
                 if ahead and ahead[-1].reads_pinned_memory:
-                    ahead[-1].done.synchronize()
+                    side.synchronize()
                 try:
                     ahead.append(self._start(next(source), side, device))
                 except StopIteration:

@@ -75,11 +75,7 @@ class Move(Walker):
             return self.tensor(obj)
         if plan.moves_itself:
             return self.delegate(obj, plan, depth)
-        return (
-            obj
-            if plan.is_leaf
-            else self.under_rules_of(obj, plan).descend(obj, plan, depth, self.target)
-        )
+        return self.without_own_to(obj, plan, depth)
 
     def tensor(self, tensor: Tensor) -> Tensor:
         device, dtype, _ = self.target

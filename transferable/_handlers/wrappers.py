@@ -1,4 +1,4 @@
-"""Mappings and sequences that are not built on dict, list, tuple or deque."""
+"""Mappings and sequences in Python that are not built on dict, list, tuple or deque."""
 
 from collections import UserDict, UserList
 from collections.abc import Mapping, MutableMapping, MutableSequence, Sequence
@@ -8,42 +8,18 @@ from typing import Any
 from transferable._dispatch.anatomy import MAPPING, RECORD, SEQUENCE, Parts, class_of
 from transferable._dispatch.cache import plan_of
 from transferable._dispatch.register import register_collection
-from transferable._errors import RebuildError
 from transferable._handlers.container import Container, separate
 from transferable._handlers.layout import Layout
 from transferable._paths import Attr
-from transferable._protocols import Handler
 
 _MISSING = object()
 
 
-def _is_collection(cls: type) -> bool:
-    return issubclass(cls, Mapping | Sequence)
-
-
-@register_collection(when=_is_collection)
-class Extension(Handler[Any]):
-    """A collection written in C, which only its constructor can make."""
-
-    def children(self, obj: Any) -> Mapping[Any, Any]:
-        return dict(obj.items() if isinstance(obj, Mapping) else enumerate(obj))
-
-    def rebuild(self, obj: Any, children: Mapping[Any, Any]) -> Any:
-        try:
-            return type(obj)(dict(children) if isinstance(obj, Mapping) else [*children.values()])
-        except TypeError as refusal:
-            if not any(plan_of(type(child)).is_tensor for child in children.values()) and (
-                children == self.children(obj)
-            ):
-                return obj
-            raise RebuildError(
-                f"{type(obj).__qualname__} cannot be made from its items ({refusal}). Describe "
-                "it with register_collection, or skip it with register_leaf."
-            ) from refusal
-
-
 def _is_python_collection(cls: type) -> bool:
-    return _is_collection(cls) and (layout := Layout(cls)).base is object and not layout.is_bare
+    if not issubclass(cls, Mapping | Sequence):
+        return False
+    layout = Layout(cls)
+    return layout.base is object and not layout.is_bare
 
 
 @register_collection(when=_is_python_collection)

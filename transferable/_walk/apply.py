@@ -23,7 +23,7 @@ _tensor_tables = _tables.get(Tensor, _NOTHING)
 
 
 def apply(
-    fn: Callable[..., Any], batch: T, /, *others: Any, on: Any = Tensor, exclude: Any = _NOTHING
+    fn: Callable[..., Any], batch: T, /, *others: Any, on: Any = Tensor, exclude: Any = ()
 ) -> T:
     """Return a new batch with ``fn(leaf)`` in place of each selected leaf.
 

@@ -8,26 +8,16 @@ from transferable._dispatch.cache import plan_of
 from transferable._dispatch.derive import check_rebuilt
 from transferable._dispatch.plan import Plan
 from transferable._dispatch.table import Step, Table, call
-from transferable._paths import Path, extend
 from transferable._trail import MAX_DEPTH, passed, too_deep
+from transferable._walk.selecting import Selecting
 from transferable._walk.selector import Selector
 from transferable._walk.walker import Walker
 
 Fn = Callable[..., Any]
 
 
-class Map(Walker):
-    """With a `path`, `fn` gets each leaf's path too. With a `table`, children take its steps."""
-
-    __slots__ = ("fn", "path", "selector", "table")
-
-    def __init__(
-        self, fn: Fn, selector: Selector, path: Path | None = None, table: Table | None = None
-    ) -> None:
-        self.fn = fn
-        self.selector = selector
-        self.path = path
-        self.table = table
+class Map(Selecting, Walker):
+    __slots__ = ()
 
     def step(self, obj: Any, depth: int) -> Any:
         if self.table is not None:
@@ -36,14 +26,6 @@ class Map(Walker):
             return self.fn(obj) if self.path is None else self.fn(self.path, obj)
         plan = plan_of(type(obj))
         return obj if plan.is_leaf else self.descend(obj, plan, depth)
-
-    def below(self, plan: Plan, key: Hashable) -> "Map | None":
-        selector = self.selector.below(plan, key)
-        if selector is None:
-            return None
-        if self.path is not None:
-            return type(self)(self.fn, selector, extend(self.path, key, plan.label(key)))
-        return self if selector is self.selector else type(self)(self.fn, selector)
 
 
 def map_table(selector: Selector) -> Table:

@@ -8,10 +8,10 @@ from transferable._dispatch.cache import holds_tensors, plan_of
 from transferable._dispatch.derive import as_visitor, check_rebuilt
 from transferable._dispatch.plan import Plan
 from transferable._dispatch.table import Step, Table
-from transferable._paths import Path, extend
 from transferable._protocols import Visitor
 from transferable._trail import MAX_DEPTH, passed, too_deep
 from transferable._walk.pairing import different_kinds, opposites
+from transferable._walk.selecting import Selecting
 from transferable._walk.selector import Selector
 
 Fn = Callable[..., Any]
@@ -29,19 +29,9 @@ def derived_zip(obj: Any, others: Sequence[Any], visit: Visitor, pair: Pairing =
     return plan.rebuild(obj, new)
 
 
-class Zip:
-    """With a `path`, `fn` gets each leaf's path too. With a `table`, children take its steps."""
-
-    __slots__ = ("fn", "path", "selector", "table")
+class Zip(Selecting):
+    __slots__ = ()
     pair = staticmethod(opposites)
-
-    def __init__(
-        self, fn: Fn, selector: Selector, path: Path | None = None, table: Table | None = None
-    ) -> None:
-        self.fn = fn
-        self.selector = selector
-        self.path = path
-        self.table = table
 
     def step(self, obj: Any, others: Sequence[Any], depth: int) -> Any:
         selector = self.selector
@@ -60,7 +50,7 @@ class Zip:
             raise too_deep()
 
         def visit(key: Hashable, child: Any, *twins: Any) -> Any:
-            walker = self._below(plan, key)
+            walker = self.below(plan, key)
             try:
                 if walker is None:
                     return child
@@ -84,14 +74,6 @@ class Zip:
             is_selected = self.selector.takes(other)
             if obj is None if is_selected else not plan_of(type(other)).is_leaf:
                 raise different_kinds(type(obj), other)
-
-    def _below(self, plan: Plan, key: Hashable) -> "Zip | None":
-        selector = self.selector.below(plan, key)
-        if selector is None:
-            return None
-        if self.path is not None:
-            return type(self)(self.fn, selector, extend(self.path, key, plan.label(key)))
-        return self if selector is self.selector else type(self)(self.fn, selector)
 
 
 def zip_table(selector: Selector, walker: type[Zip] = Zip) -> Table:
