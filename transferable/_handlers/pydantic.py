@@ -49,7 +49,12 @@ class Model(Anatomy):
         return self.layout.write(self.layout.allocate(), state)
 
 
-@register_collection(when=lambda cls: hasattr(cls, "__fields__") and hasattr(cls, "__config__"))
+def _is_first_version_model(cls: type) -> bool:
+    # A later model warns when it is asked for `__fields__`.
+    return not _is_model(cls) and hasattr(cls, "__config__") and hasattr(cls, "__fields__")
+
+
+@register_collection(when=_is_first_version_model)
 class FirstVersionModel(Record):
     """Models of `pydantic.v1`."""
 
