@@ -7,7 +7,7 @@ import torch
 from tensordict import TensorDict
 from torch.utils.data import DataLoader, default_collate
 
-from tests.benchmarks.timing import micros, race, table
+from tests.benchmarks.timing import ROUNDS, micros, race, table
 from tests.support import same
 from transferable import collate, pack, pin_memory, prefetch, transfer
 
@@ -48,7 +48,7 @@ def _seconds_per_batch(send, receive, count):
 
 def through_a_worker():
     samples = {name: [] for name in ROUTES}
-    for _ in range(5):
+    for _ in range(ROUNDS):
         for name, route in ROUTES.items():
             samples[name].append(_seconds_per_batch(*route, 4 if name == "plain" else 40))
     times = {name: statistics.median(each) for name, each in samples.items()}
