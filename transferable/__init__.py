@@ -26,6 +26,7 @@ from transferable._errors import (
     TransferableError,
 )
 from transferable._handlers.attributes import register_attributes
+from transferable._inlining import inline_only as _inline_only
 from transferable._keep import Keep
 from transferable._paths import Path
 from transferable._protocols import Handler, Target, Transferable, Visitor
@@ -80,6 +81,8 @@ __all__ = [
     "unflatten",
     "unregister",
 ]
+
+_inline_only(__name__, but=[globals()[_name] for _name in __all__])
 
 # Pickles and tracebacks name these by their public path, which leaves the private one free to move.
 for _cls in (

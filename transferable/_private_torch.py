@@ -1,8 +1,10 @@
 """Every use of a private torch API outside nn.Module's own hooks, each pinned by a test."""
 
 from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.fx import _pytree as fx_pytree
 from torch.utils import _pytree
@@ -18,6 +20,16 @@ def constant_when_compiled(function: F) -> F:
     """`torch.compiler.assume_constant_result`, which would import all of torch._dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def skip_frames_of(code: CodeType) -> None:
+    """`torch._dynamo.eval_frame.skip_code`, without that import. If it goes, we still import."""
+    hook: Any = getattr(torch._C._dynamo, "eval_frame", None)
+    if hasattr(hook, "set_code_exec_strategy"):
+        actions = hook._FrameAction
+        hook.set_code_exec_strategy(code, hook._FrameExecStrategy(actions.SKIP, actions.DEFAULT))
+    elif hasattr(hook, "skip_code"):  # torch 2.6
+        hook.skip_code(code)
 
 
 def coo_components(tensor: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,5 +6,8 @@ values travel by pickle, so the ranks must trust each other.
 """
 
 from transferable._collectives import all_gather, all_reduce, broadcast
+from transferable._inlining import inline_only as _inline_only
 
 __all__ = ["all_gather", "all_reduce", "broadcast"]
+
+_inline_only("transferable._collectives", "transferable._world")

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import pytest
 import torch
+from torch._dynamo.convert_frame import input_codes
 from torch._dynamo.testing import CompileCounter
 
 import transferable as tr
@@ -12,17 +13,18 @@ from tests.support import TRACES_WHOLE, same, t
 from transferable import Keep, apply, transfer
 
 TRACEABLE = [
-    *("list", "tuple", "deque", "namedtuple", "dict", "OrderedDict", "defaultdict", "Plain"),
+    *("list", "tuple", "deque", "namedtuple", "dict", "defaultdict", "UserDict", "Plain"),
     *("Frozen", "Slotted", "Derived", "Private", "Hashed", "Unslotted", "Namespace"),
     *("Graph", "ByFunction", "ByHandler", "ByAttributes", "list subclass", "dict subclass"),
-    *(["UserDict"] if TRACES_WHOLE else []),
+    # torch 2.14 cannot read the attributes of one that is passed in, and breaks the graph.
+    *(["OrderedDict"] if torch.__version__ < "2.14" else []),
 ]
 
 
-def compiled(function):
+def compiled(function, fullgraph=TRACES_WHOLE):
     torch.compiler.reset()
     counter = CompileCounter()
-    return torch.compile(function, fullgraph=TRACES_WHOLE, backend=counter), counter
+    return torch.compile(function, fullgraph=fullgraph, backend=counter), counter
 
 
 def walks(batch):
@@ -104,3 +106,35 @@ def test_a_registration_reaches_compiled_code():
     assert function(batch).y.x.item() == 1
     tr.register_attributes(cls)
     assert function(batch).y.x.item() == -1
+
+
+def test_a_state_dict_keeps_its_metadata():
+    state = torch.nn.Linear(1, 1).state_dict()
+    result = compiled(lambda b: transfer(b, torch.half), fullgraph=False)[0](state)
+    assert (result["bias"].dtype, result._metadata) == (torch.half, state._metadata)
+
+
+def test_the_functions_themselves_can_be_compiled():
+    function, counter = compiled(transfer)
+    assert function({"x": t()}, torch.half)["x"].dtype == torch.half
+    assert counter.frame_count == 1 or not TRACES_WHOLE
+
+
+def breaks_the_graph(x, *_):
+    torch._dynamo.graph_break()
+    return x + 1
+
+
+@pytest.mark.parametrize("name", ["list", "OrderedDict", "Frozen", "Graph", "AttributeMapping"])
+def test_after_a_graph_break_the_walk_is_plain_python(name):
+    def step(batch):
+        zipped = apply(breaks_the_graph, batch, apply(breaks_the_graph, batch))
+        return transfer(zipped, torch.double, strict=True), tr.describe(zipped)
+
+    function, _ = compiled(step, fullgraph=False)
+    for _ in range(2):
+        batch = [MAKERS[name](torch.rand(2), "text"), Rich(torch.rand(2), torch.rand(2))]
+        assert same(function(batch), step(batch))
+    frames = {code.co_name for ref in input_codes.seen if (code := ref()) is not None}
+    assert "breaks_the_graph" in frames
+    assert not frames & {"visit", "descend", "parts", "survey", "map_sequence", "_walk"}

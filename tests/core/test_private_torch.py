@@ -19,6 +19,15 @@ def test_the_constant_mark_is_torchs():
     assert vars(private.constant_when_compiled(lambda: 0)) == vars(theirs)
 
 
+def test_a_skipped_frame_is_inlined_but_never_compiled_alone():
+    def skipped(x):
+        return x + torch.compiler.is_dynamo_compiling()
+
+    private.skip_frames_of(skipped.__code__)
+    assert torch.compile(skipped, backend="eager")(t(0.0)) == 0
+    assert torch.compile(lambda x: skipped(x), backend="eager", fullgraph=True)(t(0.0)) == 1
+
+
 def test_coo_components():
     indices, values = private.coo_components(torch.eye(2).to_sparse())
     assert (indices.tolist(), values.tolist()) == ([[0, 1], [0, 1]], [1, 1])

@@ -5,7 +5,8 @@ from tests.support import ROOT, run_code
 
 # Each row imports only from itself and from the rows above it.
 LAYERS = [
-    {"_paths", "_errors", "_trail", "_protocols", "_keep", "_private_torch"},
+    {"_paths", "_errors", "_trail", "_protocols", "_keep"},
+    {"_private_torch", "_inlining"},
     {"_dispatch"},
     {"_handlers"},
     {"_walk"},

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
 from transferable._errors import RegistrationError
+from transferable._inlining import inline_only
 
 BATCHING = ("batch_size", "collate", "split", "concat")
 OPERATIONS = ("children", "rebuild", "map", "zip", "transfer", *BATCHING)
@@ -95,6 +96,7 @@ def load_adapters() -> None:
     for library, adapter in list(_adapters.items()):
         if sys.modules.get(library) is not None:
             importlib.import_module(adapter)
+            inline_only(adapter)
             _adapters.pop(library, None)
 
 

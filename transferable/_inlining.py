@@ -1,0 +1,41 @@
+"""Keeping torch.compile from compiling the library one frame at a time.
+
+After a graph break, torch.compile treats each function that is called as a new program. For a walk
+that is slow, and mixes traced steps with eager ones, which the compiler gets wrong. A function that
+is marked here is still inlined into its caller's graph, and otherwise runs as plain Python.
+"""
+
+import sys
+from collections.abc import Iterable, Iterator
+from types import CodeType, FunctionType, ModuleType
+
+from transferable._private_torch import skip_frames_of
+
+
+def inline_only(*packages: str, but: Iterable[object] = ()) -> None:
+    """Mark the functions of the loaded modules in `packages`. Those in `but` stay compilable."""
+    spared = {each.__code__ for each in but if isinstance(each, FunctionType)}
+    prefixes = tuple(f"{package}." for package in packages)
+    for name, module in list(sys.modules.items()):
+        if name in packages or name.startswith(prefixes):
+            for code in _codes_in(vars(module).values(), module):
+                if code not in spared:
+                    skip_frames_of(code)
+
+
+def _codes_in(values: Iterable[object], module: ModuleType) -> Iterator[CodeType]:
+    for value in list(values):
+        if isinstance(value, type):
+            if value.__module__ == module.__name__:
+                yield from _codes_in(vars(value).values(), module)
+        elif isinstance(value, FunctionType) and value.__globals__ is vars(module):
+            yield from _with_nested(value.__code__)
+        elif isinstance(value, FunctionType | staticmethod) and hasattr(value, "__wrapped__"):
+            yield from _codes_in([value.__wrapped__], module)
+
+
+def _with_nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _with_nested(constant)
