@@ -129,9 +129,8 @@ def test_export(batch, strict):
     program, other = torch.export.export(Net(), (batch,), strict=strict), make(type(batch))
     assert same(program.module()(other), Net()(other))
     file = io.BytesIO()
-    if (
-        TRACES_WHOLE
-    ):  # Later releases refuse to load example inputs of a class that they do not know.
+    # Later releases object to example inputs of a class that they do not know.
+    if torch.__version__ >= "2.10":
         program.example_inputs = None
     torch.export.save(program, file)
     file.seek(0)
