@@ -145,3 +145,9 @@ def test_a_walk_leaves_no_cycles_and_keeps_no_tensor(walk):
         assert gc.collect() == 0
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("function", [tr.apply, tr.apply_with_path])
+def test_swapped_arguments(function):
+    with pytest.raises(TypeError, match="function comes first and then the batch, but got a dict"):
+        function({"x": t()}, torch.neg)

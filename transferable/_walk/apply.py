@@ -42,6 +42,8 @@ def apply(
         StructureError: The batches differ in keys, lengths or kinds, or a leaf meets ``None``.
     """
     result: T
+    if not callable(fn):
+        raise _not_a_function(fn)
     if is_dynamo_compiling():
         return _walk(fn, batch, others, Selector(on, exclude), None)
     if on is Tensor and exclude is _NOTHING:
@@ -69,7 +71,16 @@ def apply_with_path(
     fn: Callable[..., Any], batch: T, /, *others: Any, on: Any = Tensor, exclude: Any = ()
 ) -> T:
     """Like :func:`apply`, but call ``fn(path, leaf, *other_leaves)``. See :class:`Path`."""
+    if not callable(fn):
+        raise _not_a_function(fn)
     return _walk(fn, batch, others, selector_for(on, exclude), Path())
+
+
+def _not_a_function(fn: object) -> TypeError:
+    """Swapped arguments would pass in silence, since a function is a batch with no tensors."""
+    return TypeError(
+        f"the function comes first and then the batch, but got a {type(fn).__qualname__} first."
+    )
 
 
 def _walk(
