@@ -78,7 +78,7 @@ class Join:
         if depth >= MAX_DEPTH:
             raise too_deep()
         first = objs[0]
-        anatomy = plan.anatomy if plan.is_native else None
+        anatomy = plan.native
         quick = None if anatomy is None else anatomy.columns(objs)
         columns = self.columns(objs, plan) if quick is None else quick
         for key, column in columns.items():

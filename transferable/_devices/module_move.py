@@ -19,7 +19,7 @@ def follow_module(
     batch: dict[str, Any], convert: Convert, device: torch.device, ties: list[tuple[Tensor, Tensor]]
 ) -> Any:
     """`device` is where the module is now, and `ties` its own tensors, as they were and are."""
-    move = _ModuleMove(Target(_device_of(convert, device), _dtype_of(convert)))
+    move = _ModuleMove(Target(_device_of(convert, device), dtype_of(convert)))
     move.convert, move.whole, move.is_partial = convert, move.target, True
     move.done.update({id(old): (old, new) for old, new in ties})
     return move.step(batch, 0)
@@ -34,7 +34,8 @@ def _device_of(convert: Convert, device: torch.device) -> torch.device | None:
         return device
 
 
-def _dtype_of(convert: Convert) -> torch.dtype | None:
+def dtype_of(convert: Convert) -> torch.dtype | None:
+    """The dtype that `convert` casts floating tensors to, if it casts them."""
     probes = [torch.empty(0, device="cpu", dtype=dtype) for dtype in (torch.half, torch.float)]
     first, second = (convert(probe).dtype for probe in probes)
     return first if first == second and (first.is_floating_point or first.is_complex) else None

@@ -62,8 +62,8 @@ def _choose(table: Table, cls: type) -> Step:
         return _move_tensor if plan.is_tensor else table.skip
     if plan.rules:
         return _descend
-    if plan.is_native and plan.anatomy is not None:
-        return plan.anatomy.map_loop(table) or _descend
+    if plan.native is not None:
+        return plan.native.map_loop(table) or _descend
     return _through_user_map(plan, table)
 
 

@@ -67,8 +67,7 @@ def holds_tensors(value: object) -> bool:
         plan = plan_of(type(value))
         if plan.is_tensor or plan.moves_itself:
             return True
-        anatomy = plan.anatomy if plan.is_native else None
-        parts = plan.children(value) if anatomy is None else anatomy.parts(value)[0]
+        parts = plan.children(value) if plan.native is None else plan.native.parts(value)[0]
         return any([holds_tensors(part) for part in parts.values()])  # noqa: C419
 
     # A level at a time and a class at a time, which keeps the loops over objects in C.

@@ -24,8 +24,9 @@ class Fold:
         self.own_methods: dict[str, object] = {}
         # See `Plan` for these.
         self.anatomy: Anatomy | None = None
+        self.native: Anatomy | None = None
         self.keys_from: Anatomy | None = None
-        self.is_native = self.is_sealed = self.is_users_choice = False
+        self.is_sealed = self.is_users_choice = False
 
         self._holds_tensors = holds_tensors
         # Operations that were registered for one class, one at a time, belong together.
@@ -64,7 +65,7 @@ class Fold:
             self._start_over(derive.from_halves(children, rebuild), None)
         else:
             self.shape = self._with_half(children, rebuild)
-            self.zip, self.is_native, self.is_sealed = None, False, False
+            self.zip, self.native, self.is_sealed = None, None, False
 
     def _with_half(self, children: Any, rebuild: Any) -> derive.Shape:
         if self.shape is derive.LEAF:
@@ -77,7 +78,7 @@ class Fold:
         return derive.from_halves(self.shape.children, rebuild)
 
     def _start_over(self, shape: derive.Shape, anatomy: Anatomy | None) -> None:
-        self.shape, self.keys_from, self.is_native = shape, anatomy, anatomy is not None
+        self.shape, self.keys_from, self.native = shape, anatomy, anatomy
         self.zip, self.is_sealed = None, False
 
     def _choose_mover(self, source: Source) -> None:

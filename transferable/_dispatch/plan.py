@@ -30,10 +30,11 @@ class Plan:
 
         # The nearest shipped handler, even where a user's has taken over from it.
         self.anatomy = fold.anatomy
-        # Whether the structure is that handler's alone, so that no user code runs.
-        self.is_native = fold.is_native
+        # The same handler if the structure is its alone, so that no user code runs.
+        self.native = fold.native
+        self.is_native = fold.native is not None
         # Whether a user replaced only `children` or `rebuild`, so that its keys still apply.
-        self.is_partly_native = fold.keys_from is not None and not fold.is_native
+        self.is_partly_native = fold.keys_from is not None and not self.is_native
         self._keys_from = fold.keys_from
 
         self.is_leaf = fold.shape is derive.LEAF
@@ -69,14 +70,14 @@ class Plan:
 
     def contents_getter(self) -> Callable[[Any], Iterable[Any]]:
         """A way to get the children and all other state, without searching that state."""
-        if self.is_native and self.anatomy is not None:
-            return self.anatomy.contents
+        if self.native is not None:
+            return self.native.contents
         return lambda obj: self.children(obj).values()
 
     def follows_target(self, obj: Any) -> bool:
         """Whether `obj` asks where a transfer is going, and so may do more than move children."""
-        if self.is_native and self.anatomy is not None:
-            return self.anatomy.frame_after is not None or self.anatomy.rules_within is not None
+        if self.native is not None:
+            return self.native.frame_after is not None or self.native.rules_within is not None
         spy = derive.TargetSpy()
         self.map(obj, spy)
         return spy.was_asked

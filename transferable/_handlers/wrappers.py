@@ -75,17 +75,17 @@ class Wrapper(Container):
     def _as_store(self, obj: Any, name: str, value: Any) -> tuple[Parts, Any] | None:
         """If `value` holds exactly the items, those and the way to make `value` again."""
         inner = plan_of(type(value))
-        if not inner.is_native or inner.anatomy is None or inner.kind & RECORD:
+        if inner.native is None or inner.kind & RECORD:
             return None
         if self.known_store not in (None, name) or _wraps_back(value, obj):
             return None
-        stored, frame = inner.anatomy.parts(value)
+        stored, frame = inner.native.parts(value)
         if any(type(key) is Attr for key in stored):
             return None
         if self.known_store is None and len(stored) != len(obj):
             return None
         if inner.kind == self.store_kind and (self.known_store or self._hands_out(obj, stored)):
-            return stored, (inner.anatomy.token, frame, None)
+            return stored, (inner.native.token, frame, None)
         if self.store_kind != MAPPING or not stored:
             return None
         # A mapping may keep its values in order under other keys, alone or in (key, value) pairs.
@@ -97,7 +97,7 @@ class Wrapper(Container):
                 items[key] = entry[1] if in_pairs else entry
                 slots.append((place, key, entry[:1] if in_pairs else None))
             if self._hands_out(obj, items):
-                return items, (inner.anatomy.token, frame, slots)
+                return items, (inner.native.token, frame, slots)
         return None
 
     def _items_among(self, obj: Any, attributes: dict[str, Any]) -> Parts:

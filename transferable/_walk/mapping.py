@@ -50,8 +50,8 @@ def _step_into(plan: Plan, table: Table, selector: Selector) -> Step:
         return table.skip
     if not selector.treats_fields_alike(plan) or plan.is_partly_native:
         return table.general
-    if plan.is_native and plan.anatomy is not None:
-        return plan.anatomy.map_loop(table) or table.general
+    if plan.native is not None:
+        return plan.native.map_loop(table) or table.general
     return _through_user_map(plan, table)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from enum import Enum
 from typing import Any
 
-from transferable._dispatch.anatomy import class_of
+from transferable._dispatch.anatomy import Parts, class_of
 from transferable._dispatch.cache import plan_of
 from transferable._paths import name_of
 from transferable._walk.nodes import CHILD, NTH_LEAF, PARTS, STATE, Node, anatomy_of
@@ -24,11 +24,12 @@ def snapshot(obj: Any, children: Mapping[Any, Any], leaves: Sequence[Any]) -> No
         if not isinstance(child, _SHARED):
             blanks[id(child)] = (CHILD, key)
 
-    opened = _open(obj, blanks, [], 0)
+    alive: list[Parts] = []  # The parts of each object that is opened, those of `obj` first.
+    opened = _open(obj, blanks, alive, 0)
     if opened is None:
         return (STATE, obj)
     # Where an attribute has a child's name, that settles it, even if the value occurs twice.
-    for key, part in anatomy_of(type(obj)).parts(obj)[0].items():
+    for key, part in alive[0].items():
         name = name_of(key)
         if name in children and children[name] is part:
             opened[-1][key] = (CHILD, name)

@@ -112,7 +112,7 @@ def _take_apart(obj: Any, picker: Picker, leaves: list[Any], depth: int) -> Node
         return (VALUE, obj)
     if depth >= MAX_DEPTH:
         raise too_deep()
-    anatomy = plan.anatomy if plan.is_native else None
+    anatomy = plan.native
     children, frame = (plan.children(obj), None) if anatomy is None else anatomy.parts(obj)
     first_leaf = len(leaves)
     nodes: dict[Any, Node] = {}

@@ -97,8 +97,8 @@ def zip_table(selector: Selector, walker: type[Zip] = Zip) -> Table:
             return table.skip
         if plan.zip is not None or plan.is_partly_native or not selector.treats_fields_alike(plan):
             return general
-        if plan.is_native and plan.anatomy is not None:
-            return plan.anatomy.zip_loop(table) or general
+        if plan.native is not None:
+            return plan.native.zip_loop(table) or general
         return _through_user_map(plan, table)
 
     table = Table(choose, general, selector.usual_class, skip)

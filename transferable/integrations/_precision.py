@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from transferable._devices.module_move import dtype_of
 from transferable._devices.move import Move
 from transferable._dispatch.plan import Plan
 from transferable._protocols import Target
@@ -24,11 +25,10 @@ def cast_like(convert: Callable[[Any], Any], batch: Any) -> Any:
     """Cast `batch` as `convert`, a plugin's method, casts a tensor."""
     if not is_lightnings(convert):
         return convert(batch)
-    probes = [torch.empty(0, dtype=dtype, device="cpu") for dtype in (torch.half, torch.float)]
-    first, second = (convert(probe).dtype for probe in probes)
-    if first != second:
+    dtype = dtype_of(convert)
+    if dtype is None:
         return batch
-    move = _Cast(Target(None, first))
+    move = _Cast(Target(None, dtype))
     move.is_partial, move.is_traced = True, torch.compiler.is_dynamo_compiling()
     return move.step(batch, 0)
 
