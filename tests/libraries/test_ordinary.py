@@ -1,0 +1,103 @@
+"""The ordinary form of each supported type, through every public function."""
+
+import pickle
+
+import pytest
+import torch
+from torch import Tensor
+
+import transferable as tr
+from tests.libraries.ordinary import ORDINARY, WITH_OWN_ROWS, WITH_ROWS, alike, rows
+from tests.support import same
+from transferable import distributed, ops
+from transferable.testing import check_collection
+
+
+def each_of(makers):
+    # An ordinary struct crashes the fast loops.
+    crash = pytest.mark.xfail(raises=(TypeError, AssertionError))
+    cases = [pytest.param(m, id=n, marks=crash if n == "Struct" else ()) for n, m in makers.items()]
+    return pytest.mark.parametrize("make", cases)
+
+
+def doubled(tensor):
+    return tensor + tensor
+
+
+def flattened(batch):
+    found, structure = tr.flatten(batch)
+    return tr.unflatten(pickle.loads(pickle.dumps(structure)), map(doubled, found))
+
+
+DOUBLINGS = {
+    "apply": lambda b: tr.apply(doubled, b),
+    "zip": lambda b: tr.apply(torch.add, b, b),
+    "zip of three": lambda b: tr.apply(lambda _, x, y: x + y, b, b, b),
+    "with path": lambda b: tr.apply_with_path(lambda _, x: x + x, b),
+    "zip with path": lambda b: tr.apply_with_path(lambda _, x, y: x + y, b, b),
+    "flatten": flattened,
+    "drop-in": lambda b: tr.apply_to_collection(b, Tensor, doubled),
+    "drop none": lambda b: tr.apply_to_collection(b, Tensor, doubled, include_none=False),
+    "drop-in zip": lambda b: tr.apply_to_collections(b, b, Tensor, torch.add),
+}
+COPIES = {
+    "detach": tr.detach,
+    "move": lambda b: tr.move_data_to_device(b, "cpu"),
+    "pack": lambda b: pickle.loads(pickle.dumps(tr.pack(b))).unpack(),
+    "prefetch": lambda b: next(iter(tr.prefetch([b], "cpu"))),
+    "rebuild": lambda b: ops.rebuild(b, ops.children(b)),
+    "map": lambda b: ops.map(b, lambda key, child: child),
+    "zip": lambda b: ops.zip(b, [b], lambda key, child, other: other),
+    "all_gather": lambda b: distributed.all_gather(b)[0],
+    "all_reduce": distributed.all_reduce,
+    "broadcast": distributed.broadcast,
+}
+
+
+@each_of(ORDINARY)
+def test_every_map_reaches_every_tensor(make):
+    batch = make(*rows())
+    expected = [doubled(leaf) for leaf in tr.leaves(batch)]
+    assert expected
+    for name, double in DOUBLINGS.items():
+        result = double(batch)
+        assert type(result) is type(batch), name
+        assert same(tr.leaves(result), expected), name
+    assert same(tr.leaves(batch), tr.leaves(make(*rows())))
+
+
+@each_of({name: make for name, make in ORDINARY.items() if name != "Packed"})
+def test_every_copy_equals_its_input(make):
+    batch = make(*rows())
+    for name, copy in COPIES.items():
+        assert alike(copy(batch), batch), name
+
+
+@each_of(ORDINARY)
+def test_moves_and_casts_floats_alone(make):
+    batch = make(*rows())
+    dtypes = [torch.half if x.is_floating_point() else x.dtype for x in tr.leaves(batch)]
+    for moved in (
+        tr.transfer(batch, "meta", torch.half),
+        tr.transfer(batch, "meta", torch.half, strict=True),
+        tr.pack(batch).to("meta", torch.half).unpack(),
+        ops.transfer(batch, tr.Target(torch.device("meta"), torch.half)),
+    ):
+        assert [(x.is_meta, x.dtype) for x in tr.leaves(moved)] == [(True, d) for d in dtypes]
+    assert "NOT REACHED" not in tr.describe(batch)
+    check_collection(batch)
+
+
+@each_of({**WITH_ROWS, **WITH_OWN_ROWS})
+def test_splits_and_joins(make):
+    batch, parts = make(*rows()), [make(*rows(0, 3)), make(*rows(3, 4))]
+    assert tr.batch_size(batch) == 4
+    assert alike(tr.split(batch, 3), parts)
+    assert alike(tr.concat(parts), batch)
+    assert len(tr.uncollate(batch)) == 4
+
+
+@each_of(WITH_ROWS)
+def test_collates(make):
+    x, y = rows()
+    assert alike(tr.collate(tr.uncollate(make(x, y))), make(x, y))
