@@ -1,0 +1,108 @@
+"""Every kind of handled type opens as a release stored it. Never rewrite a file in `stored/`.
+
+To store a new format, run this module with the name of a new file.
+"""
+
+import pickle
+import sys
+from collections import ChainMap
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+from tensordict import NonTensorStack, TensorDict, lazy_stack
+
+import transferable as tr
+from tests import samples
+from tests.libraries import ordinary, test_records
+from tests.support import same, t
+
+STORED = Path(__file__).with_name("stored")
+
+
+class Mixed(tr.BatchMixin, samples.Plain):
+    pass
+
+
+def with_state(record):
+    record.derived, record.note = {"w": t(), "n": 1}, "text"
+    return record
+
+
+MAKERS = {
+    **samples.MAKERS,
+    **{f"ordinary {name}": make for name, make in ordinary.ORDINARY.items()},
+    "record with state": lambda x, y: with_state(samples.Plain(x, y)),
+    "mapping with state": lambda x, y: with_state(samples.NamedDict("name", x=x, y=y)),
+    "protocol over a record": lambda x, y: samples.Graph(x, y, samples.Plain(1, [2])),
+    "mixin": Mixed,
+    "hidden layer": lambda x, y: ChainMap({"a": x}, {"a": y}),
+    "state dict": lambda x, y: torch.nn.BatchNorm1d(2).state_dict(),
+    "full model": lambda x, y: test_records.Model(x=x, lengths=y, bonus=[t()]),
+    "full struct": lambda x, y: test_records.Struct(x=x, lengths=y),
+    "named TensorDict": lambda x, y: TensorDict(
+        {"x": x, "note": "text", "names": NonTensorStack(*"abcd")}, [4], "cpu", ["row"]
+    ).lock_(),
+    "lazy tensorclass": lambda x, y: lazy_stack([ordinary.Fields(x=x, y=y)] * 2),
+}
+TEXTS = [{"x": t(), "qa": [f"q{n}", f"a{n}"]} for n in range(2)]
+
+
+def store(file):
+    batches = {name: make(*ordinary.rows()) for name, make in MAKERS.items()}
+    stored = {name: pickle.dumps((tr.flatten(b), tr.pack(b))) for name, b in batches.items()}
+    file.write_bytes(pickle.dumps({**stored, "collated": pickle.dumps(tr.collate(TEXTS))}))
+
+
+@cache
+def pickles(file):
+    return pickle.loads(file.read_bytes())
+
+
+FILES = sorted(STORED.glob("types-*.pickle"))
+CASES = [(file, name) for file in FILES for name in pickles(file) if name != "collated"]
+
+
+def test_format_1_holds_every_type():
+    assert len(pickles(STORED / "types-1.pickle")) > 90
+
+
+@pytest.mark.parametrize(("file", "name"), CASES, ids=lambda each: getattr(each, "stem", each))
+def test_a_structure_and_a_packed_open(file, name):
+    batch = MAKERS[name](*ordinary.rows())
+    (found, structure), packed = pickle.loads(pickles(file)[name])
+    if isinstance(batch, tr.Packed):
+        assert same(tr.unflatten(structure, found).unpack(), batch.unpack())
+        assert same(packed.unpack().unpack(), batch.unpack())
+        return
+    assert structure == tr.flatten(batch)[1]
+    assert same(tr.unflatten(structure, found), batch)
+    assert ordinary.alike(packed.unpack(), batch)
+
+
+@pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
+def test_a_collated_batch_still_tells_fields_from_rows(file):
+    assert same(tr.uncollate(pickle.loads(pickles(file)["collated"])), TEXTS)
+
+
+def test_what_frames_hold_opens_too():
+    def opened(name):
+        return pickle.loads(pickles(STORED / "types-1.pickle")[name])[1].unpack()
+
+    assert [g.y.item() for g in opened("ordinary PyG Batch").to_data_list()] == [0, 1, 2, 3]
+    entries = opened("named TensorDict")
+    assert (entries.names, entries.is_locked, entries.device.type) == (["row"], True, "cpu")
+    assert opened("full model").model_fields_set == {"x", "lengths", "bonus"}
+    assert opened("ordinary cache").layers[0].device.type == "cpu"
+    assert opened("ordinary distribution").batch_shape == (4,)
+    assert (opened("deque subclass").maxlen, opened("Lists").default_factory) == (3, list)
+    assert vars(own := opened("SelfDict")) is own
+
+
+if __name__ == "__main__":
+    # Through the module's own name, by which the pickles must know its classes.
+    from tests.libraries.test_stored_types import store as store_by_name
+
+    with (STORED / sys.argv[1]).open("xb"):
+        store_by_name(STORED / sys.argv[1])
