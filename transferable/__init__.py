@@ -4,20 +4,7 @@ A type describes its structure once, and every operation follows.
 """
 
 from transferable import ops
-from transferable._batching.collate import collate
-from transferable._batching.concat import concat
-from transferable._batching.pack import Packed, pack
-from transferable._batching.prefetch import prefetch
-from transferable._batching.size import batch_size
-from transferable._batching.split import split, uncollate
-from transferable._compat import apply_to_collection, apply_to_collections, move_data_to_device
-from transferable._devices.batch_mixin import BatchMixin
-from transferable._devices.memory import pin_memory, record_stream
-from transferable._devices.module_mixin import DeviceDtypeModuleMixin
-from transferable._devices.pytree import register_pytree
-from transferable._devices.transfer import detach, transfer
-from transferable._dispatch.register import register_collection, register_leaf, unregister
-from transferable._errors import (
+from transferable._core.errors import (
     DepthError,
     LeftBehindError,
     RebuildError,
@@ -25,15 +12,29 @@ from transferable._errors import (
     StructureError,
     TransferableError,
 )
-from transferable._handlers.attributes import register_attributes
-from transferable._inlining import inline_only as _inline_only
-from transferable._keep import Keep
-from transferable._paths import Path
-from transferable._protocols import Handler, Target, Transferable, Visitor
-from transferable._walk.apply import apply, apply_with_path
-from transferable._walk.describe import describe
-from transferable._walk.leaves import leaves
-from transferable._walk.structure import Structure, flatten, unflatten
+from transferable._core.inlining import inline_only as _inline_only
+from transferable._core.keep import Keep
+from transferable._core.paths import Path
+from transferable._core.protocols import Handler, Target, Transferable, Visitor
+from transferable._core.register import register_collection, register_leaf, unregister
+from transferable._ops.apply import apply, apply_with_path
+from transferable._ops.describe import describe
+from transferable._ops.devices.batch_mixin import BatchMixin
+from transferable._ops.devices.memory import pin_memory, record_stream
+from transferable._ops.devices.module_mixin import DeviceDtypeModuleMixin
+from transferable._ops.devices.pytree import register_pytree
+from transferable._ops.devices.transfer import detach, transfer
+from transferable._ops.drop_in import apply_to_collection, apply_to_collections, move_data_to_device
+from transferable._ops.leaves import leaves
+from transferable._ops.loading.pack import Packed, pack
+from transferable._ops.loading.prefetch import prefetch
+from transferable._ops.rows.collate import collate
+from transferable._ops.rows.concat import concat
+from transferable._ops.rows.size import batch_size
+from transferable._ops.rows.split import split, uncollate
+from transferable._ops.structure import Structure, flatten, unflatten
+from transferable._stored import keep_old_names as _keep_old_names
+from transferable._types.attributes import register_attributes
 
 __version__ = "0.1.0"
 
@@ -82,6 +83,7 @@ __all__ = [
     "unregister",
 ]
 
+_keep_old_names()
 _inline_only(__name__, but=[globals()[_name] for _name in __all__])
 
 # Pickles and tracebacks name these by their public path, which leaves the private one free to move.

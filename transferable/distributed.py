@@ -5,9 +5,9 @@ are. Without a process group they behave as in a world of one. Results are detac
 values travel by pickle, so the ranks must trust each other.
 """
 
-from transferable._collectives import all_gather, all_reduce, broadcast
-from transferable._inlining import inline_only as _inline_only
+from transferable._core.inlining import inline_only as _inline_only
+from transferable._ops.ranks.collectives import all_gather, all_reduce, broadcast
 
 __all__ = ["all_gather", "all_reduce", "broadcast"]
 
-_inline_only("transferable._collectives", "transferable._world")
+_inline_only("transferable._ops.ranks")

@@ -1,5 +1,5 @@
 """Checks for the authors of handlers."""
 
-from transferable._laws import check_collection
+from transferable._ops.laws import check_collection
 
 __all__ = ["check_collection"]

@@ -5,15 +5,12 @@ from tests.support import ROOT, run_code
 
 # Each row imports only from itself and from the rows above it.
 LAYERS = [
-    {"_paths", "_errors", "_trail", "_protocols", "_keep"},
-    {"_private_torch", "_inlining"},
-    {"_dispatch"},
-    {"_handlers"},
-    {"_walk"},
-    {"_devices"},
-    {"_batching"},
-    {"_compat", "_operation", "_ops", "_laws", "_world", "_collectives"},
-    {"ops", "testing", "distributed", "integrations"},
+    {"_private_torch", "_stored"},
+    {"_core"},
+    {"_engine"},
+    {"_types"},
+    {"_ops"},
+    {"ops", "testing", "distributed", "integrations", "_adapters"},
     {"__init__"},
 ]
 

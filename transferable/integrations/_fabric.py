@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from transferable._devices.transfer import transfer
-from transferable._walk.apply import apply
-from transferable._walk.leaves import leaves
+from transferable._ops.apply import apply
+from transferable._ops.devices.transfer import transfer
+from transferable._ops.leaves import leaves
 from transferable.integrations._precision import cast_like
 from transferable.integrations._subclassing import extended, subclass
 

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from transferable._devices.module_move import dtype_of
-from transferable._devices.move import Move
-from transferable._dispatch.plan import Plan
-from transferable._protocols import Target
-from transferable._walk.entry import entry_point
+from transferable._core.plan import Plan
+from transferable._core.protocols import Target
+from transferable._engine.entry import entry_point
+from transferable._ops.devices.module_move import dtype_of
+from transferable._ops.devices.move import Move
 
 PACKAGES = ("lightning", "pytorch_lightning", "lightning_fabric")
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from transferable._batching.size import batch_size
-from transferable._devices.transfer import transfer
+from transferable._ops.devices.transfer import transfer
+from transferable._ops.rows.size import batch_size
 from transferable.integrations._precision import PACKAGES, cast_like, is_lightnings
 from transferable.integrations._subclassing import extended, subclass
 

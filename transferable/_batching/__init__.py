@@ -1,1 +1,0 @@
-"""Batches as rows of samples: counting, joining, splitting, packing and prefetching."""

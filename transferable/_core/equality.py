@@ -1,0 +1,57 @@
+"""Equality for unselected values, among which there can be tensors and arrays."""
+
+from typing import Any
+
+import torch
+
+from transferable._core.cache import plan_of
+from transferable._core.dense import components
+from transferable._core.formatting import brief
+
+_DEEPEST = 32
+
+
+def same_value(first: Any, second: Any, *, loosely: bool = False, depth: int = 0) -> bool:
+    """`loosely` lets two objects that define no equality, such as locks, match by class."""
+    if first is second:
+        return True
+    if isinstance(first, torch.Tensor) or isinstance(second, torch.Tensor):
+        return type(first) is type(second) and _same_tensor(first, second)
+    plan = plan_of(type(first))
+    if plan.native is not None and type(first) is type(second):
+        if depth >= _DEEPEST:
+            return False
+        mine, theirs = plan.native.parts(first)[0], plan.native.parts(second)[0]
+        return mine.keys() == theirs.keys() and all(
+            same_value(part, theirs[key], loosely=loosely, depth=depth + 1)
+            for key, part in mine.items()
+        )
+    defines_equality = any("__eq__" in vars(base) for base in plan.cls.__mro__[:-1])
+    if loosely and not (defines_equality or plan.is_sealed or callable(first)):
+        return type(first) is type(second) and not _is_named_constant(first)
+    return _equal(first, second)
+
+
+def _is_named_constant(value: object) -> bool:
+    return isinstance(value, torch.dtype | torch.layout | torch.memory_format)
+
+
+def _same_tensor(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if (brief(first), first.layout, first.device) != (brief(second), second.layout, second.device):
+        return False
+    return first.is_meta or all(
+        a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all())
+        for a, b in zip(components(first), components(second), strict=True)
+    )
+
+
+def _equal(first: Any, second: Any) -> bool:
+    if getattr(first, "shape", ()) != getattr(second, "shape", ()):
+        return False
+    try:
+        verdict = first == second
+        if verdict is False and first != first and second != second:
+            return True
+        return bool(verdict.all() if hasattr(verdict, "all") else verdict)
+    except (RuntimeError, ValueError):  # An unknown object compared the tensors inside it.
+        return False

@@ -1,1 +1,0 @@
-"""From a class to what to do with it: registration, precedence and the per-type caches."""

@@ -1,0 +1,1 @@
+"""Every loop over children. It knows no type and no operation."""

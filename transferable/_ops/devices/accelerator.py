@@ -1,0 +1,73 @@
+"""What differs between devices. All accelerators follow one path, with the exceptions here."""
+
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from transferable._core.protocols import Target
+
+# A non-blocking copy to MPS can corrupt its result, and unified memory has nothing to pin.
+_UNIFIED_MEMORY = "mps"
+_WITHOUT_INDEX = ("cpu", "meta")
+# Targets use this one object for the host, which makes it quick to recognise.
+HOST = torch.device("cpu")
+
+
+def accelerator_type() -> str | None:
+    """The kind of accelerator that this build of torch supports, if any."""
+    try:
+        accelerator = torch.accelerator.current_accelerator()
+    except RuntimeError:  # torch 2.6 raises where later releases return None.
+        return None
+    return None if accelerator is None else accelerator.type
+
+
+def has_streams(device: torch.device) -> bool:
+    """Whether copies to and from `device` can safely run in the background."""
+    return device.type != _UNIFIED_MEMORY and device.type == accelerator_type()
+
+
+def can_pin() -> bool:
+    if not torch.accelerator.is_available():
+        raise RuntimeError(
+            "pinning memory needs an accelerator, and torch found none. Pin only if "
+            "torch.accelerator.is_available()."
+        )
+    return accelerator_type() != _UNIFIED_MEMORY
+
+
+def target_for(device: Any, dtype: Any, non_blocking: bool) -> Target:
+    """The target as user code sees it. Only our own copies to the host are ever left running."""
+    if isinstance(device, torch.dtype):
+        if dtype is not None:
+            raise TypeError(f"got two dtypes, {device} and {dtype}. The device comes first.")
+        device, dtype = None, device
+    if dtype is not None and not (
+        isinstance(dtype, torch.dtype) and (dtype.is_floating_point or dtype.is_complex)
+    ):
+        raise TypeError(
+            f"dtype must be a floating or complex torch.dtype, not {dtype!r}. For any other cast, "
+            "use apply."
+        )
+    if device is None:
+        return Target(None, dtype, non_blocking)
+    device = _exact(torch.device(device))
+    return Target(device, dtype, non_blocking and device.type not in ("cpu", _UNIFIED_MEMORY))
+
+
+def is_fixed(device: Any) -> bool:
+    """Whether `device` means the same at every call, unlike "cuda"."""
+    if device is None or isinstance(device, torch.dtype):
+        return True
+    parsed = torch.device(device)
+    return parsed.index is not None or parsed.type in _WITHOUT_INDEX
+
+
+def _exact(device: torch.device) -> torch.device:
+    """The device as `tensor.device` will report it."""
+    if device.type in _WITHOUT_INDEX:
+        return HOST if device.type == "cpu" else torch.device("meta")
+    if device.index is not None or is_dynamo_compiling() or device.type != accelerator_type():
+        return device
+    return torch.device(device.type, torch.accelerator.current_device_index())

@@ -1,0 +1,78 @@
+"""`BatchMixin`."""
+
+from typing import Any, Self, TypeVar
+
+import torch
+
+from transferable._core.cache import plan_of
+from transferable._core.keep import KeepRules
+from transferable._core.precedence import delegates
+from transferable._ops.devices.memory import pin_structure, record_structure
+from transferable._ops.devices.pytree import register_pytree, require_structure
+from transferable._ops.devices.transfer import Device, detach, transfer, transfer_by_rules
+
+T = TypeVar("T")
+
+
+class BatchMixin:
+    """A base class that gives any walkable class the methods that other libraries look for.
+
+    It also registers each subclass with :func:`register_pytree`. DataLoader pinning, accelerate,
+    DDP, ``torch.func`` and ``torch.export`` then all work on it.
+    """
+
+    __slots__ = ()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        register_pytree(cls)
+
+    @delegates
+    def to(
+        self,
+        device: Device | torch.dtype | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        non_blocking: bool = False,
+        keep: KeepRules | None = None,
+        strict: bool = False,
+    ) -> Self:
+        """See :func:`transfer`. An override may call it through ``super()``."""
+        if plan_of(type(self)).transfer is None:
+            require_structure(self)
+        return transfer_by_rules(self, device, dtype, non_blocking, keep, strict, for_own_to=True)
+
+    def cpu(self) -> Self:
+        """The batch on the host."""
+        return _move(self, torch.device("cpu"), non_blocking=False)
+
+    def cuda(self, device: Device | None = None, non_blocking: bool = False) -> Self:
+        """The batch on a CUDA device, by default the current one."""
+        if device is None or isinstance(device, int):
+            device = "cuda" if device is None else f"cuda:{device}"
+        if torch.device(device).type != "cuda":
+            raise ValueError(f"{device} is not a CUDA device. Use .to({str(device)!r}).")
+        return _move(self, device, non_blocking=non_blocking)
+
+    def detach(self) -> Self:
+        """See :func:`transferable.detach`."""
+        require_structure(self)
+        return detach(self)
+
+    @delegates
+    def pin_memory(self) -> Self:
+        """See :func:`transferable.pin_memory`."""
+        require_structure(self)
+        return pin_structure(self)
+
+    @delegates
+    def record_stream(self, stream: torch.Stream) -> None:
+        """See :func:`transferable.record_stream`."""
+        require_structure(self)
+        record_structure(self, stream)
+
+
+def _move(batch: T, device: Device, *, non_blocking: bool) -> T:
+    if not plan_of(type(batch)).moves_itself:
+        require_structure(batch)
+    return transfer(batch, device, non_blocking=non_blocking)

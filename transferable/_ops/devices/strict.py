@@ -1,0 +1,81 @@
+"""Checking that every tensor arrived."""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from transferable._core.errors import LeftBehindError, show
+from transferable._core.formatting import brief, plural
+from transferable._core.keep import AS_IS
+from transferable._core.protocols import Target
+from transferable._engine.scope import Scope
+from transferable._ops.devices.move import is_castable, masked
+from transferable._ops.survey import Place, survey
+from transferable._types.layout import Layout
+
+
+def check_arrival(result: Any, target: Target, scope: Scope) -> None:
+    root = survey(result, scope)
+    strays = list(_strays(root, root, target, is_handlers_choice=False))
+    if strays:
+        lines = [f"  {show(p.path)}: {brief(p.value)} on {p.value.device}" for p, _ in strays]
+        remedies = dict.fromkeys(_remedy(owner) for _, owner in strays)
+        goal = " as ".join(str(part) for part in target[:2] if part is not None)
+        heading = f"{plural(len(strays), 'tensor')} did not arrive at {goal}:"
+        raise LeftBehindError("\n".join([heading, *lines, *remedies]))
+    for place in root.everything():
+        if not place.is_fully_searched:
+            warnings.warn(
+                f"strict=True searched only part of {show(place.path)}, which is very large. Mark "
+                "its field Keep.AS_IS if it holds nothing to move.",
+                stacklevel=5,
+            )
+
+
+def _strays(
+    place: Place, owner: Place, target: Target, *, is_handlers_choice: bool
+) -> Iterator[tuple[Place, Place]]:
+    """Each stray tensor, with the object that should have moved it."""
+    plan = place.plan
+    if place.flags & AS_IS or (plan.is_users_choice and plan.own_to is None):
+        return
+    if place.is_tensor:
+        is_exempt = is_handlers_choice and not place.is_hidden
+        if not is_exempt and not _has_arrived(place.value, masked(target, place.flags)):
+            yield place, owner
+        return
+    if plan.own_to is not None:
+        is_handlers_choice = False
+    elif not plan.is_leaf and not is_handlers_choice:
+        is_handlers_choice = plan.follows_target(place.value)
+    for child in place.inside:
+        is_responsible = child.is_hidden or plan.moves_itself or not plan.is_native
+        responsible = place if is_responsible and owner.plan.own_to is None else owner
+        yield from _strays(child, responsible, target, is_handlers_choice=is_handlers_choice)
+
+
+def _has_arrived(tensor: Tensor, target: Target) -> bool:
+    device, dtype, _ = target
+    if dtype is not None and tensor.dtype != dtype and is_castable(tensor.dtype, dtype):
+        return False
+    if device is None or device.index is None:
+        return device is None or tensor.device.type == device.type
+    return tensor.device == device
+
+
+def _remedy(owner: Place) -> str:
+    name = owner.plan.cls.__qualname__
+    register = f"register_attributes({name}), or describe it with register_collection"
+    if owner.plan.moves_itself:
+        return f"{name} moves itself and left tensors behind. Fix its .to, or call {register}."
+    if owner.plan.is_leaf and Layout(owner.plan.cls).base is not object:
+        return f"No walk enters a {name}. Use a list, or describe it with register_collection."
+    if owner.plan.is_leaf:
+        return f"{name} is not a known type. Call {register} or __transfer__."
+    return (
+        f"{name} holds tensors that its description does not move. Hand them to visit(), describe "
+        "the objects that hold them with register_attributes or register_collection, or mark "
+        "them with a Keep rule."
+    )

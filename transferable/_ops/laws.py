@@ -1,0 +1,178 @@
+"""The laws that a type's description must obey."""
+
+import copy
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from transferable._core.cache import plan_of, refresh
+from transferable._core.equality import same_value
+from transferable._core.errors import LeftBehindError, RebuildError
+from transferable._core.hidden import search
+from transferable._core.plan import Plan
+from transferable._engine.selector import TENSORS
+from transferable._ops.apply import apply
+from transferable._ops.devices.transfer import transfer
+from transferable._ops.leaves import leaves
+from transferable._ops.structure import flatten, flatten_by, unflatten
+from transferable._types.layout import Layout
+
+
+def check_collection(sample: Any) -> None:
+    """Check that the description of `sample`'s type obeys the handler laws.
+
+    Fill every field of the sample, with tensors on the CPU, and use an instance of a subclass if
+    subclasses are to work.
+
+    Raises:
+        AssertionError: It names the law that is broken, and says how.
+    """
+    refresh()
+    if plan_of(type(sample)).is_leaf:
+        raise _broken(sample, "known type", "it has no handler, so every walk skips it")
+    before = _Fingerprint(sample)
+    for name, law in _LAWS.items():
+        try:
+            complaint = law(sample)
+        except RebuildError as error:
+            raise _broken(sample, "same class", error) from error
+        except Exception as error:
+            raise _broken(sample, name, f"it raised {error!r}") from error
+        if (change := before.change_in(sample)) is not None:
+            raise _broken(sample, "input unchanged", f"the input was mutated: {change}")
+        if complaint is not None:
+            raise _broken(sample, name, complaint)
+
+
+def _broken(sample: Any, law: str, how: object) -> AssertionError:
+    return AssertionError(f"{type(sample).__qualname__} breaks the law '{law}': {how}")
+
+
+def _tensors_inside(obj: Any) -> dict[str, Tensor]:
+    found = search(obj, set()).tensors
+    return {"".join(label for _, label in steps): tensor for steps, tensor in found}
+
+
+def _attributes(obj: Any) -> dict[str, Any]:
+    # Shipped handlers know which attributes of their types are only bookkeeping.
+    return {} if plan_of(type(obj)).is_native else Layout(type(obj)).read(obj)
+
+
+class _Fingerprint:
+    def __init__(self, sample: Any) -> None:
+        self.tensors = _tensors_inside(sample)
+        self.values = {path: tensor.detach().clone() for path, tensor in self.tensors.items()}
+        self.attributes = _attributes(sample)
+        self.copies = {name: apply(_same, value) for name, value in self.attributes.items()}
+
+    def change_in(self, sample: Any) -> str | None:
+        tensors, attributes = _tensors_inside(sample), _attributes(sample)
+        for path, tensor in self.tensors.items():
+            if tensors.get(path) is not tensor or not same_value(
+                tensor.detach(), self.values[path]
+            ):
+                return f"the tensor at {path} is not what it was"
+        for name, value in attributes.items():
+            if name not in self.copies or not same_value(value, self.copies[name], loosely=True):
+                return f".{name} is not what it was"
+        return None
+
+
+def _same(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+def _are(found: list[Any], expected: list[Any]) -> bool:
+    return len(found) == len(expected) and all(map(same_value, found, expected))
+
+
+def _marked(sample: Any) -> tuple[Any, list[Tensor]]:
+    """The sample with a different change to each floating tensor, so that mix-ups show."""
+    made: list[Tensor] = []
+
+    def mark(tensor: Tensor) -> Tensor:
+        can_scale = tensor.is_floating_point() and tensor.itemsize > 1
+        made.append(tensor * (1 - 2 ** -(len(made) % 6 + 2)) if can_scale else tensor.clone())
+        return made[-1]
+
+    return apply(mark, sample), made
+
+
+def _replacement(sample: Any) -> str | None:
+    result, made = _marked(sample)
+    if type(result) is not type(sample):
+        raise RebuildError(f"it came back as a {type(result).__qualname__}")
+    if not _are(leaves(result), made):
+        return "the result does not hold the children that visit returned, each in its place"
+    return None
+
+
+def _stable_keys(sample: Any) -> str | None:
+    children = plan_of(type(sample)).children
+    first, second = list(children(sample)), list(children(sample))
+    return None if first == second else f"its keys were {first}, and then {second}"
+
+
+def _identity(sample: Any) -> str | None:
+    result = _attributes(apply(_same, sample))
+    for name, value in _attributes(sample).items():
+        if name not in result or not same_value(value, result[name], loosely=True):
+            return f".{name} is lost or changed by a map that changes nothing"
+    return None
+
+
+class _SelfMovers:
+    def __init__(self, root: Any) -> None:
+        self.root = root
+
+    def takes(self, obj: Any) -> bool:
+        return obj is not self.root and plan_of(type(obj)).moves_itself
+
+    def below(self, plan: Plan, key: Hashable) -> "_SelfMovers | None":
+        return None if TENSORS.below(plan, key) is None else self
+
+
+def _nothing_left_behind(sample: Any) -> str | None:
+    # Children that move themselves, such as modules, may do so in place.
+    found, structure = flatten_by(_SelfMovers(sample), sample)
+    if found:
+        sample = unflatten(structure, copy.deepcopy(found))
+    try:
+        transfer(sample, torch.float64, strict=True)
+        transfer(sample, "meta", strict=True)
+    except LeftBehindError as error:
+        return str(error)
+    except RuntimeError as error:
+        # A constructor may check values, and the meta device has none.
+        if "meta" not in str(error).lower():
+            raise
+    return None
+
+
+def _round_trip(sample: Any) -> str | None:
+    expected, made = _marked(sample)
+    found, structure = flatten(sample)
+    if not _are(found, leaves(sample)) or not _are(
+        leaves(unflatten(structure, made)), leaves(expected)
+    ):
+        return "`children` and `rebuild` disagree with `map`"
+    return None
+
+
+def _zip(sample: Any) -> str | None:
+    other, made = _marked(sample)
+    if not _are(leaves(apply(lambda _, second: second, sample, other)), made):
+        return "a zip does not pair each child with its own counterpart"
+    return None
+
+
+_LAWS: dict[str, Callable[[Any], str | None]] = {
+    "stable keys": _stable_keys,
+    "replacement": _replacement,
+    "nothing left behind": _nothing_left_behind,
+    "identity": _identity,
+    "round trip": _round_trip,
+    "zip": _zip,
+}

@@ -1,0 +1,1 @@
+"""Getting batches out of a loader: packing and prefetching."""

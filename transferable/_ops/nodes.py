@@ -1,0 +1,45 @@
+"""The tree inside a `Structure`. Stored pickles hold it, so this format cannot change.
+
+A node is a plain tuple that starts with its tag:
+
+- `(LEAF,)`: the place of the next leaf.
+- `(VALUE, value)`: an unselected leaf.
+- `(STATE, value)`: other instance state, carried as it is.
+- `(PARTS, class token, frame, {key: node})`: an object that a shipped handler assembles.
+- `(CUSTOM, snapshot, {key: node})`: an object that user code rebuilds. The snapshot is a node
+  for its instance state, in which `(CHILD, key)` stands for one of its children and
+  `(NTH_LEAF, n)` for a leaf beneath it.
+
+No node holds a half-built instance of a user's class, so neither pickle nor `unflatten` can
+hand a placeholder to a constructor.
+"""
+
+from typing import Any, TypeAlias
+
+from transferable._core.anatomy import Anatomy
+from transferable._core.cache import plan_of
+from transferable._core.equality import same_value
+from transferable._types.attributes import Attributes
+
+Node: TypeAlias = tuple[Any, ...]
+
+LEAF, VALUE, STATE, PARTS, CUSTOM, CHILD, NTH_LEAF = range(7)
+
+
+def anatomy_of(cls: type) -> Anatomy:
+    """A way to take `cls` apart that runs no user code."""
+    return plan_of(cls).anatomy or Attributes(cls)
+
+
+def same_node(first: Node, second: Node) -> bool:
+    tag = first[0]
+    if tag != second[0]:
+        return False
+    if tag in (VALUE, STATE):
+        return same_value(first[1], second[1], loosely=tag == STATE)
+    if tag not in (PARTS, CUSTOM):
+        return first == second
+    same_head = first[1] == second[1] if tag == PARTS else same_node(first[1], second[1])
+    if not same_head or list(first[-1]) != list(second[-1]):
+        return False
+    return all(map(same_node, first[-1].values(), second[-1].values()))

@@ -1,0 +1,173 @@
+"""`flatten`, `unflatten` and the `Structure` between them."""
+
+from collections.abc import Hashable, Iterable
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from transferable._core.anatomy import class_of
+from transferable._core.cache import holds_tensors, plan_of
+from transferable._core.derive import check_rebuilt
+from transferable._core.errors import StructureError
+from transferable._core.plan import Plan
+from transferable._core.trail import MAX_DEPTH, passed, too_deep
+from transferable._engine.entry import entry_point
+from transferable._engine.selector import selector_for
+from transferable._ops.nodes import CUSTOM, LEAF, PARTS, STATE, VALUE, Node, anatomy_of, same_node
+from transferable._ops.snapshot import restore, snapshot
+
+_FORMAT = 1
+_LEAF = (LEAF,)
+
+
+class Structure:
+    """A batch without its leaves, from :func:`flatten`.
+
+    It pickles, and compares by classes, keys and unselected values.
+    """
+
+    __slots__ = ("_count", "_root")
+
+    def __init__(self, _root: Node, _count: int) -> None:
+        self._root = _root
+        self._count = _count
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Structure) and same_node(self._root, other._root)
+
+    def __hash__(self) -> int:
+        return hash((self._root[0], self._count))
+
+    def __repr__(self) -> str:
+        return f"Structure({_render(self._root)})"
+
+    def __getstate__(self) -> tuple[int, Node, int]:
+        return _FORMAT, self._root, self._count
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        check_format("Structure", state[0], _FORMAT)
+        _, self._root, self._count = state
+
+
+def check_format(what: str, stored: object, supported: int) -> None:
+    if stored != supported:
+        raise StructureError(
+            f"this {what} was stored in format {stored}, and this release reads format "
+            f"{supported}. Upgrade transferable."
+        )
+
+
+class Picker(Protocol):
+    """Decides what the leaves are. A `Selector` is one."""
+
+    def takes(self, obj: Any, /) -> bool: ...
+    def below(self, plan: Plan, key: Hashable, /) -> "Picker | None": ...
+
+
+@entry_point
+def flatten(batch: Any, *, on: Any = Tensor, exclude: Any = ()) -> tuple[list[Any], Structure]:
+    """Split a batch into its selected leaves and the rest. :func:`unflatten` undoes it."""
+    return flatten_by(selector_for(on, exclude), batch)
+
+
+def flatten_by(picker: Picker, batch: Any) -> tuple[list[Any], Structure]:
+    leaves: list[Any] = []
+    root = _take_apart(batch, picker, leaves, 0)
+    return leaves, Structure(root, len(leaves))
+
+
+@entry_point
+def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
+    """Build a new batch from a :class:`Structure` and as many leaves as it was taken from."""
+    if not isinstance(structure, Structure):
+        raise TypeError(
+            f"unflatten takes a Structure and then the leaves, but got a "
+            f"{type(structure).__qualname__} first."
+        )
+    leaves = list(leaves)
+    if len(leaves) != structure._count:
+        raise StructureError(
+            f"the structure has {structure._count} leaves, but {len(leaves)} were given."
+        )
+    return _Builder(leaves).build(structure._root)
+
+
+def runs_user_code(structure: Structure) -> bool:
+    """Whether `unflatten` would call a handler or a `__transfer__`."""
+    pending = [structure._root]
+    while pending:
+        node = pending.pop()
+        if node[0] == CUSTOM:
+            return True
+        pending += node[-1].values() if node[0] == PARTS else ()
+    return False
+
+
+def _take_apart(obj: Any, picker: Picker, leaves: list[Any], depth: int) -> Node:
+    if picker.takes(obj):
+        leaves.append(obj)
+        return _LEAF
+    plan = plan_of(type(obj))
+    if plan.is_leaf:
+        return (VALUE, obj)
+    if depth >= MAX_DEPTH:
+        raise too_deep()
+    anatomy = plan.native
+    children, frame = (plan.children(obj), None) if anatomy is None else anatomy.parts(obj)
+    first_leaf = len(leaves)
+    nodes: dict[Any, Node] = {}
+    for key, child in children.items():
+        below = picker.below(plan, key)
+        try:
+            if below is None:
+                nodes[key] = (VALUE, child)
+            elif plan.is_state(key) and not holds_tensors(child):
+                nodes[key] = (STATE, child)
+            else:
+                nodes[key] = _take_apart(child, below, leaves, depth + 1)
+        except Exception as error:
+            passed(error, obj, key, plan.label(key))
+            raise
+    if anatomy is None:
+        return (CUSTOM, snapshot(obj, children, leaves[first_leaf:]), nodes)
+    return (PARTS, anatomy.token, frame, nodes)
+
+
+class _Builder:
+    def __init__(self, leaves: list[Any]) -> None:
+        self.leaves = leaves
+        self.used = 0
+
+    def build(self, node: Node) -> Any:
+        tag = node[0]
+        if tag == LEAF:
+            self.used += 1
+            return self.leaves[self.used - 1]
+        if tag in (VALUE, STATE):
+            return node[1]
+        first_leaf, children = self.used, {}
+        for key, child in node[-1].items():
+            try:
+                children[key] = self.build(child)
+            except Exception as error:
+                passed(error, node, key, plan_of(_class_in(node)).label(key))
+                raise
+        if tag == PARTS:
+            return anatomy_of(class_of(node[1])).assemble(children, node[2])
+        obj = restore(node[1], children, self.leaves[first_leaf : self.used])
+        return check_rebuilt(obj, plan_of(type(obj)).rebuild(obj, children))
+
+
+def _class_in(node: Node) -> type:
+    if node[0] == CUSTOM:
+        return _class_in(node[1])
+    return class_of(node[1]) if node[0] == PARTS else type(node[1])
+
+
+def _render(node: Node) -> str:
+    if node[0] not in (PARTS, CUSTOM):
+        return "*" if node[0] == LEAF else repr(node[1])
+    cls = _class_in(node)
+    shown = {key: child for key, child in node[-1].items() if child[0] != STATE}
+    inside = ", ".join([f"{plan_of(cls).label(k)}={_render(child)}" for k, child in shown.items()])
+    return f"{cls.__name__}({inside})"

@@ -1,1 +1,0 @@
-"""The walks. None of them knows a container type: they ask each class's plan."""
