@@ -3,7 +3,7 @@
 A type describes its structure once, and every operation follows.
 """
 
-from transferable import ops
+from transferable import forms, ops
 from transferable._core.errors import (
     DepthError,
     LeftBehindError,
@@ -12,10 +12,11 @@ from transferable._core.errors import (
     StructureError,
     TransferableError,
 )
+from transferable._core.handler import Handler
 from transferable._core.inlining import inline_only as _inline_only
 from transferable._core.keep import Keep
 from transferable._core.paths import Path
-from transferable._core.protocols import Handler, Target, Transferable, Visitor
+from transferable._core.protocols import Target, Transferable, Visitor
 from transferable._core.register import register_collection, register_leaf, unregister
 from transferable._ops.apply import apply, apply_with_path
 from transferable._ops.describe import describe
@@ -34,7 +35,7 @@ from transferable._ops.rows.size import batch_size
 from transferable._ops.rows.split import split, uncollate
 from transferable._ops.structure import Structure, flatten, unflatten
 from transferable._stored import keep_old_names as _keep_old_names
-from transferable._types.attributes import register_attributes
+from transferable._types.families import register_attributes
 
 __version__ = "0.1.0"
 
@@ -65,6 +66,7 @@ __all__ = [
     "describe",
     "detach",
     "flatten",
+    "forms",
     "leaves",
     "move_data_to_device",
     "ops",

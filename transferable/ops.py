@@ -12,6 +12,7 @@ from transferable._ops.generic import (
     rebuild,
     split,
     transfer,
+    uncollate,
     zip,
 )
 
@@ -24,5 +25,6 @@ __all__ = [
     "rebuild",
     "split",
     "transfer",
+    "uncollate",
     "zip",
 ]

@@ -12,7 +12,8 @@ from tests.core.test_pack import assorted
 from tests.ranks import on_two_ranks
 from tests.samples import Frozen, Graph
 from tests.support import same, t
-from transferable import StructureError, TransferableError, _world, pack
+from transferable import StructureError, TransferableError, pack
+from transferable._ops.ranks import world as _world
 from transferable.distributed import all_gather, all_reduce, broadcast
 
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tests.samples import MAKERS
 from tests.support import same
-from transferable import apply, apply_with_path, flatten, leaves, pack, transfer, unflatten
+from transferable import Keep, apply, apply_with_path, flatten, leaves, pack, transfer, unflatten
 
 # A recipe is built once for each use, which gives expected values that owe nothing to a walk.
 recipes = st.recursive(
@@ -65,8 +65,10 @@ def test_zip_agrees_with_map(recipe):
 def test_general_walks_agree_with_the_fast_ones(recipe):
     batch = build(recipe)
     assert same(apply_with_path(lambda _, x: -x, batch), build(recipe, torch.neg))
-    for keep in (None, {}):
-        assert same(transfer(batch, torch.half, keep=keep), build(recipe, torch.Tensor.half))
+    # Rules that change nothing, on keys that do occur, take the children off the usual lane.
+    for keep in (None, {"x": Keep.DEVICE, "z": Keep.DEVICE, 0: Keep.DEVICE}):
+        moved = transfer(batch, "cpu", torch.half, keep=keep)
+        assert same(moved, build(recipe, torch.Tensor.half))
 
 
 @given(recipes)

@@ -14,10 +14,7 @@ from transferable.testing import check_collection
 
 
 def each_of(makers):
-    # An ordinary struct crashes the fast loops.
-    crash = pytest.mark.xfail(raises=(TypeError, AssertionError))
-    cases = [pytest.param(m, id=n, marks=crash if n == "Struct" else ()) for n, m in makers.items()]
-    return pytest.mark.parametrize("make", cases)
+    return pytest.mark.parametrize("make", makers.values(), ids=makers)
 
 
 def doubled(tensor):

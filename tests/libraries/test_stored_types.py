@@ -16,7 +16,7 @@ from tensordict import NonTensorStack, TensorDict, lazy_stack
 import transferable as tr
 from tests import samples
 from tests.libraries import ordinary, test_records
-from tests.support import same, t
+from tests.support import run_code, same, t
 
 STORED = Path(__file__).with_name("stored")
 
@@ -84,6 +84,15 @@ def test_a_structure_and_a_packed_open(file, name):
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
 def test_a_collated_batch_still_tells_fields_from_rows(file):
     assert same(tr.uncollate(pickle.loads(pickles(file)["collated"])), TEXTS)
+
+
+def test_old_names_open_before_anything_is_imported():
+    code = f"""
+        import pickle
+        stored = pickle.load(open({str(STORED / "types-1.pickle")!r}, "rb"))
+        print(pickle.loads(stored["collated"])["qa"], pickle.loads(stored["mapping proxy"])[1])
+    """
+    assert run_code(code).startswith("[['q0', 'q1'], ['a0', 'a1']] Packed(")
 
 
 def test_what_frames_hold_opens_too():

@@ -10,8 +10,9 @@ LAYERS = [
     {"_engine"},
     {"_types"},
     {"_ops"},
-    {"ops", "testing", "distributed", "integrations", "_adapters"},
+    {"forms", "ops", "testing", "distributed", "integrations"},
     {"__init__"},
+    {"_adapters"},
 ]
 
 
@@ -34,10 +35,24 @@ def test_imports_flow_one_way():
         (module, imported)
         for module, imports in graph.items()
         for imported in imports
-        if row[imported.partition(".")[0]] > row[module.partition(".")[0]]
+        if row.get(imported.partition(".")[0], row["__init__"]) > row[module.partition(".")[0]]
     ]
     assert upward == []
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) >= len(graph)
+
+
+def test_adapters_import_public_names_only():
+    files = sorted((ROOT / "transferable/_adapters").glob("[a-z]*.py"))
+    imported = {
+        (file.stem, f"{getattr(node, 'module', '')}.{alias.name}".lstrip("."))
+        for file in files
+        for node in ast.walk(ast.parse(file.read_text()))
+        if isinstance(node, ast.Import | ast.ImportFrom)
+        for alias in node.names
+    }
+    ours = {(file, name) for file, name in imported if name.startswith("transferable")}
+    assert {file for file, _ in ours} == {file.stem for file in files}
+    assert [entry for entry in ours if "._" in entry[1]] == []
 
 
 def test_no_optional_library_is_imported():

@@ -10,6 +10,7 @@ import transferable
 MODULES = [
     "",
     ".distributed",
+    ".forms",
     ".integrations.fabric",
     ".integrations.lightning",
     ".ops",
@@ -25,6 +26,8 @@ def signature(function):
 
 def describe(name, value):
     if inspect.ismodule(value):
+        return [name]
+    if not callable(value):
         return [name]
     if not inspect.isclass(value):
         return [name + signature(value)]

@@ -1,14 +1,16 @@
 """msgspec structs."""
 
 import copy
+from dataclasses import replace
 from typing import Any
 
-from transferable._core.anatomy import Parts
-from transferable._core.register import register_collection
-from transferable._types.records import Record
+from msgspec.structs import force_setattr
+
+from transferable import Handler, forms, register_collection
+from transferable.forms import Attr, Form
 
 
-class Blank:
+class _Blank:
     """A struct with its fields emptied. Copying one is the only way around `__post_init__`."""
 
     def __init__(self, struct: Any) -> None:
@@ -20,32 +22,29 @@ class Blank:
 
 
 @register_collection(when=lambda cls: hasattr(cls, "__struct_fields__"))
-class Struct(Record):
-    def __init__(self, cls: Any) -> None:
-        super().__init__(cls)
-        self.fields = cls.__struct_fields__
-        self.defaults = {}
+class Structs(Handler[Any]):
+    def form(self, cls: Any) -> Form:
+        fields = cls.__struct_fields__
+        record = forms.record(cls, fields)
 
-    def parts(self, obj: Any) -> tuple[Parts, Any]:
-        from msgspec.structs import force_setattr
+        def open_(obj: Any) -> tuple[dict[Any, Any], _Blank]:
+            blank = copy.copy(obj)
+            for name in fields:
+                force_setattr(blank, name, None)
+            children = dict(record.open(obj)[0])
+            children.pop(Attr("__msgspec_cached_hash__"), None)
+            return children, _Blank(blank)
 
-        blank = copy.copy(obj)
-        for name in self.fields:
-            force_setattr(blank, name, None)
-        parts, _ = super().parts(obj)
-        parts.pop("__msgspec_cached_hash__", None)
-        return parts, Blank(blank)
+        def close(children: dict[Any, Any], frame: _Blank | None) -> object:
+            given = {name: children.pop(name) for name in fields if name in children}
+            new = cls(**given) if frame is None else copy.copy(frame.struct)
+            for name in fields:
+                if name in given:
+                    force_setattr(new, name, given[name])
+                else:
+                    delattr(new, name)
+            for key, value in children.items():
+                vars(new)[getattr(key, "name", key)] = value
+            return new
 
-    def assemble(self, parts: Parts, frame: Blank | None) -> Any:
-        from msgspec.structs import force_setattr
-
-        fields = {name: parts.pop(name) for name in self.fields if name in parts}
-        new = self.cls(**fields) if frame is None else copy.copy(frame.struct)
-        for name in self.fields:
-            if name in fields:
-                force_setattr(new, name, fields[name])
-            else:
-                delattr(new, name)
-        if parts:
-            vars(new).update(parts)
-        return new
+        return replace(record, open=open_, close=close)

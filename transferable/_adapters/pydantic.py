@@ -1,12 +1,12 @@
 """pydantic models. No validator runs."""
 
+from dataclasses import replace
 from typing import Any
 
-from transferable._core.anatomy import Anatomy, Parts
-from transferable._core.paths import Attr
-from transferable._core.register import register_collection
-from transferable._types.layout import Layout
-from transferable._types.records import Record
+from transferable import Handler, forms, register_collection
+from transferable.forms import Attr, Form
+
+Children = dict[Any, Any]
 
 
 def _is_model(cls: type) -> bool:
@@ -15,38 +15,38 @@ def _is_model(cls: type) -> bool:
 
 # A family, like the other records, so that a mixin's own `.to` counts in any base order.
 @register_collection(when=_is_model)
-class Model(Anatomy):
-    def __init__(self, cls: Any) -> None:
-        super().__init__(cls)
-        self.layout = Layout(cls)
-        self.fields = tuple(cls.model_fields)
+class Models(Handler[Any]):
+    def form(self, cls: Any) -> Form:
+        attributes, fields = forms.record(cls), tuple(cls.model_fields)
 
-    def parts(self, obj: Any) -> tuple[Parts, Any]:
-        state = self.layout.read(obj)
-        fields_set = state.pop("__pydantic_fields_set__", ())
-        # A RootModel keeps these two as None on its class.
-        extra = state.pop("__pydantic_extra__", None)
-        private = state.pop("__pydantic_private__", None)
-        parts: Parts = {name: state.pop(name) for name in self.fields if name in state}
-        parts.update(extra or {})
-        parts.update(
-            {Attr(name, True): part for name, part in {**state, **(private or {})}.items()}
-        )
-        names = [None if group is None else tuple(group) for group in (extra, private)]
-        return parts, (frozenset(fields_set), *names)
+        def open_(obj: object) -> tuple[Children, Any]:
+            state = dict(attributes.open(obj)[0])
+            fields_set = state.pop("__pydantic_fields_set__", ())
+            extra = state.pop("__pydantic_extra__", None)
+            private = state.pop("__pydantic_private__", None)
+            children: Children = {name: state.pop(name) for name in fields if name in state}
+            children.update(extra or {})
+            children.update({Attr(k): value for k, value in {**state, **(private or {})}.items()})
+            names = [None if group is None else tuple(group) for group in (extra, private)]
+            return children, (frozenset(fields_set), *names)
 
-    def assemble(self, parts: Parts, frame: Any) -> Any:
-        fields_set, extra, private = frame
-        special = {
-            "__pydantic_fields_set__": set(fields_set),
-            "__pydantic_extra__": None if extra is None else {k: parts.pop(k) for k in extra},
-            "__pydantic_private__": (
-                None if private is None else {k: parts.pop(Attr(k, True)) for k in private}
-            ),
-        }
-        state = {key.name if type(key) is Attr else key: part for key, part in parts.items()}
-        state.update({name: value for name, value in special.items() if name in self.layout.slots})
-        return self.layout.write(self.layout.allocate(), state)
+        def close(children: Children, frame: Any) -> object:
+            fields_set, extra, private = frame
+            special = {
+                "__pydantic_fields_set__": set(fields_set),
+                "__pydantic_extra__": None
+                if extra is None
+                else {k: children.pop(k) for k in extra},
+                "__pydantic_private__": (
+                    None if private is None else {k: children.pop(Attr(k)) for k in private}
+                ),
+            }
+            state = {getattr(key, "name", key): child for key, child in children.items()}
+            # A RootModel has no slots for the last two, and keeps them as None on its class.
+            state.update({name: each for name, each in special.items() if getattr(cls, name)})
+            return attributes.close(state, None)
+
+        return replace(attributes, open=open_, close=close)
 
 
 def _is_first_version_model(cls: type) -> bool:
@@ -55,12 +55,15 @@ def _is_first_version_model(cls: type) -> bool:
 
 
 @register_collection(when=_is_first_version_model)
-class FirstVersionModel(Record):
+class FirstVersionModels(Handler[Any]):
     """Models of `pydantic.v1`."""
 
-    def __init__(self, cls: Any) -> None:
-        super().__init__(cls)
-        self.fields = tuple(cls.__fields__)
+    def form(self, cls: Any) -> Form:
+        record = forms.record(cls, cls.__fields__)
 
-    def assemble(self, parts: Parts, frame: Any) -> Any:
-        return super().assemble({**parts, "__fields_set__": set(parts["__fields_set__"])}, frame)
+        def close(children: Children, frame: object) -> object:
+            new = record.close(children, frame)
+            object.__setattr__(new, "__fields_set__", set(new.__fields_set__))
+            return new
+
+        return replace(record, close=close)

@@ -3,16 +3,15 @@
 import weakref
 from collections import Counter
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from transferable._core.anatomy import MAPPING, RECORD, Anatomy, Parts
-from transferable._core.errors import StructureError
-from transferable._core.paths import Attr
-from transferable._core.register import register_collection
-from transferable._types.indivisible import refuse_empty_parts
-from transferable._types.layout import Layout
+from transferable import Handler, StructureError, forms, ops, register_collection
+from transferable.forms import Attr, Form, Kind
+
+Children = dict[Any, Any]
 
 # What a batch needs to come apart again. It stays on the CPU, as it does under PyG's own `.to`.
 _BOOKKEEPING = ("_slice_dict", "_inc_dict", "_num_graphs")
@@ -21,77 +20,83 @@ _TYPED_STORES = ("_node_store_dict", "_edge_store_dict")
 
 
 @register_collection("torch_geometric.data.storage.BaseStorage")
-class Storage(Anatomy):
+class Storages(Handler[Any]):
     """The attributes of a graph, or of one of its node or edge types."""
 
-    kind = RECORD | MAPPING
+    def form(self, cls: type) -> Form:
+        return Form(
+            Kind.RECORD | Kind.MAPPING,
+            _open_store,
+            lambda children, frame: _close_store(cls, children, frame),
+            is_transparent=True,
+        )
 
-    def parts(self, obj: Any) -> tuple[Parts, Any]:
-        parts = dict(vars(obj)["_mapping"])
-        frame = {}
-        for name, value in vars(obj).items():
-            if name in (*_BOOKKEEPING, "_key"):
-                frame[name] = value
-            elif name not in ("_mapping", "_parent", "_cached_attr"):
-                parts[Attr(name, True)] = value
-        return parts, frame
 
-    def assemble(self, parts: Parts, frame: Any) -> Any:
-        new: Any = object.__new__(self.cls)
-        items = {key: part for key, part in parts.items() if type(key) is not Attr}
-        private = {key.name: part for key, part in parts.items() if type(key) is Attr}
-        vars(new).update(frame, **private, _mapping=items)
-        return new
+def _open_store(store: object) -> tuple[Children, Children]:
+    children = dict(vars(store)["_mapping"])
+    frame = {}
+    for name, value in vars(store).items():
+        if name in (*_BOOKKEEPING, "_key"):
+            frame[name] = value
+        elif name not in ("_mapping", "_parent", "_cached_attr"):
+            children[Attr(name)] = value
+    return children, frame
+
+
+def _close_store(cls: type, children: Children, frame: Children) -> object:
+    new: object = object.__new__(cls)
+    items = {key: child for key, child in children.items() if type(key) is not Attr}
+    private = {key.name: child for key, child in children.items() if type(key) is Attr}
+    vars(new).update(frame, **private, _mapping=items)
+    return new
 
 
 @register_collection("torch_geometric.data.temporal.TemporalData")
-class Stores(Anatomy):
+class Stores(Handler[Any]):
     """The children are the main store's attributes, then each node or edge type's store."""
 
-    def __init__(self, cls: type) -> None:
-        super().__init__(cls)
-        self.layout = Layout(cls)
-        self.is_batch = any(base.__name__ == "Batch" and _is_pygs(base) for base in cls.__mro__)
-        if self.is_batch and _is_pygs(cls) and len(cls.__bases__) == 2:
-            self.token = (batch_class, cls.__bases__[1])
-        if self.is_batch:
-            # PyG's own operations know how edge indices shift from one graph to the next.
-            vars(self).update(
-                batch_size=_count, split=_split, concat=_join, collate=_nest, uncollate=_graphs
+    def form(self, cls: type) -> Form:
+        attributes = forms.record(cls)
+
+        def open_(obj: object) -> tuple[Children, Any]:
+            state = dict(attributes.open(obj)[0])
+            home = "_store" if "_store" in state else "_global_store"
+            store = state.pop(home)
+            children, store_frame = _open_store(store)
+            types = {}
+            for name in filter(state.__contains__, _TYPED_STORES):
+                typed = state.pop(name)
+                types[name] = {key: _type_key(key, store) for key in typed}
+                children.update(zip(types[name].values(), typed.values(), strict=True))
+            children.update({Attr(name): value for name, value in state.items()})
+            return children, (home, type(store), store_frame, types, tuple(state))
+
+        def close(children: Children, frame: Any) -> object:
+            home, store_class, store_frame, types, own_state = frame
+            new: object = attributes.close(
+                {name: children.pop(Attr(name)) for name in own_state}, None
             )
+            for name, keys in types.items():
+                vars(new)[name] = {key: _adopt(children.pop(at), new) for key, at in keys.items()}
+            vars(new)[home] = _adopt(_close_store(store_class, children, store_frame), new)
+            return new
 
-    def parts(self, obj: Any) -> tuple[Parts, Any]:
-        state = self.layout.read(obj)
-        home = "_store" if "_store" in state else "_global_store"
-        store = state.pop(home)
-        parts, store_frame = Storage(type(store)).parts(store)
-        types = {name: tuple(state[name]) for name in _TYPED_STORES if name in state}
-        for name in types:
-            parts.update({_type_key(key, store): typed for key, typed in state.pop(name).items()})
-        parts.update({Attr(name, True): value for name, value in state.items()})
-        keys = {name: {key: _type_key(key, store) for key in keys} for name, keys in types.items()}
-        return parts, (home, type(store), store_frame, keys, tuple(state))
-
-    def assemble(self, parts: Parts, frame: Any) -> Any:
-        home, store_class, store_frame, types, own_state = frame
-        new = self.layout.allocate()
-        state = {name: parts.pop(Attr(name, True)) for name in own_state}
-        for name, keys in types.items():
-            state[name] = {key: _adopt(parts.pop(child), new) for key, child in keys.items()}
-        state[home] = _adopt(Storage(store_class).assemble(parts, store_frame), new)
-        return self.layout.write(new, state)
-
-    def label(self, key: Hashable) -> str:
-        is_heterogeneous = hasattr(self.cls, "node_types") and type(key) is not Attr
-        return f"[{key!r}]" if is_heterogeneous else super().label(key)
+        is_made_at_run_time = _is_made_by_batch(cls) and len(cls.__bases__) == 2
+        return replace(
+            attributes,
+            open=open_,
+            close=close,
+            label=_type_label if hasattr(cls, "node_types") else None,
+            stored_as=(batch_class, cls.__bases__[1]) if is_made_at_run_time else None,
+        )
 
     def collate(self, obj: Any, others: Sequence[Any]) -> Any:
-        return _nest(obj, others)
+        return _batch_of([obj, *others], like=None)
 
 
 @register_collection("torch_geometric.data.data.Data")
 @register_collection("torch_geometric.data.hetero_data.HeteroData")
-class Graph(Stores):
+class Graphs(Stores):
     """One graph is one sample, whereas the samples of a TemporalData are its events."""
 
     def batch_size(self, obj: Any) -> int:
@@ -100,12 +105,34 @@ class Graph(Stores):
         return next((size for size in noted if isinstance(size, int)), 1)
 
     def split(self, obj: Any, sizes: Sequence[int]) -> list[Any]:
-        if len(sizes) > 1:
+        if list(sizes) != [self.batch_size(obj)]:
             raise StructureError("one graph cannot be split. Mark its field Keep.WHOLE.")
-        return [self.assemble(*self.parts(obj))]
+        return [ops.rebuild(obj, {})]
 
     def concat(self, obj: Any, others: Sequence[Any]) -> Any:
         return _join(obj, others)
+
+
+@register_collection("torch_geometric.data.batch.Batch")
+class Batches(Handler[Any]):
+    """PyG's own operations know how edge indices shift from one graph to the next."""
+
+    def batch_size(self, obj: Any) -> int:
+        return int(obj.num_graphs)
+
+    def split(self, obj: Any, sizes: Sequence[int]) -> list[Any]:
+        graphs = iter(_graphs(obj))
+        return [_batch_of([next(graphs) for _ in range(size)], like=obj) for size in sizes]
+
+    def uncollate(self, obj: Any) -> list[Any]:
+        return _graphs(obj)
+
+    def concat(self, obj: Any, others: Sequence[Any]) -> Any:
+        return _join(obj, others)
+
+
+def _type_label(key: Hashable) -> str:
+    return f".{key.name}" if type(key) is Attr else f"[{key!r}]"
 
 
 def batch_class(graph_class: type) -> type:
@@ -115,8 +142,9 @@ def batch_class(graph_class: type) -> type:
     return type(Batch(_base_cls=graph_class))
 
 
-def _is_pygs(cls: type) -> bool:
-    return cls.__module__ in ("torch_geometric.data.batch", "abc")
+def _is_made_by_batch(cls: type) -> bool:
+    modules = ("torch_geometric.data.batch", "abc")
+    return cls.__module__ in modules and cls.__bases__[0].__name__ == "Batch"
 
 
 def _type_key(key: Any, main_store: Any) -> Hashable:
@@ -128,10 +156,6 @@ def _adopt(store: Any, parent: Any) -> Any:
     new = object.__new__(type(store))
     vars(new).update(vars(store), _mapping=dict(store._mapping), _parent=weakref.ref(parent))
     return new
-
-
-def _count(batch: Any) -> int:
-    return int(batch.num_graphs)
 
 
 def _graphs(obj: Any) -> list[Any]:
@@ -177,23 +201,15 @@ def _followed(batch: Any) -> list[str]:
     return [key for key in keys if f"{key}_batch" in keys and f"{key}_ptr" in keys]
 
 
-def _split(batch: Any, sizes: Sequence[int]) -> list[Any]:
-    refuse_empty_parts(batch, sizes)
-    graphs = iter(_graphs(batch))
-    return [_batch_of([next(graphs) for _ in range(size)], like=batch) for size in sizes]
-
-
 def _join(obj: Any, others: Sequence[Any]) -> Any:
     return _batch_of([graph for each in (obj, *others) for graph in _graphs(each)], like=obj)
-
-
-def _nest(obj: Any, others: Sequence[Any]) -> Any:
-    return _batch_of([obj, *others], like=None)
 
 
 def _batch_of(graphs: list[Any], like: Any) -> Any:
     from torch_geometric.data import Batch
 
+    if not graphs:
+        raise StructureError("a batch of graphs cannot be empty. Give each part at least one row.")
     for graph in graphs:
         if odd := set(graph.keys()) ^ set(graphs[0].keys()):
             raise StructureError(

@@ -1,23 +1,20 @@
 """TensorDict, its lazy stacks, and tensorclasses."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
-from transferable._core.anatomy import MAPPING, SEQUENCE, Anatomy, Parts
-from transferable._core.errors import StructureError
-from transferable._core.paths import Attr
-from transferable._core.protocols import Target
-from transferable._core.register import Leaf, register_collection
-from transferable._types.container import separate
-from transferable._types.layout import Layout
+from transferable import Handler, StructureError, Target, forms, register_collection
+from transferable.forms import Attr, Form, Kind
+
+Children = dict[Any, Any]
 
 
-class _Batched(Anatomy):
+class _Batched(Handler[Any]):
     """These types know their batch dimensions, so their own operations do the batching."""
-
-    pads_children = True
 
     def batch_size(self, obj: Any) -> int:
         if not obj.batch_size:
@@ -41,54 +38,68 @@ class _Batched(Anatomy):
 
 
 @register_collection(when=lambda cls: any(b.__name__ == "TensorDictBase" for b in cls.__mro__))
-class Other(Leaf):
+class Others(Handler[Any]):
     """Parameters, views and stores are tied to something else, and only their own `.to` knows."""
+
+    def form(self, cls: type) -> Form:
+        return forms.LEAF
 
 
 @register_collection("tensordict.TensorDict")
-class Entries(_Batched):
-    kind = MAPPING
+class TensorDicts(_Batched):
+    def form(self, cls: type) -> Form:
+        return Form(
+            Kind.MAPPING,
+            _open_entries,
+            partial(_close_entries, cls),
+            on_transfer=_at_target,
+            is_transparent=True,
+            pads_children=True,
+        )
 
-    def parts(self, obj: Any) -> tuple[Parts, Any]:
-        from tensordict import NonTensorData, TensorDict
 
-        parts = {
-            key: value.data if type(value) is NonTensorData else value for key, value in obj.items()
-        }
-        if self.cls is not TensorDict:
-            stock = TensorDict()
-            parts.update({Attr(k, True): v for k, v in vars(obj).items() if not hasattr(stock, k)})
-        names = tuple(obj.names) if any(obj.names) else None
-        return parts, (obj.device, tuple(obj.batch_size), names, obj.is_locked)
+def _open_entries(obj: Any) -> tuple[Children, Any]:
+    from tensordict import NonTensorData, TensorDict
 
-    def frame_after(self, frame: Any, target: Target) -> Any:
-        return (target.device or frame[0], *frame[1:])
+    children = {
+        k: value.data if type(value) is NonTensorData else value for k, value in obj.items()
+    }
+    if type(obj) is not TensorDict:
+        stock = TensorDict()
+        children.update({Attr(k): v for k, v in vars(obj).items() if not hasattr(stock, k)})
+    names = tuple(obj.names) if any(obj.names) else None
+    return children, (obj.device, tuple(obj.batch_size), names, obj.is_locked)
 
-    def assemble(self, parts: Parts, frame: Any) -> Any:
-        from tensordict import NonTensorData, TensorDict, is_tensor_collection
 
-        device, batch_size, names, is_locked = frame
-        parts, attributes = separate(parts, ())
-        shaped = {
-            key: part
-            for key, part in parts.items()
-            if isinstance(part, torch.Tensor) or is_tensor_collection(part)
-        }
-        placed = [part for part in shaped.values() if not _is_placeless(part)]
-        batch_size = _batch_shape(batch_size, placed or shaped.values())
-        if device is not None and placed:
-            # A TensorDict moves its entries to its device, so it may only name a shared one.
-            devices = {part.device for part in placed}
-            device = devices.pop() if len(devices) == 1 else None
-        entries = {
-            key: part if key in shaped else NonTensorData(data=part, batch_size=batch_size)
-            for key, part in parts.items()
-        }
-        new: Any = object.__new__(self.cls)
-        names = names and list(names[: len(batch_size)])
-        TensorDict.__init__(new, entries, batch_size, device, names or None, non_blocking=False)
-        vars(new).update(attributes)
-        return new.lock_() if is_locked else new
+def _at_target(frame: Any, target: Target) -> Any:
+    return (target.device or frame[0], *frame[1:])
+
+
+def _close_entries(cls: type, children: Children, frame: Any) -> object:
+    from tensordict import NonTensorData, TensorDict, is_tensor_collection
+
+    device, batch_size, names, is_locked = frame
+    items = {key: child for key, child in children.items() if type(key) is not Attr}
+    shaped = {
+        key: item
+        for key, item in items.items()
+        if isinstance(item, torch.Tensor) or is_tensor_collection(item)
+    }
+    placed = [item for item in shaped.values() if not _is_placeless(item)]
+    batch_size = _batch_shape(batch_size, placed or shaped.values())
+    if device is not None and placed:
+        # A TensorDict moves its entries to its device, so it may only name a shared one.
+        devices = {item.device for item in placed}
+        device = devices.pop() if len(devices) == 1 else None
+    entries = {
+        key: item if key in shaped else NonTensorData(data=item, batch_size=batch_size)
+        for key, item in items.items()
+    }
+    new: Any = object.__new__(cls)
+    names = names and list(names[: len(batch_size)])
+    TensorDict.__init__(new, entries, batch_size, device, names or None, non_blocking=False)
+    vars(new).update({key.name: child for key, child in children.items() if type(key) is Attr})
+    return new.lock_() if is_locked else new
 
 
 def _is_placeless(part: Any) -> bool:
@@ -116,57 +127,59 @@ def _is_ragged(entry: Any) -> bool:
 
 
 @register_collection("tensordict.LazyStackedTensorDict")
-class LazyStack(_Batched):
-    kind = SEQUENCE
+class LazyStacks(_Batched):
+    def form(self, cls: Any) -> Form:
+        def open_(obj: Any) -> tuple[Children, Any]:
+            frame = (obj.stack_dim, obj.names[obj.stack_dim], obj.is_locked, tuple(obj.batch_size))
+            return dict(enumerate(obj.tensordicts)), frame
 
-    def parts(self, obj: Any) -> tuple[Parts, Any]:
-        frame = (obj.stack_dim, obj.names[obj.stack_dim], obj.is_locked, tuple(obj.batch_size))
-        return dict(enumerate(obj.tensordicts)), frame
+        def close(members: Children, frame: Any) -> object:
+            stack_dim, name, is_locked, batch_size = frame
+            if not members:
+                member_size = batch_size[:stack_dim] + batch_size[stack_dim + 1 :]
+                return cls(stack_dim=stack_dim, batch_size=member_size)
+            stack_dim = min(stack_dim, len(members[0].batch_size))
+            new = cls(*members.values(), stack_dim=stack_dim, stack_dim_name=name)
+            return new.lock_() if is_locked else new
 
-    def assemble(self, parts: Parts, frame: Any) -> Any:
-        stack_dim, name, is_locked, batch_size = frame
-        if not parts:
-            member = batch_size[:stack_dim] + batch_size[stack_dim + 1 :]
-            return self.cls(stack_dim=stack_dim, batch_size=member)
-        stack_dim = min(stack_dim, len(parts[0].batch_size))
-        new = self.cls(*parts.values(), stack_dim=stack_dim, stack_dim_name=name)
-        return new.lock_() if is_locked else new
+        return Form(Kind.SEQUENCE, open_, close, is_transparent=True)
 
 
 @register_collection(when=lambda cls: getattr(cls, "_is_tensorclass", False) is True)
-class TensorClass(_Batched):
-    """Its fields are the entries of an inner TensorDict."""
+class TensorClasses(_Batched):
+    """Their fields are the entries of an inner TensorDict."""
 
-    outranks_own_methods = True
-
-    def __init__(self, cls: type) -> None:
-        super().__init__(cls)
-        self.layout = Layout(cls)
-
-    def parts(self, obj: Any) -> tuple[Parts, Any]:
+    def form(self, cls: type) -> Form:
         from tensordict import TensorDict
 
-        state = self.layout.read(obj)
-        inner, plain = state.pop("_tensordict"), state.pop("_non_tensordict")
-        if isinstance(inner, TensorDict):
-            parts, frame = Entries(type(inner)).parts(inner)
-        else:
-            parts, frame = {Attr("_tensordict", False): inner}, None
-        parts.update(plain)
-        parts.update({Attr(name, True): value for name, value in state.items()})
-        return parts, (frame, type(inner), tuple(plain), tuple(state))
+        attributes, whole = forms.record(cls), Attr("_tensordict", is_state=False)
 
-    def frame_after(self, frame: Any, target: Target) -> Any:
-        inner, inner_class, *rest = frame
-        return (inner and Entries(inner_class).frame_after(inner, target), inner_class, *rest)
+        def open_(obj: object) -> tuple[Children, Any]:
+            state = dict(attributes.open(obj)[0])
+            inner, plain = state.pop("_tensordict"), state.pop("_non_tensordict")
+            is_opened = isinstance(inner, TensorDict)
+            children, frame = _open_entries(inner) if is_opened else ({whole: inner}, None)
+            children.update(plain)
+            children.update({Attr(name): value for name, value in state.items()})
+            return children, (frame, type(inner), tuple(plain), tuple(state))
 
-    def assemble(self, parts: Parts, frame: Any) -> Any:
-        inner, inner_class, plain, own_state = frame
-        state = {name: parts.pop(Attr(name, True)) for name in own_state}
-        state["_non_tensordict"] = {name: parts.pop(name) for name in plain}
-        state["_tensordict"] = (
-            Entries(inner_class).assemble(parts, inner)
-            if inner
-            else parts[Attr("_tensordict", False)]
+        def close(children: Children, frame: Any) -> object:
+            inner, inner_class, plain, own_state = frame
+            state = {name: children.pop(Attr(name)) for name in own_state}
+            state["_non_tensordict"] = {name: children.pop(name) for name in plain}
+            state["_tensordict"] = (
+                _close_entries(inner_class, children, inner) if inner else children[whole]
+            )
+            return attributes.close(state, None)
+
+        def at_target(frame: Any, target: Target) -> Any:
+            return (frame[0] and _at_target(frame[0], target), *frame[1:])
+
+        return replace(
+            attributes,
+            open=open_,
+            close=close,
+            on_transfer=at_target,
+            outranks_methods=True,
+            pads_children=True,
         )
-        return self.layout.write(self.layout.allocate(), state)

@@ -1,44 +1,34 @@
-"""`children`, `rebuild` and `map`, each from the others."""
+"""`children`, `rebuild`, `map` and a form, each from the others."""
 
 from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
-from transferable._core.anatomy import RECORD, Anatomy
 from transferable._core.errors import RebuildError, RegistrationError
+from transferable._core.form import RECORD, Children, Form
+from transferable._core.paths import StateName, is_state, name_of
 from transferable._core.protocols import Visitor
 
-Children: TypeAlias = Callable[[Any], Mapping[Any, Any]]
+GetChildren: TypeAlias = Callable[[Any], Mapping[Any, Any]]
 Rebuild: TypeAlias = Callable[[Any, Mapping[Any, Any]], Any]
 Map: TypeAlias = Callable[[Any, Visitor], Any]
 
 
 class Shape(NamedTuple):
-    """The three operations that make up a structure."""
+    """A structure as users see it: three operations that hide state with no tensors in it."""
 
-    children: Children
+    children: GetChildren
     rebuild: Rebuild
     map: Map
-    # Whether `children` works by running `map`.
-    is_from_map: bool = False
+
+
+NO_SHAPE = Shape(lambda obj: {}, lambda obj, children: obj, lambda obj, visit: obj)
 
 
 def as_visitor(visit: Any, target: object = None) -> Visitor:
     visit.target = target
     visitor: Visitor = visit
     return visitor
-
-
-class TargetSpy:
-    """A visitor that changes nothing, and notes whether its `target` was read."""
-
-    was_asked = False
-
-    @property
-    def target(self) -> None:
-        self.was_asked = True
-
-    def __call__(self, key: Hashable, child: Any, /, *others: Any) -> Any:
-        return child
 
 
 def check_rebuilt(old: object, new: Any) -> Any:
@@ -54,16 +44,77 @@ def check_rebuilt(old: object, new: Any) -> Any:
     return new
 
 
-def from_map(map_: Map) -> Shape:
+def repeated_key(obj: object, key: Hashable) -> RegistrationError:
+    return RegistrationError(
+        f"{type(obj).__qualname__} visits two children under the key {key!r}. Give each child a "
+        "key of its own."
+    )
+
+
+def incomplete(cls: type, operation: str) -> RegistrationError:
+    return RegistrationError(
+        f"the handler for {cls.__qualname__} is incomplete: it has no `{operation}`. Define "
+        "`form`, or `map`, or both `children` and `rebuild`."
+    )
+
+
+def to_form(shape: Shape, like: Form) -> Form:
+    """The frame is the object itself, since only the object knows how to rebuild itself."""
+    children, rebuild, _ = shape
+
+    def open_(obj: Any) -> tuple[Children, Any]:
+        return dict(children(obj)), obj
+
+    def close(new: Children, obj: Any) -> Any:
+        return check_rebuilt(obj, rebuild(obj, new))
+
+    return replace(like, open=open_, close=close, is_transparent=False)
+
+
+def from_form(form: Form, holds_tensors: Callable[[Any], bool]) -> Shape:
+    is_record = form.kind == RECORD
+    keeps_children = bool(form.kind & RECORD)
+
+    def shown(key: Hashable) -> Hashable:
+        return StateName(name_of(key)) if is_record and is_state(key) else key
+
+    def children(obj: Any) -> Mapping[Any, Any]:
+        parts = form.open(obj)[0]
+        return {
+            shown(k): part for k, part in parts.items() if not is_state(k) or holds_tensors(part)
+        }
+
+    def rebuild(obj: Any, children: Mapping[Any, Any]) -> Any:
+        parts, frame = form.open(obj)
+        keys = {shown(key): key for key in parts}
+        new = {
+            k: part for k, part in parts.items() if keeps_children or k in children or is_state(k)
+        }
+        for key, child in children.items():
+            new[keys.get(key, key)] = child
+        return form.close(new, frame)
+
+    def map_(obj: Any, visit: Visitor) -> Any:
+        parts, frame = form.open(obj)
+        new = {}
+        for key, part in parts.items():
+            new[key] = visit(shown(key), part) if not is_state(key) or holds_tensors(part) else part
+        if form.on_transfer is not None and visit.target is not None:
+            frame = form.on_transfer(frame, visit.target)
+        return form.close(new, frame)
+
+    return Shape(children, rebuild, map_)
+
+
+def from_map(map_: Map, collection: Shape | None = None) -> Shape:
+    """A map cannot add or drop items, so that is left to the `collection` that it overrides."""
+
     def children(obj: Any) -> Mapping[Any, Any]:
         found = {}
 
         def collect(key: Hashable, child: Any) -> Any:
             if key in found:
-                raise RegistrationError(
-                    f"{type(obj).__qualname__} visits two children under the key {key!r}. Give "
-                    "each child a key of its own."
-                )
+                raise repeated_key(obj, key)
             found[key] = child
             return child
 
@@ -71,12 +122,25 @@ def from_map(map_: Map) -> Shape:
         return found
 
     def rebuild(obj: Any, children: Mapping[Any, Any]) -> Any:
-        return map_(obj, as_visitor(lambda key, child: children.get(key, child)))
+        visited = set()
 
-    return Shape(children, rebuild, map_, is_from_map=True)
+        def put(key: Hashable, child: Any) -> Any:
+            visited.add(key)
+            return children.get(key, child)
+
+        new = map_(obj, as_visitor(put))
+        if collection is None or new is None or visited == children.keys():
+            return new
+        items = collection.children(new)
+        if not visited <= items.keys():  # Its children are not its items.
+            return new
+        unvisited = {key: item for key, item in items.items() if key not in visited}
+        return collection.rebuild(new, {**unvisited, **children})
+
+    return Shape(children, rebuild, map_)
 
 
-def from_halves(children: Children, rebuild: Rebuild) -> Shape:
+def from_halves(children: GetChildren, rebuild: Rebuild) -> Shape:
     def map_(obj: Any, visit: Visitor) -> Any:
         new = {}
         for key, child in children(obj).items():
@@ -86,61 +150,24 @@ def from_halves(children: Children, rebuild: Rebuild) -> Shape:
     return Shape(children, rebuild, map_)
 
 
-def with_children(inherited: Shape, children: Children) -> Shape:
-    """An inherited `rebuild` still gets the children that the new `children` leaves out."""
+def with_half(
+    cls: type, inherited: Shape, children: GetChildren | None, rebuild: Rebuild | None
+) -> Shape:
+    """`inherited`, with one of `children` and `rebuild` replaced."""
+    if inherited is NO_SHAPE:
 
-    def rebuild(obj: Any, new: Mapping[Any, Any]) -> Any:
-        return inherited.rebuild(obj, {**inherited.children(obj), **new})
+        def complain(*_: object) -> Any:
+            raise incomplete(cls, "rebuild" if rebuild is None else "children")
 
-    return from_halves(children, rebuild)
+        return from_halves(children or complain, rebuild or complain)
+    if children is None:
+        return from_halves(inherited.children, rebuild or inherited.rebuild)
 
+    def rebuild_with_the_rest(obj: Any, new: Mapping[Any, Any]) -> Any:
+        shown = children(obj)
+        rest = {key: child for key, child in inherited.children(obj).items() if key not in shown}
+        if new.keys() == shown.keys():  # Then the old order holds.
+            rest = dict(inherited.children(obj))
+        return inherited.rebuild(obj, {**rest, **new})
 
-def missing(cls: type, operation: str) -> Callable[..., Any]:
-    def complain(*_: object) -> Any:
-        raise incomplete(cls, operation)
-
-    return complain
-
-
-def incomplete(cls: type, operation: str) -> RegistrationError:
-    return RegistrationError(
-        f"the handler for {cls.__qualname__} is incomplete: it has no `{operation}`. Define both "
-        "`children` and `rebuild`, or `map`."
-    )
-
-
-def from_anatomy(anatomy: Anatomy, holds_tensors: Callable[[Any], bool]) -> Shape:
-    """Other instance state counts among the children only where it holds tensors."""
-
-    def children(obj: Any) -> Mapping[Any, Any]:
-        parts, _ = anatomy.parts(obj)
-        is_state = anatomy.is_state
-        return {
-            key: part for key, part in parts.items() if not is_state(key) or holds_tensors(part)
-        }
-
-    def rebuild(obj: Any, children: Mapping[Any, Any]) -> Any:
-        parts, frame = anatomy.parts(obj)
-        # A record keeps the fields that are not given, but a container loses such items.
-        kept = {
-            key: part
-            for key, part in parts.items()
-            if anatomy.kind & RECORD or key in children or anatomy.is_state(key)
-        }
-        kept.update(children)
-        return anatomy.assemble(kept, frame)
-
-    def map_(obj: Any, visit: Visitor) -> Any:
-        parts, frame = anatomy.parts(obj)
-        new = {}
-        for key, part in parts.items():
-            is_child = not anatomy.is_state(key) or holds_tensors(part)
-            new[key] = visit(key, part) if is_child else part
-        if anatomy.frame_after is not None and visit.target is not None:
-            frame = anatomy.frame_after(frame, visit.target)
-        return anatomy.assemble(new, frame)
-
-    return Shape(children, rebuild, map_)
-
-
-LEAF = Shape(lambda obj: {}, lambda obj, children: obj, lambda obj, visit: obj)
+    return from_halves(children, rebuild_with_the_rest)

@@ -18,10 +18,10 @@ def same_value(first: Any, second: Any, *, loosely: bool = False, depth: int = 0
     if isinstance(first, torch.Tensor) or isinstance(second, torch.Tensor):
         return type(first) is type(second) and _same_tensor(first, second)
     plan = plan_of(type(first))
-    if plan.native is not None and type(first) is type(second):
+    if plan.declared is not None and not plan.is_leaf and type(first) is type(second):
         if depth >= _DEEPEST:
             return False
-        mine, theirs = plan.native.parts(first)[0], plan.native.parts(second)[0]
+        mine, theirs = plan.declared.open(first)[0], plan.declared.open(second)[0]
         return mine.keys() == theirs.keys() and all(
             same_value(part, theirs[key], loosely=loosely, depth=depth + 1)
             for key, part in mine.items()

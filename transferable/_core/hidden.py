@@ -1,7 +1,7 @@
 """Finding tensors inside objects that no walk enters, without running any of their code."""
 
 from collections import deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from functools import lru_cache
 from itertools import islice
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
@@ -26,39 +26,56 @@ class Finds(NamedTuple):
     is_complete: bool
 
 
-def search(obj: object, known: set[int]) -> Finds:
-    """Search breadth first, leaving out the objects whose ids are `known`."""
+def search(
+    obj: object, known: Iterable[int] = (), barren: dict[int, object] | None = None
+) -> Finds:
+    """Search breadth first, leaving out the objects whose ids are `known`.
+
+    Searches that share `barren` note in it what leads to no tensor, and look at that only once.
+    """
     found: list[tuple[Steps, Tensor]] = []
     seen, budget, is_complete = {id(obj), *known}, _BUDGET, True
+    barren = {} if barren is None else barren
+    fruitless: dict[int, object] = {}
     # A trail is a linked list, so that a long chain of objects costs linear time.
-    pending: deque[tuple[Any, Any]] = deque([(obj, None)])
-    while pending:
+    pending: deque[tuple[Any, Any]] = deque([] if id(obj) in barren else [(obj, None)])
+    while pending and budget > 0:
         owner, trail = pending.popleft()
-        if budget <= 0:
-            return Finds(found, is_complete=False)
+        fruitless[id(owner)] = owner
         contents = list(islice(_contents(owner), _PER_CONTAINER + 1))
         is_complete &= len(contents) <= _PER_CONTAINER
         budget -= len(contents)
         for key, label, value in contents:
             # Not isinstance, which would ask the object for its `__class__`.
-            if issubclass(type(value), _NEVER_SEARCHED) or id(value) in seen:
+            if issubclass(type(value), _NEVER_SEARCHED) or id(value) in barren:
                 continue
-            seen.add(id(value))
-            if issubclass(type(value), Tensor):
-                found.append((_steps((trail, key, label)), value))
+            link, is_tensor = (trail, key, label, id(owner)), issubclass(type(value), Tensor)
+            if is_tensor or id(value) in seen:
+                _strike_out(link, fruitless)
             else:
-                pending.append((value, (trail, key, label)))
-    return Finds(found, is_complete)
+                pending.append((value, link))
+            if is_tensor and id(value) not in seen:
+                found.append((_steps(link), value))
+            seen.add(id(value))
+    for _, trail in pending:
+        _strike_out(trail, fruitless)
+    barren.update(fruitless)
+    return Finds(found, is_complete and not pending)
 
 
-def may_hide_tensors(obj: object) -> bool:
-    return not issubclass(type(obj), _NEVER_SEARCHED)
+def _strike_out(trail: Any, fruitless: dict[int, object]) -> None:
+    while trail is not None and fruitless.pop(trail[3], None) is not None:
+        trail = trail[0]
+
+
+def may_hide_tensors(cls: type) -> bool:
+    return not issubclass(cls, _NEVER_SEARCHED)
 
 
 def _steps(trail: Any) -> Steps:
     steps = []
     while trail is not None:
-        trail, key, label = trail
+        trail, key, label, _ = trail
         steps.append((key, label(key)))
     return tuple(reversed(steps))
 

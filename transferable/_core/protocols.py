@@ -1,10 +1,8 @@
 """What a type implements to describe its structure."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable
 from typing import (
-    TYPE_CHECKING,
     Any,
-    Generic,
     NamedTuple,
     Protocol,
     Self,
@@ -51,24 +49,3 @@ class Transferable(Protocol):
 
         It must be pure, since one operation may call it more than once.
         """
-
-
-class Handler(Generic[T]):
-    """The operations of a type that you do not own, for :func:`register_collection`.
-
-    Define ``children`` and ``rebuild``, or ``map``, and any others from
-    :mod:`transferable.ops`. Names of helper methods start with an underscore.
-    """
-
-    # Declared for type checkers only: at run time, an operation exists if a subclass defines it.
-    if TYPE_CHECKING:
-
-        def children(self, obj: T, /) -> Mapping[Any, Any]: ...
-        def rebuild(self, obj: T, children: Mapping[Any, Any], /) -> T: ...
-        def map(self, obj: T, visit: Visitor, /) -> T: ...
-        def zip(self, obj: T, others: Sequence[Any], visit: Visitor, /) -> T: ...
-        def transfer(self, obj: T, target: Target, /) -> T: ...
-        def batch_size(self, obj: T, /) -> int: ...
-        def collate(self, obj: T, others: Sequence[T], /) -> Any: ...
-        def split(self, obj: T, sizes: Sequence[int], /) -> Sequence[T]: ...
-        def concat(self, obj: T, others: Sequence[T], /) -> T: ...

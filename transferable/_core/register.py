@@ -6,20 +6,17 @@ from collections.abc import Callable
 from typing import Any, Protocol, TypeVar, overload
 
 from transferable._core import derive, registry
-from transferable._core.anatomy import Anatomy
 from transferable._core.cache import plan_of
 from transferable._core.errors import RegistrationError
-from transferable._core.protocols import Handler, Visitor
+from transferable._core.form import LEAF
+from transferable._core.handler import Handler
+from transferable._core.protocols import Visitor
 from transferable._core.registry import OPERATIONS
 
 T = TypeVar("T")
 Named = TypeVar("Named", bound=type | str)
 
-_ARGUMENT_COUNTS = {"children": 1, "batch_size": 1, "zip": 3}
-
-
-class Leaf(Handler[Any]):
-    """The handler of a type that is never entered."""
+_ARGUMENT_COUNTS = {"form": 1, "children": 1, "batch_size": 1, "uncollate": 1, "zip": 3}
 
 
 class Registrar(Protocol[T]):
@@ -60,11 +57,16 @@ def register_collection(
     def register(handler: Any) -> Any:
         operations = _operations_of(handler)
         halves = operations.keys() & {"children", "rebuild"}
-        is_half = len(halves) == 1 and "map" not in operations
+        is_half = len(halves) == 1 and not operations.keys() & {"form", "map"}
         if is_half and isinstance(subject, type) and plan_of(subject).is_leaf:
             raise derive.incomplete(subject, ({"children", "rebuild"} - halves).pop())
         registry.add(
-            subject, operations, owner=_owner(handler), shipped=_is_ours(handler), replace=replace
+            subject,
+            operations,
+            owner=_owner(handler),
+            shipped=_is_ours(handler),
+            replace=replace,
+            run=_run_of(handler),
         )
         return handler
 
@@ -73,7 +75,7 @@ def register_collection(
 
 def register_leaf(cls: Named, *, replace: bool = False) -> Named:
     """Never enter instances of `cls`, and never call their ``.to``. Returns `cls`."""
-    registry.add(check_class(cls), {"leaf": True}, owner="register_leaf", replace=replace)
+    registry.add(check_class(cls), {"form": lambda _: LEAF}, owner="register_leaf", replace=replace)
     return cls
 
 
@@ -103,10 +105,6 @@ def check_class(cls: object) -> type | str:
 
 
 def _operations_of(handler: Any) -> dict[str, Any]:
-    if isinstance(handler, type) and issubclass(handler, Leaf):
-        return {"leaf": True}
-    if isinstance(handler, type) and issubclass(handler, Anatomy):
-        return {"anatomy": handler}
     if not isinstance(handler, type | Handler):
         _check_arguments("map", handler)
         return {"map": handler}
@@ -115,8 +113,9 @@ def _operations_of(handler: Any) -> dict[str, Any]:
     _check_spelling(cls)
     if not any(hasattr(cls, name) for name in OPERATIONS):
         raise RegistrationError(
-            f"{cls.__qualname__} defines no operation. A handler needs `children` and `rebuild`, "
-            "or `map`. To describe a class by its attributes, use register_attributes."
+            f"{cls.__qualname__} defines no operation. A handler needs `form`, or `map`, or "
+            "`children` and `rebuild`. To describe a class by its attributes, use "
+            "register_attributes."
         )
     instance = handler() if handler is cls else handler
     operations = {name: getattr(instance, name) for name in OPERATIONS if hasattr(cls, name)}
@@ -165,6 +164,20 @@ def _owner(definition: Any) -> str:
     """What stays the same when a definition runs again."""
     named = definition if hasattr(definition, "__qualname__") else type(definition)
     return f"{getattr(named, '__module__', None)}.{named.__qualname__}"
+
+
+def _run_of(definition: Any) -> object:
+    """What tells this run of a definition from the last, if it is sure to be the same definition.
+
+    Unrelated handlers share names such as `_`, and a loop or a factory makes several from one piece
+    of code. Running a cell or a module again compiles new code.
+    """
+    owner = _owner(definition)
+    if owner.endswith("._") or "<" in owner:
+        return None
+    cls = definition if isinstance(definition, type) else type(definition)
+    functions = [definition, *[getattr(cls, name, None) for name in OPERATIONS]]
+    return next(filter(None, (getattr(each, "__code__", None) for each in functions)), None)
 
 
 def _is_ours(definition: object) -> bool:

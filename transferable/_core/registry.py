@@ -13,8 +13,8 @@ from weakref import WeakKeyDictionary
 from transferable._core.errors import RegistrationError
 from transferable._core.inlining import inline_only
 
-BATCHING = ("batch_size", "collate", "split", "concat")
-OPERATIONS = ("children", "rebuild", "map", "zip", "transfer", *BATCHING)
+BATCHING = ("batch_size", "collate", "split", "concat", "uncollate")
+OPERATIONS = ("form", "children", "rebuild", "map", "zip", "transfer", *BATCHING)
 
 Predicate: TypeAlias = Callable[[type], object]
 Subject: TypeAlias = type | str | Predicate
@@ -27,6 +27,8 @@ class Entry(NamedTuple):
     # The operation that it overrides, or None for a whole handler.
     single: str | None
     serial: int
+    # What differs each time that a named, top-level definition runs. Other definitions have none.
+    run: object = None
 
 
 _Entries: TypeAlias = list[Entry]
@@ -56,6 +58,7 @@ def add(
     shipped: bool = False,
     single: str | None = None,
     replace: bool = False,
+    run: object = None,
 ) -> None:
     with lock:
         rivals = [
@@ -72,7 +75,7 @@ def add(
                 )
         for entries, rival in rivals:
             entries.remove(rival)
-        new = Entry(operations, owner, shipped, single, next(_serials))
+        new = Entry(operations, owner, shipped, single, next(_serials), run)
         _home_of(subject).append(new)
         if not isinstance(subject, type | str):
             _drop_earlier_runs(subject, new)
@@ -169,36 +172,14 @@ def _home_of(subject: Subject) -> _Entries:
 
 def _drop_earlier_runs(test: Predicate, new: Entry) -> None:
     """Running a family's definition again makes a new predicate, so it is known by its handler."""
-    # Unrelated handlers share names such as `_`, and one handler can serve several families.
-    is_named = not new.owner.endswith("._") and "<" not in new.owner
+    if new.run is None:
+        return
     for earlier, entries in list(_by_family.items()):
         if earlier is not test:
-            entries[:] = [
-                entry
-                for entry in entries
-                if entry.owner != new.owner
-                or not (_is_same_code(earlier, test) or (is_named and _is_redefined(entry, new)))
-            ]
+            entries[:] = [e for e in entries if e.owner != new.owner or e.run is new.run]
             if not entries:
                 del _by_family[earlier]
                 _answers.pop(earlier, None)
-
-
-def _is_redefined(old: Entry, new: Entry) -> bool:
-    def functions(entry: Entry) -> list[object]:
-        return [getattr(each, "__func__", each) for each in entry.operations.values()]
-
-    return functions(old) != functions(new)
-
-
-def _is_same_code(first: Any, second: Any) -> bool:
-    if not (hasattr(first, "__code__") and hasattr(second, "__code__")):
-        return False
-    facets = ("__module__", "__closure__", "__defaults__", "__kwdefaults__", "__self__")
-    code_facets = ("co_code", "co_consts", "co_names")
-    return all(getattr(first, f, None) == getattr(second, f, None) for f in facets) and all(
-        getattr(first.__code__, f) == getattr(second.__code__, f) for f in code_facets
-    )
 
 
 def _ask(test: Predicate, cls: type) -> bool:

@@ -9,18 +9,10 @@ from collections.abc import Hashable
 from transferable._core.errors import DepthError, TransferableError, show
 from transferable._core.paths import ROOT, Path, extend, join
 
-MAX_DEPTH = 128
 _STEPS = "_transferable_steps"
 _NOTE = "transferable: raised at "
 # A RecursionError this far into a batch is the batch's doing, not the callback's.
 _SUSPICIOUS_DEPTH = 32
-
-
-def too_deep() -> DepthError:
-    return DepthError(
-        f"the batch is nested more than {MAX_DEPTH} levels deep. Flatten it, or mark the deep "
-        "field Keep.AS_IS."
-    )
 
 
 def passed(error: Exception, container: object, key: Hashable, label: str) -> None:
@@ -35,12 +27,11 @@ def locate(error: Exception) -> None:
     path, seen = ROOT, dict[int, Path]()
     for container, key, label in reversed(steps):
         if isinstance(error, RecursionError) and id(container) in seen:
-            cycle = DepthError(
+            raise _depth_error(
                 f"the batch has a cycle: this is the same object as {show(seen[id(container)])}. "
-                "Break the cycle, or mark the field that points back Keep.AS_IS."
-            )
-            cycle.path = path
-            raise cycle from None
+                "Break the cycle, or mark the field that points back Keep.AS_IS.",
+                path,
+            ) from None
         seen[id(container)] = path
         path = extend(path, key, label)
 
@@ -49,11 +40,17 @@ def locate(error: Exception) -> None:
         return
     notes = vars(error).setdefault("__notes__", [])
     if isinstance(error, RecursionError) and len(path) + len(notes) >= _SUSPICIOUS_DEPTH:
-        overflow = DepthError(
+        raise _depth_error(
             "Python's stack ran out. The batch has a cycle or is too deep, or a `.to` calls itself "
             "by passing transfer something other than `self`. Flatten the batch, mark the deep "
-            "field Keep.AS_IS, or call transfer(self, ...) first and change its result."
-        )
-        overflow.path = path
-        raise overflow from None
+            "field Keep.AS_IS, or call transfer(self, ...) first and change its result.",
+            path,
+        ) from None
     notes.append(_NOTE + show(path))
+
+
+def _depth_error(message: str, path: Path) -> DepthError:
+    """Made here, since an error in a variable of the frame that raises it is a reference cycle."""
+    error = DepthError(message)
+    error.path = path
+    return error

@@ -1,29 +1,31 @@
-"""Finding what stands opposite each child in another batch."""
+"""Finding what stands opposite each child in other batches."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from operator import countOf, itemgetter
 from typing import Any
 
-from transferable._core.anatomy import SEQUENCE
-from transferable._core.cache import plan_of
+from torch.compiler import is_dynamo_compiling
+
+from transferable._core.cache import holds_tensors, plan_of
 from transferable._core.errors import StructureError
-from transferable._core.paths import name_of
+from transferable._core.form import RECORD, SEQUENCE, Children
+from transferable._core.paths import is_state, name_of
 from transferable._core.plan import Plan
+from transferable._core.storage import Keys, Positions
 
 _SAME = "The batches must have the same structure."
 
 
-def opposites(plan: Plan, children: Mapping[Any, Any], other: Any) -> Mapping[Any, Any]:
+def opposites(plan: Plan, children: Children, other: object) -> Mapping[Any, Any]:
     """`other`'s children, under the keys of `children`."""
     other_plan = plan_of(type(other))
-    shared_kinds = plan.kind & other_plan.kind
-    if not shared_kinds:
-        raise different_kinds(plan.cls, other)
-    theirs = other_plan.children(other)
-    if shared_kinds != SEQUENCE and theirs.keys() == children.keys():
+    kinds = shared_kinds(plan, other)
+    theirs = other_plan.form.open(other)[0]
+    if theirs.keys() == children.keys() and (kinds != SEQUENCE or plan.cls is other_plan.cls):
         return theirs
 
-    my_fields, their_fields = fields_of(plan, children), fields_of(other_plan, theirs)
-    if shared_kinds == SEQUENCE:
+    my_fields, their_fields = fields_of(children), fields_of(theirs)
+    if kinds == SEQUENCE:
         if len(my_fields) != len(their_fields):
             raise StructureError(
                 f"the lengths differ: {len(my_fields)} against {len(their_fields)}. {_SAME}"
@@ -34,12 +36,51 @@ def opposites(plan: Plan, children: Mapping[Any, Any], other: Any) -> Mapping[An
     else:
         raise _different_keys(my_fields, their_fields)
     if len(my_fields) < len(children):
-        paired.update(_state_opposite(plan, children, other_plan, other))
+        paired.update(_state_opposite(children, other_plan, other))
     return paired
 
 
-def fields_of(plan: Plan, children: Mapping[Any, Any]) -> dict[Any, Any]:
-    return {key: child for key, child in children.items() if not plan.is_state(key)}
+def columns(plan: Plan, children: Children, others: Sequence[Any]) -> Children:
+    """For each key of `children`, a tuple of what stands opposite it in each of `others`."""
+    try:
+        if plan.cls is dict and len(others) == 2:  # The commonest case needs no transposing.
+            first, second = others
+            if type(first) is dict is type(second) and len(first) == len(second) == len(children):
+                return {key: (first[key], second[key]) for key in children}
+        elif (rows := _alike_rows(plan, children, others)) is not None:
+            return dict(zip(children, zip(*rows)))  # noqa: B905 - The keyword is slow.
+    except KeyError:
+        pass
+    tables = [opposites(plan, children, other) for other in others]
+    return {key: tuple([table[key] for table in tables]) for key in children}
+
+
+def _alike_rows(plan: Plan, children: Children, others: Sequence[Any]) -> Iterable[Any] | None:
+    """The children of each of `others`, if all are of one class and size. A key may be missing."""
+    count, size, storage = len(others), len(children), plan.storage
+    if storage is None or size < 2 or is_dynamo_compiling():
+        return None
+    if countOf(map(type, others), plan.cls) < count:
+        return None
+    rows = others if type(storage) in (Keys, Positions) else list(map(storage.peek(), others))
+    if countOf(map(len, rows), size) < count:
+        return None
+    return rows if type(storage) is Positions else map(itemgetter(*children), rows)
+
+
+def shared_kinds(plan: Plan, other: object) -> int:
+    other_plan = plan_of(type(other))
+    kinds = plan.kind & other_plan.kind
+    # What a user describes by operations may be a record in all but its base classes.
+    if not kinds and all(each.kind & RECORD or each.is_opaque for each in (plan, other_plan)):
+        return RECORD
+    if not kinds:
+        raise different_kinds(plan.cls, other)
+    return kinds
+
+
+def fields_of(children: Children) -> Children:
+    return {key: child for key, child in children.items() if not is_state(key)}
 
 
 def different_kinds(cls: type, other: object) -> StructureError:
@@ -54,17 +95,17 @@ def different_kinds(cls: type, other: object) -> StructureError:
     )
 
 
-def _state_opposite(
-    plan: Plan, children: Mapping[Any, Any], other_plan: Plan, other: Any
-) -> dict[Any, Any]:
-    """State that holds tensors pairs with the attribute of its name, whatever that holds."""
-    anatomy = other_plan.anatomy
-    parts = anatomy.parts(other)[0] if anatomy is not None else other_plan.children(other)
-    theirs = {name_of(key): part for key, part in parts.items() if other_plan.is_state(key)}
-    mine = {name_of(key): key for key in children if plan.is_state(key)}
-    if not mine.keys() <= theirs.keys():
-        raise _different_keys(mine, {name: None for name in mine if name in theirs})
-    return {key: theirs[name] for name, key in mine.items()}
+def _state_opposite(children: Children, other_plan: Plan, other: object) -> Children:
+    """State pairs with the attribute of its name, which must exist if the state holds tensors."""
+    parts = (other_plan.declared or other_plan.form).open(other)[0]
+    theirs = {name_of(key): part for key, part in parts.items() if is_state(key)}
+    mine = {name_of(key): key for key in children if is_state(key)}
+    lacking = {
+        n: key for n, key in mine.items() if n not in theirs and holds_tensors(children[key])
+    }
+    if lacking:
+        raise _different_keys(lacking, {})
+    return {key: theirs.get(name, children[key]) for name, key in mine.items()}
 
 
 def _different_keys(mine: Mapping[Any, Any], theirs: Mapping[Any, Any]) -> StructureError:

@@ -1,77 +1,104 @@
-"""Which objects a walk treats as its leaves: the `on` and `exclude` arguments."""
+"""Walks whose leaves are chosen by the `on` and `exclude` arguments."""
 
 import weakref
 from abc import ABCMeta
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Iterator
 from types import FunctionType, UnionType
-from typing import Any, Self, Union, get_args, get_origin
+from typing import Any, Self, TypeAlias, Union, get_args, get_origin
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from transferable._core.keep import AS_IS
-from transferable._core.paths import name_of
+from transferable._core.cache import refresh
 from transferable._core.plan import Plan
+from transferable._core.rules import Rules
+from transferable._engine.walk import Step, Walk, call, leave
 
+# `(on, exclude)`
+Selection: TypeAlias = tuple[Any, Any]
+TENSORS: Selection = (Tensor, ())
+
+_by_arguments: dict[tuple[type, object, object], Any] = {}
+_MAX_SELECTIONS = 64
 _DECIDE_BY_CLASS = (type.__instancecheck__, ABCMeta.__instancecheck__)
 
 
-class Selector:
-    def __init__(self, on: Any, exclude: Any, *, tensors_only: bool = False) -> None:
-        self.on = on
-        self.exclude = exclude
-        self.tensors_only = tensors_only
+class Selecting(Walk[Selection]):
+    """An operation says what happens at a selected leaf, at any other, and in a container."""
 
-    def check(self) -> Self:
-        for name, classes in (("on", self.on), ("exclude", self.exclude)):
-            try:
-                for member in _members(classes):
-                    isinstance(None, member)
-            except TypeError as problem:
-                raise TypeError(
-                    f"{name}= takes what isinstance takes, such as a class or a tuple of classes, "
-                    f"but got {classes!r}: {problem}"
-                ) from None
-        return self
+    def __init__(self, setting: Selection, rules: Rules) -> None:
+        super().__init__(setting, rules)
+        if not is_dynamo_compiling():
+            _check(*setting)
+
+    @classmethod
+    def selecting(cls, on: Any, exclude: Any) -> Self:
+        """The walk for a public function's arguments, with its plans fresh."""
+        if is_dynamo_compiling():
+            return cls.of((on, exclude))
+        refresh()
+        try:
+            walk: Self | None = _by_arguments.get((cls, on, exclude))
+        except TypeError:  # They are not hashable.
+            _check(on, exclude)
+            raise
+        if walk is None:
+            if len(_by_arguments) >= _MAX_SELECTIONS:
+                _by_arguments.clear()
+            walk = _by_arguments[cls, on, exclude] = cls.of((on, exclude))
+        return walk
+
+    def at_leaf(self) -> Step:
+        return call
+
+    def at_other_leaf(self) -> Step:
+        return leave
+
+    def enter(self, plan: Plan) -> Step:
+        raise NotImplementedError
 
     def takes(self, obj: object) -> bool:
-        if self.tensors_only and not isinstance(obj, Tensor):
+        on, exclude = self.setting
+        if self.rules.in_state and not isinstance(obj, Tensor):
             return False
-        return isinstance(obj, self.on) and not isinstance(obj, self.exclude)
+        return isinstance(obj, on) and not isinstance(obj, exclude)
 
-    def takes_class(self, cls: type) -> bool | None:
-        """The answer of `takes` for every instance of `cls`, or None if it depends on which."""
-        members = [*_members(self.on), *_members(self.exclude)]
-        if _can_disguise(cls) or not all(_decides_by_class(member) for member in members):
+    def test_for(self, plan: Plan) -> bool | Callable[[Any], bool]:
+        """The answer of `takes` for every instance of a class, or a test if it depends on which."""
+        is_taken = None if is_dynamo_compiling() else self._takes_class(plan.cls)
+        return self.takes if is_taken is None else is_taken
+
+    def derive(self, plan: Plan) -> Step:
+        test, at_leaf = self.test_for(plan), self.at_leaf()
+        if test is True:
+            return at_leaf
+        otherwise = self.at_other_leaf() if plan.is_leaf else self.enter(plan)
+        if isinstance(test, bool):
+            return otherwise
+        return lambda obj, *rest: (at_leaf if test(obj) else otherwise)(obj, *rest)
+
+    def usual(self) -> type | None:
+        classes = [each for each in _members(self.setting[0]) if isinstance(each, type)]
+        return next((each for each in classes if self._takes_class(each)), None)
+
+    def _takes_class(self, cls: type) -> bool | None:
+        on, exclude = self.setting
+        if _can_disguise(cls) or not all(map(_decides_by_class, _members((on, exclude)))):
             return None
-        return issubclass(cls, self.on) and not issubclass(cls, self.exclude)
-
-    def usual_class(self) -> type | None:
-        """The class that most leaves are likely to have."""
-        return next(
-            (m for m in _members(self.on) if isinstance(m, type) and self.takes_class(m)), None
-        )
-
-    def below(self, plan: Plan, key: Hashable) -> "Selector | None":
-        """The selector for a child, or None if the child must be left as it is."""
-        if plan.rules and plan.rules.get(name_of(key), 0) & AS_IS:
-            return None
-        if not self.tensors_only and self.narrows(plan, key):
-            return type(self)(self.on, self.exclude, tensors_only=True)
-        return self
-
-    def narrows(self, plan: Plan, key: Hashable) -> bool:
-        return plan.is_state(key)
-
-    def treats_fields_alike(self, plan: Plan) -> bool:
-        """Whether `below` is the same for all declared fields, as the fast loops assume."""
-        return not any(flags & AS_IS for flags in plan.rules.values())
+        is_eligible = not self.rules.in_state or issubclass(cls, Tensor)
+        return is_eligible and issubclass(cls, on) and not issubclass(cls, exclude)
 
 
-TENSORS = Selector(Tensor, ())
-
-
-def selector_for(on: Any, exclude: Any) -> Selector:
-    return TENSORS if on is Tensor and exclude == () else Selector(on, exclude).check()
+def _check(on: Any, exclude: Any) -> None:
+    for name, classes in (("on", on), ("exclude", exclude)):
+        try:
+            for member in _members(classes):
+                isinstance(None, member)
+        except TypeError as problem:
+            raise TypeError(
+                f"{name}= takes what isinstance takes, such as a class or a tuple of classes, "
+                f"but got {classes!r}: {problem}"
+            ) from None
 
 
 def _members(classes: Any) -> Iterator[Any]:

@@ -1,25 +1,35 @@
 """`apply` and `apply_with_path`."""
 
+from abc import get_cache_token
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from transferable._core.cache import refresh
-from transferable._core.paths import Path
+from transferable._core import cache
+from transferable._core.paths import TOP, Link, Path, path_at
+from transferable._core.plan import Plan
 from transferable._core.trail import locate
 from transferable._engine.entry import entry_point
-from transferable._engine.mapping import Map
-from transferable._engine.selector import Selector, selector_for
-from transferable._engine.tables import TableCache
-from transferable._engine.zipping import Zip
+from transferable._engine.map_loops import rebuilding
+from transferable._engine.selector import TENSORS, Selecting
+from transferable._engine.walk import Step
+from transferable._ops.zips import Fn, MapWithPath, Zip, ZipMany, ZipWithPath
+from transferable._private_torch import PYTREE_NODES
 
 T = TypeVar("T")
 
+
+class Map(Selecting):
+    def enter(self, plan: Plan) -> Step:
+        return rebuilding(plan, self.lanes(plan))
+
+
 _NOTHING = ()
-_tables = TableCache()
-_tensor_tables = _tables.get(Tensor, _NOTHING)
+_allocate = object.__new__
+_MAP, _ZIP, _ZIP_MANY = Map.of(TENSORS), Zip.of(TENSORS), ZipMany.of(TENSORS)
 
 
 def apply(
@@ -44,22 +54,20 @@ def apply(
     result: T
     if not callable(fn):
         raise _not_a_function(fn)
-    if is_dynamo_compiling():
-        return _walk(fn, batch, others, Selector(on, exclude), None)
-    if on is Tensor and exclude is _NOTHING:
-        refresh()
-        tables = _tensor_tables
-    else:
-        tables = _tables.get(on, exclude)
+    if on is not Tensor or exclude is not _NOTHING or is_dynamo_compiling():
+        result = _apply(fn, batch, others, on, exclude)
+        return result
+    # The commonest calls do what `entry_point` and `Walk.walk` do, without the calls.
+    if get_cache_token() + len(PYTREE_NODES) != cache.outside_state:  # type: ignore[operator]
+        cache.refresh()
     try:
         if not others:
-            table = tables.map
-            result = table.steps.get(type(batch), table.learn)(batch, fn, 0)
+            result = (_MAP.steps.get(type(batch)) or _MAP.step(type(batch)))(batch, fn, 0)
         elif len(others) == 1:
-            table = tables.zip
-            result = table.steps.get(type(batch), table.learn)(batch, others[0], fn, 0)
+            step = _ZIP.steps.get(type(batch)) or _ZIP.step(type(batch))
+            result = step(batch, others[0], fn, 0)
         else:
-            result = Zip(fn, tables.selector).step(batch, others, 0)
+            result = _ZIP_MANY.walk(batch, others, _ZIP_MANY.spreading(fn, len(others)))
     except Exception as error:
         locate(error)
         raise
@@ -67,13 +75,47 @@ def apply(
 
 
 @entry_point
+def _apply(fn: Fn, batch: object, others: tuple[Any, ...], *selected: Any) -> Any:
+    if len(others) > 1:
+        walk = ZipMany.selecting(*selected)
+        return walk.walk(batch, others, walk.spreading(fn, len(others)))
+    return (Zip if others else Map).selecting(*selected).walk(batch, *others, fn)
+
+
 def apply_with_path(
     fn: Callable[..., Any], batch: T, /, *others: Any, on: Any = Tensor, exclude: Any = ()
 ) -> T:
     """Like :func:`apply`, but call ``fn(path, leaf, *other_leaves)``. See :class:`Path`."""
     if not callable(fn):
         raise _not_a_function(fn)
-    return _walk(fn, batch, others, selector_for(on, exclude), Path())
+    result: T
+    if others:
+        result = _zip_with_path(fn, batch, others, on, exclude)
+        return result
+
+    def run(leaf: object, link: Link) -> object:
+        path = _allocate(Path)  # As `path_at` does, without the call.
+        path._link = link
+        return fn(path, leaf)
+
+    walk = MapWithPath.selecting(on, exclude)
+    try:
+        result = (walk.steps.get(type(batch)) or walk.step(type(batch)))(batch, TOP, run, 0)
+    except Exception as error:
+        locate(error)
+        raise
+    return result
+
+
+@entry_point
+def _zip_with_path(fn: Fn, batch: object, others: tuple[Any, ...], *selected: Any) -> Any:
+    walk = ZipWithPath.selecting(*selected)
+
+    def run(leaf: object, companion: tuple[Link, tuple[Any, ...]]) -> object:
+        link, twins = companion
+        return walk.spreading(partial(fn, path_at(link)), len(twins))(leaf, twins)
+
+    return walk.walk(batch, (TOP, others), run)
 
 
 def _not_a_function(fn: object) -> TypeError:
@@ -81,14 +123,3 @@ def _not_a_function(fn: object) -> TypeError:
     return TypeError(
         f"the function comes first and then the batch, but got a {type(fn).__qualname__} first."
     )
-
-
-def _walk(
-    fn: Callable[..., Any], batch: T, others: tuple[Any, ...], selector: Selector, path: Path | None
-) -> T:
-    result: T = (
-        Zip(fn, selector, path).step(batch, others, 0)
-        if others
-        else Map(fn, selector, path).step(batch, 0)
-    )
-    return result

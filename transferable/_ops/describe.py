@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from transferable._core.anatomy import SEQUENCE
 from transferable._core.dense import byte_count
 from transferable._core.errors import show
+from transferable._core.form import SEQUENCE
 from transferable._core.formatting import brief, plural, size_text
 from transferable._core.keep import AS_IS, DEVICE, Keep
 from transferable._engine.entry import entry_point
-from transferable._ops.survey import Place, survey
+from transferable._ops.survey import Place, Survey
 
 # Siblings that are alike are folded in containers longer than these.
 _LONG_SEQUENCE, _LONG_MAPPING = 6, 32
@@ -35,7 +35,8 @@ def describe(batch: Any) -> str:
 
     It points out tensors on an unusual device, and tensors that no walk reaches.
     """
-    root = survey(batch)
+    root = Survey.of(None).survey(batch)
+    assert root is not None
     tensors = _tensors_in([root])
     devices = Counter(tensor.device for tensor in tensors)
     usual = devices.most_common(1)[0][0] if devices else None

@@ -1,25 +1,25 @@
 """The functions of `lightning_utilities`, as thin layers over the same engine."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping, Sequence, Sized
+from collections.abc import Callable, Hashable, Mapping, Sized
 from typing import Any, TypeVar
 
-from torch.compiler import is_dynamo_compiling
-
-from transferable._core.anatomy import MAPPING, RECORD, SEQUENCE
 from transferable._core.cache import plan_of
-from transferable._core.derive import check_rebuilt
+from transferable._core.depth import Depth
 from transferable._core.errors import StructureError
-from transferable._core.paths import Attr
+from transferable._core.form import MAPPING, RECORD, SEQUENCE, Children
+from transferable._core.paths import Attr, is_state
 from transferable._core.plan import Plan
-from transferable._core.protocols import Target
-from transferable._core.trail import MAX_DEPTH, locate, passed, too_deep
-from transferable._engine.mapping import Map
+from transferable._core.rules import Rules
+from transferable._core.trail import locate
+from transferable._engine.map_loops import folding
 from transferable._engine.pairing import fields_of, opposites
-from transferable._engine.selector import Selector
-from transferable._engine.tables import TableCache
-from transferable._engine.zipping import Zip
+from transferable._engine.selector import Selecting
+from transferable._engine.walk import Step, leave
+from transferable._engine.zip_loops import Pair
+from transferable._ops.apply import Map
 from transferable._ops.devices.transfer import Device, transfer
+from transferable._ops.zips import Zip
 
 T = TypeVar("T")
 
@@ -48,15 +48,9 @@ def apply_to_collection(
         kwargs: Passed on to `function`.
     """
     fn = _with_arguments(function, args, kwargs) if args or kwargs else function
-    if is_dynamo_compiling():
-        walker = Map if include_none else _DropNone
-        return walker(fn, _Selector(dtype, wrong_dtype or ())).step(data, 0)
-    tables = _tables.get(dtype, wrong_dtype or ())
+    walk = (_Map if include_none else _DropNone).selecting(dtype, wrong_dtype or ())
     try:
-        if include_none:
-            table = tables.map
-            return table.steps.get(type(data), table.learn)(data, fn, 0)
-        return _DropNone(fn, tables.selector).step(data, 0)
+        return (walk.steps.get(type(data)) or walk.step(type(data)))(data, fn, 0)
     except Exception as error:
         locate(error)
         raise
@@ -82,11 +76,9 @@ def apply_to_collections(
         TypeError: A dataclass meets something else, or one with other fields.
     """
     fn = _with_arguments(function, args, kwargs) if args or kwargs else function
-    if is_dynamo_compiling():
-        return _LenientZip(fn, _Selector(dtype, wrong_dtype or ())).step(data1, (data2,), 0)
-    table = _tables.get(dtype, wrong_dtype or ()).zip
+    walk = _LenientZip.selecting(dtype, wrong_dtype or ())
     try:
-        return table.steps.get(type(data1), table.learn)(data1, data2, fn, 0)
+        return (walk.steps.get(type(data1)) or walk.step(type(data1)))(data1, data2, fn, 0)
     except Exception as error:
         locate(error)
         raise
@@ -105,81 +97,102 @@ class SizeError(StructureError, AssertionError):
     """Older releases of lightning_utilities raised AssertionError, and newer ones ValueError."""
 
 
-class _Selector(Selector):
-    """The original leaves `init=False` fields alone. This one still maps their tensors."""
+class _SparingDerivedFields(Selecting):
+    """The original leaves `init=False` fields alone. These walks still map their tensors."""
 
-    def narrows(self, plan: Plan, key: Hashable) -> bool:
-        field = getattr(plan.cls, "__dataclass_fields__", {}).get(key)
-        return super().narrows(plan, key) or (field is not None and not field.init)
+    def special_keys(self, plan: Plan) -> list[str | int]:
+        return [*super().special_keys(plan), *_derived_fields(plan)]
 
-    def treats_fields_alike(self, plan: Plan) -> bool:
-        fields = getattr(plan.cls, "__dataclass_fields__", {}).values()
-        return super().treats_fields_alike(plan) and all(field.init for field in fields)
-
-
-class _DropNone(Map):
-    __slots__ = ()
-
-    def descend(self, obj: Any, plan: Plan, depth: int, target: Target | None = None) -> Any:
-        if depth >= MAX_DEPTH:
-            raise too_deep()
-        kept = {}
-        for key, child in plan.children(obj).items():
-            walker = self.below(plan, key)
-            try:
-                new = child if walker is None else walker.step(child, depth + 1)
-            except Exception as error:
-                passed(error, obj, key, plan.label(key))
-                raise
-            if new is not None:
-                kept[key] = new
-            elif plan.kind & RECORD or type(key) is Attr or self.selector.tensors_only:
-                kept[key] = child
-        return check_rebuilt(obj, plan.rebuild(obj, kept))
+    def rules_below(self, plan: Plan, key: Hashable) -> Rules:
+        rules = super().rules_below(plan, key)
+        return rules._replace(in_state=True) if key in _derived_fields(plan) else rules
 
 
-def _pair(plan: Plan, children: Mapping[Any, Any], other: Any) -> Mapping[Any, Any]:
+def _derived_fields(plan: Plan) -> list[str]:
+    fields = getattr(plan.cls, "__dataclass_fields__", {})
+    return [name for name, field in fields.items() if not field.init]
+
+
+class _Map(_SparingDerivedFields, Map):
+    pass
+
+
+class _DropNone(_SparingDerivedFields):
+    def enter(self, plan: Plan) -> Step:
+        loop = folding(plan, self.lanes(plan), lambda results, frame: (results, frame))
+        keeps_all = plan.kind & RECORD or self.rules.in_state
+
+        def step(obj: object, fn: object, depth: Depth) -> object:
+            results, frame = loop(obj, fn, depth)
+            for key in [key for key, new in results.items() if new is None]:
+                if keeps_all or not _is_item(plan, obj, key):
+                    results[key] = plan.form.open(obj)[0][key]
+                else:
+                    del results[key]
+            return plan.form.close(results, frame)
+
+        return step
+
+
+def _is_item(plan: Plan, obj: Any, key: Hashable) -> bool:
+    if type(key) is Attr or is_state(key):
+        return False
+    return not plan.is_opaque or (key in obj if plan.kind & MAPPING else type(key) is int)
+
+
+class _LenientZip(_SparingDerivedFields, Zip):
+    def derive(self, plan: Plan) -> Step:
+        both = super().derive(plan)
+        if both is leave:
+            return self._unselected
+
+        def step(obj: object, other: object, fn: object, depth: Depth) -> object:
+            if obj is None or other is None:
+                return self._alone(other if obj is None else obj, fn, depth)
+            return both(obj, other, fn, depth)
+
+        return step
+
+    def at_other_leaf(self) -> Step:
+        return leave
+
+    def _unselected(self, obj: object, other: object, fn: object, depth: Depth) -> object:
+        """An unselected value stays, whatever stands opposite."""
+        return self._alone(other, fn, depth) if obj is None else obj
+
+    def _alone(self, obj: object, fn: object, depth: Depth) -> object:
+        step = _Map.of(self.setting, self.rules).step(type(obj))
+        return None if obj is None else step(obj, fn, depth)
+
+    def pairing(self) -> Pair:
+        return _pair
+
+
+def _pair(plan: Plan, children: Children, other: Any) -> Mapping[Any, Any]:
     """Pair as the original does, and fail with its errors."""
-    other_plan = plan_of(type(other))
-    mine = fields_of(plan, children)
+    mine = fields_of(children)
     if plan.kind & SEQUENCE and len(mine) == len(children) and isinstance(other, Sized):
         items = list(other)  # type: ignore[call-overload]
-        if len(items) != len(mine):
-            raise SizeError("Sequence collections have different sizes.")
-        if plan.is_native:
+        if len(items) == len(mine) and not plan.is_opaque:
             return dict(zip(mine, items, strict=True))
     try:
         return opposites(plan, children, other)
-    except StructureError:
-        theirs = fields_of(other_plan, other_plan.children(other))
-        if plan.kind & other_plan.kind & SEQUENCE and len(mine) != len(theirs):
-            raise SizeError("Sequence collections have different sizes.") from None
-        if plan.kind & other_plan.kind & MAPPING and mine.keys() != theirs.keys():
-            missing = next(key for key in [*mine, *theirs] if (key in mine) != (key in theirs))
-            raise KeyError(missing) from None
-        if plan.kind != RECORD or not dataclasses.is_dataclass(plan.cls):
-            raise
-        if dataclasses.is_dataclass(other_plan.cls):
-            raise TypeError("Dataclasses fields do not match.") from None
-        raise TypeError(
-            "Expected inputs to be dataclasses of the same type or to have identical fields, but "
-            f"got a {plan.cls.__qualname__} and a {other_plan.cls.__qualname__}."
-        ) from None
+    except StructureError as error:
+        raise _as_in_the_original(error, plan, mine, other) from None
 
 
-class _LenientZip(Zip):
-    __slots__ = ()
-    pair = staticmethod(_pair)
-
-    def step(self, obj: Any, others: Sequence[Any], depth: int) -> Any:
-        (other,) = others
-        if obj is not None and other is not None:
-            return super().step(obj, others, depth)
-        alone = other if obj is None else obj
-        return None if alone is None else Map(self.fn, self.selector).step(alone, depth)
-
-    def check_unselected(self, obj: Any, others: Sequence[Any]) -> None:
-        """An unselected value stays, whatever stands opposite."""
-
-
-_tables = TableCache(_Selector, _LenientZip)
+def _as_in_the_original(error: Exception, plan: Plan, mine: Children, other: Any) -> Exception:
+    other_plan = plan_of(type(other))
+    theirs = fields_of(other_plan.form.open(other)[0])
+    if plan.kind & SEQUENCE and isinstance(other, Sized) and len(mine) != len(other):
+        return SizeError("Sequence collections have different sizes.")
+    if plan.kind & other_plan.kind & MAPPING and mine.keys() != theirs.keys():
+        return KeyError(next(key for key in [*mine, *theirs] if (key in mine) != (key in theirs)))
+    if plan.kind != RECORD or not dataclasses.is_dataclass(plan.cls):
+        return error
+    if dataclasses.is_dataclass(other_plan.cls):
+        return TypeError("Dataclasses fields do not match.")
+    return TypeError(
+        "Expected inputs to be dataclasses of the same type or to have identical fields, but "
+        f"got a {plan.cls.__qualname__} and a {other_plan.cls.__qualname__}."
+    )

@@ -3,18 +3,18 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from transferable._core.cache import plan_of
 from transferable._core.derive import as_visitor, check_rebuilt
 from transferable._core.plan import Plan
 from transferable._core.protocols import Target, Visitor
-from transferable._engine.scope import EVERYTHING
-from transferable._engine.zipping import derived_zip
+from transferable._engine.pairing import columns
 from transferable._ops.devices.accelerator import target_for
-from transferable._ops.devices.move import Move
+from transferable._ops.devices.move import Move, Order
 from transferable._ops.operation import operation
-from transferable._ops.rows.collate import Collate
-from transferable._ops.rows.concat import Concat
-from transferable._ops.rows.size import size_of
-from transferable._ops.rows.split import Split
+from transferable._ops.rows.collate import derived_collate
+from transferable._ops.rows.concat import derived_concat
+from transferable._ops.rows.size import derived_batch_size
+from transferable._ops.rows.split import derived_split, derived_uncollate
 
 T = TypeVar("T")
 
@@ -29,80 +29,83 @@ def _checked(obj: T, new: Any) -> T:
     return checked
 
 
-def _default_transfer(plan: Plan) -> Callable[[Any, Target], Any]:
-    def transfer(obj: Any, target: Target) -> Any:
-        move = Move(target_for(*target))
-        return move.tensor(obj) if plan.is_tensor else move.delegate(obj, plan, 0)
-
-    return transfer if plan.own_to is not None or plan.transfer is None else plan.transfer
+def _registered_or(name: str, derived: Callable[..., Any]) -> Callable[[Plan], Any]:
+    return lambda plan: plan.operations.get(name, derived)
 
 
-def _default_batch_size(obj: Any) -> int:
-    return size_of(obj, EVERYTHING, by_own=False)
+def _derived_zip(obj: object, others: Sequence[Any], visit: Visitor) -> object:
+    plan = plan_of(type(obj))
+    children = dict(plan.shape.children(obj))
+    twins = columns(plan, children, others)
+    new = {key: visit(key, child, *twins.get(key, ())) for key, child in children.items()}
+    return plan.shape.rebuild(obj, new)
 
 
-def _default_collate(obj: Any, others: Sequence[Any]) -> Any:
-    return Collate().join([obj, *others], EVERYTHING, 0, by_own=False)
+def _transfer_of(plan: Plan) -> Callable[[Any, Target], Any]:
+    """It holds on to `plan`, since by the time it is called an override may have replaced it."""
+
+    def transfer(obj: object, target: Target) -> object:
+        walk = Move.of(Order(target_for(*target)))
+        return walk.run(walk.choose(plan), obj, {})
+
+    return transfer if plan.own_to else plan.operations.get("transfer", transfer)
 
 
-def _default_split(obj: Any, sizes: Sequence[int]) -> Any:
-    return Split(sizes).parts(obj, EVERYTHING, by_own=False)
-
-
-def _default_concat(obj: Any, others: Sequence[Any]) -> Any:
-    batches = [obj, *others]
-    return Concat(batches, EVERYTHING).join(batches, EVERYTHING, 0, by_own=False)
-
-
-@operation(lambda plan: plan.children)
+@operation(lambda plan: plan.shape.children)
 def children(obj: Any) -> Mapping[Any, Any]:
     """The children of `obj`, by key. A leaf has none."""
     return children.dispatch(type(obj))(obj)
 
 
-@operation(lambda plan: plan.rebuild)
+@operation(lambda plan: plan.shape.rebuild)
 def rebuild(obj: Any, children: Mapping[Any, Any]) -> Any:
     """A new object like `obj`, with these children."""
     return _checked(obj, rebuild.dispatch(type(obj))(obj, children))
 
 
-@operation(lambda plan: plan.map)
+@operation(lambda plan: plan.shape.map)
 def map(obj: Any, visit: Callable[..., Any]) -> Any:
     """A new object like `obj`, with ``visit(key, child)`` for each child."""
     return _checked(obj, map.dispatch(type(obj))(obj, _visitor(visit)))
 
 
-@operation(lambda plan: plan.zip or derived_zip)
+@operation(_registered_or("zip", _derived_zip))
 def zip(obj: Any, others: Sequence[Any], visit: Callable[..., Any]) -> Any:
     """Like `map`, with ``visit(key, child, *other_children)``."""
     return _checked(obj, zip.dispatch(type(obj))(obj, others, _visitor(visit)))
 
 
-@operation(_default_transfer)
+@operation(_transfer_of)
 def transfer(obj: Any, target: Target) -> Any:
     """`obj` moved to a :class:`~transferable.Target`."""
     return _checked(obj, transfer.dispatch(type(obj))(obj, target))
 
 
-@operation(lambda plan: plan.batching.get("batch_size", _default_batch_size))
+@operation(_registered_or("batch_size", derived_batch_size))
 def batch_size(obj: Any) -> int:
     """The number of samples in `obj`."""
     return batch_size.dispatch(type(obj))(obj)
 
 
-@operation(lambda plan: plan.batching.get("collate", _default_collate))
+@operation(_registered_or("collate", derived_collate))
 def collate(obj: Any, others: Sequence[Any]) -> Any:
     """A batch of the samples ``[obj, *others]``."""
     return collate.dispatch(type(obj))(obj, others)
 
 
-@operation(lambda plan: plan.batching.get("split", _default_split))
+@operation(_registered_or("split", derived_split))
 def split(obj: Any, sizes: Sequence[int]) -> Sequence[Any]:
     """One smaller batch for each size. The sizes add up to the batch size."""
     return split.dispatch(type(obj))(obj, sizes)
 
 
-@operation(lambda plan: plan.batching.get("concat", _default_concat))
+@operation(_registered_or("concat", derived_concat))
 def concat(obj: Any, others: Sequence[Any]) -> Any:
     """The batches ``[obj, *others]`` as one."""
     return concat.dispatch(type(obj))(obj, others)
+
+
+@operation(_registered_or("uncollate", derived_uncollate))
+def uncollate(obj: Any) -> Sequence[Any]:
+    """The samples of `obj`."""
+    return uncollate.dispatch(type(obj))(obj)

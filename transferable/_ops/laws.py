@@ -1,7 +1,7 @@
 """The laws that a type's description must obey."""
 
 import copy
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,7 +16,8 @@ from transferable._engine.selector import TENSORS
 from transferable._ops.apply import apply
 from transferable._ops.devices.transfer import transfer
 from transferable._ops.leaves import leaves
-from transferable._ops.structure import flatten, flatten_by, unflatten
+from transferable._ops.rows.laws import broken_batching
+from transferable._ops.structure import Flatten, Structure, flatten, unflatten
 from transferable._types.layout import Layout
 
 
@@ -51,13 +52,13 @@ def _broken(sample: Any, law: str, how: object) -> AssertionError:
 
 
 def _tensors_inside(obj: Any) -> dict[str, Tensor]:
-    found = search(obj, set()).tensors
+    found = search(obj).tensors
     return {"".join(label for _, label in steps): tensor for steps, tensor in found}
 
 
 def _attributes(obj: Any) -> dict[str, Any]:
-    # Shipped handlers know which attributes of their types are only bookkeeping.
-    return {} if plan_of(type(obj)).is_native else Layout(type(obj)).read(obj)
+    # A transparent form knows which attributes of its type are only bookkeeping.
+    return {} if plan_of(type(obj)).form.is_transparent else Layout(type(obj)).read(obj)
 
 
 class _Fingerprint:
@@ -110,7 +111,7 @@ def _replacement(sample: Any) -> str | None:
 
 
 def _stable_keys(sample: Any) -> str | None:
-    children = plan_of(type(sample)).children
+    children = plan_of(type(sample)).shape.children
     first, second = list(children(sample)), list(children(sample))
     return None if first == second else f"its keys were {first}, and then {second}"
 
@@ -123,20 +124,19 @@ def _identity(sample: Any) -> str | None:
     return None
 
 
-class _SelfMovers:
-    def __init__(self, root: Any) -> None:
-        self.root = root
+class _SelfMovers(Flatten):
+    def test_for(self, plan: Plan) -> bool:
+        return plan.moves_itself
 
-    def takes(self, obj: Any) -> bool:
-        return obj is not self.root and plan_of(type(obj)).moves_itself
-
-    def below(self, plan: Plan, key: Hashable) -> "_SelfMovers | None":
-        return None if TENSORS.below(plan, key) is None else self
+    def flatten_inside(self, obj: object) -> tuple[list[Any], Structure]:
+        found: list[Any] = []
+        root = self.enter(plan_of(type(obj)))(obj, found, 0)
+        return found, Structure(root, len(found))
 
 
 def _nothing_left_behind(sample: Any) -> str | None:
     # Children that move themselves, such as modules, may do so in place.
-    found, structure = flatten_by(_SelfMovers(sample), sample)
+    found, structure = _SelfMovers.of(TENSORS).flatten_inside(sample)
     if found:
         sample = unflatten(structure, copy.deepcopy(found))
     try:
@@ -168,6 +168,10 @@ def _zip(sample: Any) -> str | None:
     return None
 
 
+def _batching(sample: Any) -> str | None:
+    return broken_batching(sample, _marked(sample)[0])
+
+
 _LAWS: dict[str, Callable[[Any], str | None]] = {
     "stable keys": _stable_keys,
     "replacement": _replacement,
@@ -175,4 +179,5 @@ _LAWS: dict[str, Callable[[Any], str | None]] = {
     "identity": _identity,
     "round trip": _round_trip,
     "zip": _zip,
+    "batching": _batching,
 }

@@ -5,7 +5,7 @@ A node is a plain tuple that starts with its tag:
 - `(LEAF,)`: the place of the next leaf.
 - `(VALUE, value)`: an unselected leaf.
 - `(STATE, value)`: other instance state, carried as it is.
-- `(PARTS, class token, frame, {key: node})`: an object that a shipped handler assembles.
+- `(PARTS, class token, frame, {key: node})`: an object that its form closes.
 - `(CUSTOM, snapshot, {key: node})`: an object that user code rebuilds. The snapshot is a node
   for its instance state, in which `(CHILD, key)` stands for one of its children and
   `(NTH_LEAF, n)` for a leaf beneath it.
@@ -16,19 +16,20 @@ hand a placeholder to a constructor.
 
 from typing import Any, TypeAlias
 
-from transferable._core.anatomy import Anatomy
 from transferable._core.cache import plan_of
 from transferable._core.equality import same_value
-from transferable._types.attributes import Attributes
+from transferable._core.form import Form
+from transferable._core.paths import name_of
+from transferable._types.builders import record
 
 Node: TypeAlias = tuple[Any, ...]
 
 LEAF, VALUE, STATE, PARTS, CUSTOM, CHILD, NTH_LEAF = range(7)
 
 
-def anatomy_of(cls: type) -> Anatomy:
-    """A way to take `cls` apart that runs no user code."""
-    return plan_of(cls).anatomy or Attributes(cls)
+def declared_form(cls: type) -> Form:
+    """A way to take `cls` apart that calls none of its operations."""
+    return plan_of(cls).declared or record(cls)
 
 
 def same_node(first: Node, second: Node) -> bool:
@@ -40,6 +41,11 @@ def same_node(first: Node, second: Node) -> bool:
     if tag not in (PARTS, CUSTOM):
         return first == second
     same_head = first[1] == second[1] if tag == PARTS else same_node(first[1], second[1])
-    if not same_head or list(first[-1]) != list(second[-1]):
+    if not same_head or _names(first) != _names(second):
         return False
     return all(map(same_node, first[-1].values(), second[-1].values()))
+
+
+def _names(node: Node) -> list[object]:
+    """Format 1 may have a record's other state under its bare name."""
+    return list(map(name_of, node[-1]))

@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from enum import Enum
 from typing import Any
 
-from transferable._core.anatomy import Parts, class_of
 from transferable._core.cache import plan_of
+from transferable._core.form import Children, class_of
 from transferable._core.paths import name_of
-from transferable._ops.nodes import CHILD, NTH_LEAF, PARTS, STATE, Node, anatomy_of
+from transferable._ops.nodes import CHILD, NTH_LEAF, PARTS, STATE, Node, declared_form
+from transferable._types.layout import Layout
 
 # Python shares these between unrelated places, so their identity does not tell which is a child.
 _SHARED = (type(None), int, float, complex, str, bytes, Enum, type)
@@ -24,7 +25,7 @@ def snapshot(obj: Any, children: Mapping[Any, Any], leaves: Sequence[Any]) -> No
         if not isinstance(child, _SHARED):
             blanks[id(child)] = (CHILD, key)
 
-    alive: list[Parts] = []  # The parts of each object that is opened, those of `obj` first.
+    alive: list[Children] = []  # The parts of each object that is opened, those of `obj` first.
     opened = _open(obj, blanks, alive, 0)
     if opened is None:
         return (STATE, obj)
@@ -41,7 +42,7 @@ def restore(node: Node, children: Mapping[Any, Any], leaves: Sequence[Any]) -> A
     tag, content = node[:2]
     if tag == PARTS:
         parts = {key: restore(part, children, leaves) for key, part in node[3].items()}
-        return anatomy_of(class_of(content)).assemble(parts, node[2])
+        return declared_form(class_of(content)).close(parts, node[2])
     return children[content] if tag == CHILD else leaves[content] if tag == NTH_LEAF else content
 
 
@@ -49,10 +50,9 @@ def _open(obj: Any, blanks: dict[int, Node | None], alive: list[Any], depth: int
     plan = plan_of(type(obj))
     if plan.is_sealed or depth >= _DEEPEST:
         return None
-    anatomy = anatomy_of(type(obj))
-    if plan.anatomy is None and anatomy.layout.base is not object:  # type: ignore[attr-defined]
+    if plan.declared is None and Layout(plan.cls).base is not object:
         return None
-    parts, frame = anatomy.parts(obj)
+    parts, frame = declared_form(plan.cls).open(obj)
     alive.append(parts)  # Ids in `blanks` stay unique only while their objects live.
     nodes = {}
     for key, part in parts.items():
@@ -62,4 +62,4 @@ def _open(obj: Any, blanks: dict[int, Node | None], alive: list[Any], depth: int
             if inner is not None and any(node[0] != STATE for node in inner[-1].values()):
                 blanks[id(part)] = inner
         nodes[key] = blanks.get(id(part)) or (STATE, part)
-    return (PARTS, anatomy.token, frame, nodes)
+    return (PARTS, plan.token, frame, nodes)

@@ -1,19 +1,31 @@
 """`flatten`, `unflatten` and the `Structure` between them."""
 
-from collections.abc import Hashable, Iterable
-from typing import Any, Protocol
+from collections.abc import Iterable
+from typing import Any
 
 from torch import Tensor
 
-from transferable._core.anatomy import class_of
-from transferable._core.cache import holds_tensors, plan_of
+from transferable._core.cache import plan_of
+from transferable._core.depth import Depth
 from transferable._core.derive import check_rebuilt
 from transferable._core.errors import StructureError
+from transferable._core.form import Form, class_of
 from transferable._core.plan import Plan
-from transferable._core.trail import MAX_DEPTH, passed, too_deep
+from transferable._core.trail import passed
 from transferable._engine.entry import entry_point
-from transferable._engine.selector import selector_for
-from transferable._ops.nodes import CUSTOM, LEAF, PARTS, STATE, VALUE, Node, anatomy_of, same_node
+from transferable._engine.map_loops import folding
+from transferable._engine.selector import Selecting
+from transferable._engine.walk import Step
+from transferable._ops.nodes import (
+    CUSTOM,
+    LEAF,
+    PARTS,
+    STATE,
+    VALUE,
+    Node,
+    declared_form,
+    same_node,
+)
 from transferable._ops.snapshot import restore, snapshot
 
 _FORMAT = 1
@@ -57,23 +69,10 @@ def check_format(what: str, stored: object, supported: int) -> None:
         )
 
 
-class Picker(Protocol):
-    """Decides what the leaves are. A `Selector` is one."""
-
-    def takes(self, obj: Any, /) -> bool: ...
-    def below(self, plan: Plan, key: Hashable, /) -> "Picker | None": ...
-
-
 @entry_point
 def flatten(batch: Any, *, on: Any = Tensor, exclude: Any = ()) -> tuple[list[Any], Structure]:
     """Split a batch into its selected leaves and the rest. :func:`unflatten` undoes it."""
-    return flatten_by(selector_for(on, exclude), batch)
-
-
-def flatten_by(picker: Picker, batch: Any) -> tuple[list[Any], Structure]:
-    leaves: list[Any] = []
-    root = _take_apart(batch, picker, leaves, 0)
-    return leaves, Structure(root, len(leaves))
+    return Flatten.selecting(on, exclude).flatten(batch, [])
 
 
 @entry_point
@@ -97,43 +96,52 @@ def runs_user_code(structure: Structure) -> bool:
     pending = [structure._root]
     while pending:
         node = pending.pop()
-        if node[0] == CUSTOM:
+        if node[0] == CUSTOM or (node[0] == PARTS and not _form_in(node).is_transparent):
             return True
         pending += node[-1].values() if node[0] == PARTS else ()
     return False
 
 
-def _take_apart(obj: Any, picker: Picker, leaves: list[Any], depth: int) -> Node:
-    if picker.takes(obj):
-        leaves.append(obj)
-        return _LEAF
-    plan = plan_of(type(obj))
-    if plan.is_leaf:
-        return (VALUE, obj)
-    if depth >= MAX_DEPTH:
-        raise too_deep()
-    anatomy = plan.native
-    children, frame = (plan.children(obj), None) if anatomy is None else anatomy.parts(obj)
-    first_leaf = len(leaves)
-    nodes: dict[Any, Node] = {}
-    for key, child in children.items():
-        below = picker.below(plan, key)
-        try:
-            if below is None:
-                nodes[key] = (VALUE, child)
-            elif plan.is_state(key) and not holds_tensors(child):
-                nodes[key] = (STATE, child)
-            else:
-                nodes[key] = _take_apart(child, below, leaves, depth + 1)
-        except Exception as error:
-            passed(error, obj, key, plan.label(key))
-            raise
-    if anatomy is None:
-        return (CUSTOM, snapshot(obj, children, leaves[first_leaf:]), nodes)
-    return (PARTS, anatomy.token, frame, nodes)
+class Flatten(Selecting):
+    """Each step returns a node, and `run` is the list of leaves."""
+
+    def flatten(self, batch: object, leaves: list[Any]) -> tuple[list[Any], Structure]:
+        return leaves, Structure(self.walk(batch, leaves), len(leaves))
+
+    def at_leaf(self) -> Step:
+        return _take_leaf
+
+    def untouched(self) -> Step:
+        return lambda obj, leaves, depth: (VALUE, obj)
+
+    at_other_leaf = untouched
+
+    def inert(self) -> Step:
+        return lambda obj, leaves, depth: (STATE, obj)
+
+    def usual(self) -> None:
+        return None
+
+    def enter(self, plan: Plan) -> Step:
+        token = plan.token
+        loop = folding(plan, self.lanes(plan), lambda nodes, frame: (PARTS, token, frame, nodes))
+
+        def by_snapshot(obj: object, leaves: list[Any], depth: Depth) -> Node:
+            first_leaf = len(leaves)
+            nodes = loop(obj, leaves, depth)[-1]
+            return (CUSTOM, snapshot(obj, plan.form.open(obj)[0], leaves[first_leaf:]), nodes)
+
+        return by_snapshot if plan.is_opaque else loop
+
+
+def _take_leaf(obj: object, leaves: list[Any], depth: Depth) -> Node:
+    leaves.append(obj)
+    return _LEAF
 
 
 class _Builder:
+    __slots__ = ("leaves", "used")
+
     def __init__(self, leaves: list[Any]) -> None:
         self.leaves = leaves
         self.used = 0
@@ -153,15 +161,19 @@ class _Builder:
                 passed(error, node, key, plan_of(_class_in(node)).label(key))
                 raise
         if tag == PARTS:
-            return anatomy_of(class_of(node[1])).assemble(children, node[2])
+            return _form_in(node).close(children, node[2])
         obj = restore(node[1], children, self.leaves[first_leaf : self.used])
-        return check_rebuilt(obj, plan_of(type(obj)).rebuild(obj, children))
+        return check_rebuilt(obj, plan_of(type(obj)).shape.rebuild(obj, children))
 
 
 def _class_in(node: Node) -> type:
     if node[0] == CUSTOM:
         return _class_in(node[1])
     return class_of(node[1]) if node[0] == PARTS else type(node[1])
+
+
+def _form_in(node: Node) -> Form:
+    return declared_form(class_of(node[1]))
 
 
 def _render(node: Node) -> str:

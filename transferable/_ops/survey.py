@@ -1,34 +1,38 @@
 """A tree of everything in a batch, tensors that no walk reaches included."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
 from transferable._core.cache import plan_of
-from transferable._core.hidden import may_hide_tensors, search
-from transferable._core.keep import AS_IS
+from transferable._core.depth import Depth
+from transferable._core.hidden import Steps, may_hide_tensors, search
+from transferable._core.keep import AS_IS, DEVICE, DTYPE, LIST, WHOLE
 from transferable._core.paths import ROOT, Path, extend
 from transferable._core.plan import Plan
-from transferable._core.trail import MAX_DEPTH, passed, too_deep
-from transferable._engine.scope import EVERYTHING, Scope
+from transferable._core.rules import Rules
+from transferable._engine.map_loops import folding
+from transferable._engine.walk import Setting, Step, Walk, leave
 
 
 @dataclass(slots=True)
 class Place:
     value: Any
-    path: Path
     plan: Plan
     flags: int
+    inside: list["Place"] = field(default_factory=list)
+    # The keys and labels that lead here from the parent. `survey` turns them into the path.
+    steps: Steps = ()
+    path: Path = ROOT
     # Whether it was found by searching its parent, rather than among the parent's children.
     is_hidden: bool = False
     is_fully_searched: bool = True
-    inside: list["Place"] = field(default_factory=list)
 
     @property
     def is_tensor(self) -> bool:
-        return self.plan.is_leaf and issubclass(self.plan.cls, Tensor)
+        return _is_tensor(self.plan)
 
     def everything(self) -> Iterator["Place"]:
         pending = [self]
@@ -38,50 +42,146 @@ class Place:
             pending += reversed(place.inside)
 
 
-def survey(obj: Any, scope: Scope = EVERYTHING, path: Path = ROOT) -> Place:
-    plan = plan_of(type(obj))
-    place = Place(obj, path, plan, scope.flags)
-    if place.is_tensor or scope.flags & AS_IS:
-        return place
-    if not plan.is_leaf and len(path) >= MAX_DEPTH:
-        raise too_deep()
-    if plan.anatomy is not None and plan.anatomy.rules_within is not None:
-        scope = scope._replace(keep=plan.anatomy.rules_within(obj, {}))
-    for key, child in plan.children(obj).items():
-        label = plan.label(key)
-        try:
-            place.inside.append(survey(child, scope.below(plan, key), extend(path, key, label)))
-        except Exception as error:
-            passed(error, obj, key, label)
-            raise
-    if plan.is_native and not plan.moves_itself:
-        _search_other_state(place, scope)
-    elif may_hide_tensors(obj):
-        _search(place, obj, scope, path, plan)
-    return place
+def _is_tensor(plan: Plan) -> bool:
+    return plan.is_leaf and issubclass(plan.cls, Tensor)
 
 
-def _search_other_state(place: Place, scope: Scope) -> None:
-    """State in which a walk finds no tensor is no child, yet can hold an unknown object."""
-    plan = place.plan
-    assert plan.anatomy is not None
-    parts = plan.anatomy.parts(place.value)[0]
-    if len(parts) == len(place.inside):
-        return
-    children = plan.children(place.value)
-    for key, part in parts.items():
-        if key not in children and may_hide_tensors(part):
-            path = extend(place.path, key, plan.label(key))
-            _search(place, part, scope.below(plan, key), path, None)
+class _Notes:
+    """What the searches of one survey share."""
+
+    __slots__ = ("barren", "places", "reached")
+
+    def __init__(self) -> None:
+        self.barren: dict[int, object] = {}
+        self.places = 0
+        self.reached: list[object] = []
 
 
-def _search(place: Place, obj: Any, scope: Scope, start: Path, plan: Plan | None) -> None:
-    known = {id(each.value) for each in place.everything()} if plan is not None else set()
-    finds = search(obj, known | {id(place.value)})
-    place.is_fully_searched &= finds.is_complete
-    for steps, tensor in finds.tensors:
-        path, below = start, scope
-        for index, (key, label) in enumerate(steps):
-            path = extend(path, key, label)
-            below = below.below(plan if index == 0 else None, key)
-        place.inside.append(Place(tensor, path, plan_of(type(tensor)), below.flags, is_hidden=True))
+class Survey(Walk[Setting]):
+    """Each step returns a `Place`, or anything else for what is of no interest."""
+
+    obeys = DEVICE | DTYPE | AS_IS | WHOLE | LIST
+
+    def filter_for(self, flags: int) -> Callable[[Tensor], bool] | None:
+        """A test for the tensors to leave out, with all that holds no others. None keeps all."""
+        return None
+
+    def survey(self, batch: object) -> Place | None:
+        root = self.walk(batch, _Notes())
+        if type(root) is not Place:
+            return None
+        for place in root.everything():
+            for child in place.inside:
+                child.path = place.path
+                for key, label in child.steps:
+                    child.path = extend(child.path, key, label)
+        return root
+
+    def untouched(self) -> Step:
+        def step(obj: object, notes: _Notes, depth: Depth) -> Place | None:
+            notes.reached.append(obj)
+            return self._place(obj, notes) if keeps_all else None
+
+        keeps_all = self.filter_for(0) is None
+        return step
+
+    def inert(self) -> Step:
+        """State in which a walk finds no tensor is no child, yet can hold an unknown object."""
+
+        def step(obj: object, notes: _Notes, depth: Depth) -> Place | None:
+            if not may_hide_tensors(type(obj)):
+                return None
+            place = Place(obj, plan_of(type(obj)), self.rules.flags, is_hidden=True)
+            return place if self._search(place, None, [], notes) else None
+
+        return step
+
+    def derive(self, plan: Plan) -> Step:
+        is_left_out = self.filter_for(self.rules.flags)
+        if _is_tensor(plan):
+
+            def at_tensor(obj: Tensor, notes: _Notes, depth: Depth) -> Place | None:
+                notes.reached.append(obj)
+                return None if is_left_out and is_left_out(obj) else self._place(obj, notes)
+
+            return at_tensor
+        if plan.is_leaf and is_left_out and not may_hide_tensors(plan.cls):
+            return leave
+        own_keep = plan.form.own_keep
+        if own_keep is None:
+            return self._enter(plan)
+        return lambda obj, *rest: self.under(self.rules.keeping(own_keep(obj, {})))._enter(plan)(
+            obj, *rest
+        )
+
+    def _enter(self, plan: Plan) -> Step:
+        keeps_all = self.filter_for(0) is None
+        loop = folding(plan, self.lanes(plan))
+        is_searched = may_hide_tensors(plan.cls) and (
+            plan.own_to is not None or not plan.form.is_transparent
+        )
+
+        def step(obj: object, notes: _Notes, depth: Depth) -> Place | None:
+            places, first = notes.places, len(notes.reached)
+            results = () if plan.is_leaf else loop(obj, notes, depth)
+            if notes.places == places and not (keeps_all or is_searched):
+                return None
+            place = Place(obj, plan, self.rules.flags)
+            if notes.places > places:
+                _adopt(place, results)
+            if is_searched:
+                self._search(place, plan, notes.reached[first:], notes)
+                notes.reached.append(obj)
+            notes.places += (
+                is_kept := keeps_all or bool(place.inside) or not place.is_fully_searched
+            )
+            return place if is_kept else None
+
+        return step
+
+    def _place(self, obj: object, notes: _Notes) -> Place:
+        notes.places += 1
+        return Place(obj, plan_of(type(obj)), self.rules.flags)
+
+    def _search(
+        self, place: Place, plan: Plan | None, reached: list[object], notes: _Notes
+    ) -> bool:
+        """Add the tensors that `place` hides, and tell whether there is anything to report."""
+        obj, known = place.value, list(reached)
+        if plan is not None and not plan.is_leaf:
+            known += plan.form.open(obj)[0].values()
+            if plan.declared is not None and plan.declared.is_transparent and not plan.own_to:
+                obj = plan.declared.open(obj)[0]  # The rest of it is meant to stay.
+        finds = search(obj, map(id, known), notes.barren)
+        place.is_fully_searched &= finds.is_complete
+        for steps, tensor in finds.tensors:
+            if plan is not None and obj is not place.value:
+                steps = ((steps[0][0], plan.label(steps[0][0])), *steps[1:])
+            flags = _flags_at(steps, plan, self.rules)
+            is_left_out = self.filter_for(flags)
+            if not (is_left_out and is_left_out(tensor)):
+                place.inside.append(
+                    Place(tensor, plan_of(type(tensor)), flags, [], steps, ROOT, True)
+                )
+        is_notable = bool(place.inside) or not place.is_fully_searched
+        notes.places += is_notable
+        return is_notable
+
+
+def _adopt(parent: Place, results: Any) -> None:
+    plan = parent.plan
+    keyed: dict[Hashable, object] = results if type(results) is dict else plan.form.open(results)[0]
+    for key, child in keyed.items():
+        if type(child) is not Place:
+            continue
+        # What inert state hides belongs to the state's owner.
+        parent.is_fully_searched &= child.is_fully_searched or not child.is_hidden
+        for each in child.inside if child.is_hidden else [child]:
+            each.steps = ((key, plan.label(key)), *each.steps)
+            parent.inside.append(each)
+
+
+def _flags_at(steps: Steps, plan: Plan | None, rules: Rules) -> int:
+    for key, _ in steps:
+        rules, plan = rules.below(plan, key), None
+    return rules.flags

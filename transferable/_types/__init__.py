@@ -1,16 +1,14 @@
-"""What the library knows about particular types, registered as users register theirs."""
+"""Python's own containers and records, registered as users register theirs."""
 
 import importlib
 
 from transferable._core.registry import defer
 
 # Among families the newest wins, so these go from the most general to the most specific.
-for _name in (
-    *("extensions", "wrappers", "records", "sequences", "mappings"),
-    *("attributes", "plain", "torch_types"),
-):
+for _name in ("extensions", "families", "leaves"):
     importlib.import_module(f"{__name__}.{_name}")
 
+defer("torch", "transferable._adapters.torch")
 defer("torch.distributions", "transferable._adapters.distributions")
 defer("torch_geometric", "transferable._adapters.pyg")
 defer("transformers", "transferable._adapters.transformers")

@@ -5,7 +5,7 @@ from typing import Any
 
 from transferable._core.cache import holds_tensors
 from transferable._core.errors import RebuildError
-from transferable._core.protocols import Handler
+from transferable._core.handler import Handler
 from transferable._core.register import register_collection
 
 

@@ -27,7 +27,7 @@ def declared_fields(cls: type) -> tuple[str, ...]:
 class Layout:
     """Where the instances of one class keep their attributes."""
 
-    def __init__(self, cls: type) -> None:
+    def __init__(self, cls: type, fields: tuple[str, ...] = ()) -> None:
         self.cls = cls
         # The nearest base that is written in C. Only it can allocate an instance.
         self.base: Any = next(
@@ -39,7 +39,7 @@ class Layout:
         self.class_attributes = {
             name: value for base in reversed(cls.__mro__) for name, value in vars(base).items()
         }
-        self.cached = frozenset(self._cached_names()) - frozenset(declared_fields(cls))
+        self.cached = frozenset(self._cached_names()) - {*declared_fields(cls), *fields}
         self.slots = tuple(
             name
             for name, value in self.class_attributes.items()

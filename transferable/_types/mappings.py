@@ -1,44 +1,41 @@
-"""dict, OrderedDict, defaultdict, their subclasses, and mapping proxies."""
+"""dict, OrderedDict, defaultdict, their subclasses, chain maps and mapping proxies."""
 
-from collections import ChainMap, OrderedDict, defaultdict
-from collections.abc import Sequence
-from operator import countOf, itemgetter
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 
-from transferable._core.anatomy import MAPPING, Parts
 from transferable._core.cache import holds_tensors
+from transferable._core.form import Children, Close, Form, Kind, Open
 from transferable._core.paths import Attr
-from transferable._core.register import register_collection
-from transferable._core.table import Step, Table
-from transferable._types import map_loops, zip_loops
-from transferable._types.container import Container, separate
+from transferable._core.storage import Keys
+from transferable._types.container import Container
 
 
-@register_collection(when=lambda cls: issubclass(cls, dict))
 class Dict(Container):
-    kind = MAPPING
+    kind = Kind.MAPPING
 
     def __init__(self, cls: type, *, attributes_are_fields: bool = False) -> None:
         super().__init__(cls, attributes_are_fields=attributes_are_fields)
         # Items go through the base class, since a subclass may wrap, check or refuse them.
         self.builtin: Any = OrderedDict if issubclass(cls, OrderedDict) else dict
         self.has_factory = issubclass(cls, defaultdict)
-        if cls is dict:
-            vars(self)["contents"] = dict.values
-        elif cls is OrderedDict:
-            vars(self)["contents"] = lambda obj: [*dict.values(obj), *obj.__dict__.values()]
 
-    def items(self, obj: Any) -> Parts:
+    def form(self) -> Form:
+        if self.cls is not dict:
+            return super().form()
+        keys = Keys()
+        return Form(self.kind, keys.open, keys.close, is_transparent=True)
+
+    def items(self, obj: Any) -> Children:
         is_builtin = self.cls is self.builtin or self.cls is defaultdict
         return dict(obj.items() if is_builtin else self.builtin.items(obj))
 
-    def setting(self, obj: Any) -> Any:
+    def setting(self, obj: Any) -> object:
         return obj.default_factory if self.has_factory else None
 
-    def build(self, items: Parts, setting: Any) -> Any:
-        if self.cls is dict:
-            return items
+    def build(self, items: Children, setting: Any) -> object:
         if self.cls is OrderedDict:
             return OrderedDict(items)
         if self.cls is defaultdict:
@@ -50,72 +47,70 @@ class Dict(Container):
             object.__setattr__(new, "default_factory", setting)
         return new
 
-    def columns(self, objs: Sequence[Any]) -> Parts | None:
-        first, count = objs[0], len(objs)
-        # With no key missing, equal totals mean that none has a key too many.
-        if countOf(map(type, objs), dict) != count or sum(map(len, objs)) != len(first) * count:
-            return None
-        try:
-            if len(first) < 2:  # itemgetter returns a tuple only for two keys or more.
-                return {key: [obj[key] for obj in objs] for key in first}
-            rows = map(itemgetter(*first), objs)
-            return dict(zip(first, zip(*rows, strict=True), strict=True))
-        except KeyError:
-            return None
 
-    def map_loop(self, table: Table) -> Step | None:
-        if self.cls is OrderedDict and not self.attributes_are_fields:
-            return map_loops.over_ordered_dict(table, _has_inert_attributes)
-        return map_loops.over_dict(table) if self.cls is dict else None
+class Ordered(Dict):
+    """`OrderedDict` itself. A state dict is long, and too slow to copy into a dict and out."""
 
-    def zip_loop(self, table: Table) -> Step | None:
-        if self.cls is self.builtin and not self.attributes_are_fields:
-            return zip_loops.over_dict(table, self.cls, _has_inert_attributes)
-        return None
+    def contents(self) -> Callable[[Any], Iterable[Any]]:
+        return lambda obj: [*dict.values(obj), *obj.__dict__.values()]
 
+    def peek(self) -> Callable[[Any], Children]:
+        return super().peek() if self.attributes_are_fields else lambda obj: obj
 
-def _has_inert_attributes(obj: OrderedDict[Any, Any]) -> bool:
-    attributes = obj.__dict__
-    return not any(name in obj or holds_tensors(value) for name, value in attributes.items())
+    def for_rebuilding(self) -> tuple[Open, Close]:
+        def open_(obj: Children) -> tuple[Children, Any]:
+            state = obj.__dict__
+            if state and any(name in obj or holds_tensors(each) for name, each in state.items()):
+                return self.open(obj)
+            return obj, state
+
+        def close(new: Children, frame: Any) -> object:
+            if type(new) is dict:
+                return self.close(new, frame)
+            if frame:
+                new.__dict__.update(frame)
+            return new
+
+        return (self.open, self.close) if self.attributes_are_fields else (open_, close)
 
 
-@register_collection(when=lambda cls: issubclass(cls, ChainMap))
 class Chain(Container):
     """The items are what lookups find. An entry that an earlier map hides is other state."""
 
-    kind = MAPPING
+    kind = Kind.MAPPING
 
-    def parts(self, obj: Any) -> tuple[Parts, Any]:
+    def open(self, obj: Any) -> tuple[Children, Any]:
         attributes = self.layout.read(obj)
-        parts: Parts = dict.fromkeys(obj)
+        children: Children = dict.fromkeys(obj)
         layers, found = [], set()
         for index, layer in enumerate(attributes.pop("maps")):
-            places = {k: Attr(f"maps[{index}][{k!r}]", True) if k in found else k for k in layer}
-            parts.update({place: layer[key] for key, place in places.items()})
+            places = {k: Attr(f"maps[{index}][{k!r}]") if k in found else k for k in layer}
+            children.update({place: layer[key] for key, place in places.items()})
             layers.append(places)
             found.update(layer)
-        return parts, (layers, self.add_attributes(parts, attributes))
+        return children, (layers, self.add_attributes(children, attributes))
 
-    def assemble(self, parts: Parts, frame: Any) -> Any:
+    def close(self, children: Children, frame: Any) -> Any:
         layers, mirrors = frame
-        mirrored = {name: parts[name] for name in mirrors if name in parts}
-        maps = [{k: parts.pop(at) for k, at in layer.items() if at in parts} for layer in layers]
-        attributes = {**separate(parts, ())[1], **mirrored, "maps": maps}
+        mirrored = {name: children[name] for name in mirrors if name in children}
+        maps = [
+            {key: children.pop(place) for key, place in layer.items() if place in children}
+            for layer in layers
+        ]
+        attributes = {**self.separate(children, ())[1], **mirrored, "maps": maps}
         return self.layout.write(self.layout.allocate(), attributes)
 
 
-@register_collection(MappingProxyType)
 class MappingProxy(Container):
-    kind = MAPPING
+    kind = Kind.MAPPING
 
-    def __init__(self, cls: type) -> None:
-        super().__init__(cls)
-        self.token = (mapping_proxy_type,)
+    def form(self) -> Form:
+        return replace(super().form(), stored_as=(mapping_proxy_type,))
 
-    def items(self, obj: Any) -> Parts:
+    def items(self, obj: Any) -> Children:
         return dict(obj.items())
 
-    def build(self, items: Parts, setting: None) -> Any:
+    def build(self, items: Children, setting: None) -> object:
         return MappingProxyType(items)
 
 

@@ -1,82 +1,69 @@
 """list, tuple, deque, namedtuples, and their subclasses."""
 
 from collections import deque
-from collections.abc import Hashable, Iterable, Sequence
-from itertools import count
+from dataclasses import replace
+from types import MethodType
 from typing import Any
 
-from transferable._core.anatomy import RECORD, SEQUENCE, Parts
+from torch.compiler import is_dynamo_compiling
+
+from transferable._core.form import Children, Form, Kind
 from transferable._core.paths import field_label
-from transferable._core.register import register_collection
-from transferable._core.table import Step, Table
-from transferable._types import map_loops, zip_loops
+from transferable._core.storage import Positions
 from transferable._types.container import Container
 
 
 class BuiltinSequence(Container):
-    kind = SEQUENCE
+    kind = Kind.SEQUENCE
     builtin: Any
-    fields: tuple[str, ...] | None = None
 
-    def __init__(self, cls: Any, *, attributes_are_fields: bool = False) -> None:
+    def __init__(self, cls: type, *, attributes_are_fields: bool = False) -> None:
         super().__init__(cls, attributes_are_fields=attributes_are_fields)
         self.reads_as_builtin = all(
             getattr(cls, name) is getattr(self.builtin, name)
             for name in ("__iter__", "__len__", "__getitem__")
         )
 
-    def items(self, obj: Any) -> Parts:
+    def positions(self) -> Positions | None:
+        """The storage of a class whose instances are their items and nothing more."""
+        return None
+
+    def form(self) -> Form:
+        positions, form = self.positions(), super().form()
+        return replace(form, open=positions.open, close=positions.close) if positions else form
+
+    def items(self, obj: Any) -> Children:
         # Through the base class if a subclass changes what it hands out.
-        values = obj if self.reads_as_builtin else self.builtin.__iter__(obj)
-        if self.fields is None:
-            return dict(enumerate(values))
-        return dict(zip(self.fields, values, strict=True))
-
-    def contents(self, obj: Any) -> Iterable[Any]:
-        return obj if self.cls is self.builtin else super().contents(obj)
-
-    def columns(self, objs: Sequence[Any]) -> Parts | None:
-        if not self._is_ordinary() or len(set(map(type, objs))) > 1 or len(set(map(len, objs))) > 1:
-            return None
-        return dict(zip(self.fields or count(), zip(*objs, strict=True), strict=False))
-
-    def map_loop(self, table: Table) -> Step | None:
-        return (
-            map_loops.over_sequence(table, self.cls, self.fields) if self._is_ordinary() else None
-        )
-
-    def zip_loop(self, table: Table) -> Step | None:
-        return (
-            zip_loops.over_sequence(table, self.cls, self.fields) if self._is_ordinary() else None
-        )
-
-    def _is_ordinary(self) -> bool:
-        return self.cls in (list, tuple)
+        return dict(enumerate(obj if self.reads_as_builtin else self.builtin.__iter__(obj)))
 
 
-@register_collection(when=lambda cls: issubclass(cls, list))
 class List(BuiltinSequence):
     builtin = list
 
-    def build(self, items: Parts, setting: None) -> Any:
+    def positions(self) -> Positions | None:
         if self.cls is list:
-            return list(items.values())
+            return Positions(None)
+        return Positions(self._make) if self.layout.is_bare and self.reads_as_builtin else None
+
+    def build(self, items: Children, setting: None) -> object:
+        return self._make([*items.values()])
+
+    def _make(self, values: list[Any]) -> object:
         new = self.layout.allocate()
-        if self.cls.extend is list.extend:  # type: ignore[attr-defined]
-            new.extend(list(items.values()))  # The only spelling that torch.compile traces.
+        if is_dynamo_compiling() and self.cls.extend is list.extend:  # type: ignore[attr-defined]
+            new.extend(values)  # The only spelling that torch.compile traces.
         else:
-            list.extend(new, items.values())
+            list.extend(new, values)
         return new
 
 
-@register_collection(when=lambda cls: issubclass(cls, deque))
 class Deque(BuiltinSequence):
     builtin = deque
 
-    def setting(self, obj: Any) -> Any:
+    def setting(self, obj: Any) -> object:
         return obj.maxlen
 
-    def build(self, items: Parts, setting: int | None) -> Any:
+    def build(self, items: Children, setting: int | None) -> object:
         if self.cls is deque:
             return deque(list(items.values()), setting)
         new = self.layout.allocate()
@@ -84,33 +71,38 @@ class Deque(BuiltinSequence):
         return new
 
 
-@register_collection(when=lambda cls: issubclass(cls, tuple))
 class Tuple(BuiltinSequence):
     builtin = tuple
 
-    def build(self, items: Parts, setting: None) -> Any:
-        values = tuple(items.values())
-        return values if self.cls is tuple else self.layout.allocate(values)
+    def positions(self) -> Positions | None:
+        return Positions(tuple) if self.cls is tuple else None
+
+    def build(self, items: Children, setting: None) -> object:
+        return self.layout.allocate(tuple(items.values()))
 
 
-@register_collection(when=lambda cls: issubclass(cls, tuple) and hasattr(cls, "_fields"))
-class NamedTuple(Tuple):
-    kind = SEQUENCE | RECORD
-    fields: tuple[str, ...]
+class NamedTuple(BuiltinSequence):
+    kind = Kind.SEQUENCE | Kind.RECORD
+    builtin = tuple
 
-    def __init__(self, cls: type, *, attributes_are_fields: bool = False) -> None:
+    def __init__(self, cls: Any, *, attributes_are_fields: bool = False) -> None:
         super().__init__(cls, attributes_are_fields=attributes_are_fields)
-        self.fields = tuple(getattr(cls, "_fields", None) or cls.__match_args__)  # type: ignore[attr-defined]
+        self.fields = tuple(cls._fields if hasattr(cls, "_fields") else cls.__match_args__)
 
-    def build(self, items: Parts, setting: None) -> Any:
-        values = tuple([items[name] for name in self.fields])
-        return tuple.__new__(self.cls, values) if self.layout.base is tuple else self.cls(values)
+    def positions(self) -> Positions | None:
+        if self.layout.is_bare and self.layout.base is tuple and self.reads_as_builtin:
+            return Positions(MethodType(tuple.__new__, self.cls), self.fields)
+        return None
 
-    def label(self, key: Hashable) -> str:
-        return field_label(key)
+    def form(self) -> Form:
+        return replace(super().form(), fields=self.fields, label=field_label)
 
-    def position(self, key: Hashable) -> int | None:
-        return self.fields.index(key) if key in self.fields else None
+    def items(self, obj: Any) -> Children:
+        return dict(zip(self.fields, super().items(obj).values(), strict=True))
 
-    def _is_ordinary(self) -> bool:
-        return self.layout.is_bare and self.layout.base is tuple and self.reads_as_builtin
+    def build(self, items: Children, setting: None) -> object:
+        return self._make([items[name] for name in self.fields])
+
+    def _make(self, values: list[Any]) -> object:
+        cls: Any = self.cls
+        return tuple.__new__(cls, tuple(values)) if self.layout.base is tuple else cls(values)

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import nn
 
 from transferable._core.plan import Plan
 from transferable._core.protocols import Target
 from transferable._engine.entry import entry_point
+from transferable._engine.walk import Step, leave
 from transferable._ops.devices.module_move import dtype_of
-from transferable._ops.devices.move import Move
+from transferable._ops.devices.move import Move, Order
 
 PACKAGES = ("lightning", "pytorch_lightning", "lightning_fabric")
 
@@ -28,17 +28,14 @@ def cast_like(convert: Callable[[Any], Any], batch: Any) -> Any:
     dtype = dtype_of(convert)
     if dtype is None:
         return batch
-    move = _Cast(Target(None, dtype))
-    move.is_partial, move.is_traced = True, torch.compiler.is_dynamo_compiling()
-    return move.step(batch, 0)
+    return _Cast.of(Order(Target(None, dtype), is_partial=True)).move(batch, {})
 
 
 class _Cast(Move):
-    def delegate(self, obj: Any, plan: Plan, depth: int) -> Any:
+    def choose(self, plan: Plan) -> Step:
         # A module would be cast in place, and under mixed precision its weights must not be.
-        return obj if isinstance(obj, nn.Module) else super().delegate(obj, plan, depth)
+        is_module = plan.moves_itself and issubclass(plan.cls, nn.Module)
+        return leave if is_module else super().choose(plan)
 
-    def descend(self, obj: Any, plan: Plan, depth: int, target: Target | None = None) -> Any:
-        if plan.anatomy is not None and plan.anatomy.is_updated_in_place:
-            return obj
-        return super().descend(obj, plan, depth, target)
+    def enter(self, plan: Plan) -> Step:
+        return leave if plan.form.is_updated_in_place else super().enter(plan)

@@ -50,6 +50,7 @@ def target_for(device: Any, dtype: Any, non_blocking: bool) -> Target:
             f"dtype must be a floating or complex torch.dtype, not {dtype!r}. For any other cast, "
             "use apply."
         )
+    non_blocking = bool(non_blocking)
     if device is None:
         return Target(None, dtype, non_blocking)
     device = _exact(torch.device(device))

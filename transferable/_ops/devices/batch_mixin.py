@@ -7,9 +7,11 @@ import torch
 from transferable._core.cache import plan_of
 from transferable._core.keep import KeepRules
 from transferable._core.precedence import delegates
+from transferable._engine.entry import entry_point
 from transferable._ops.devices.memory import pin_structure, record_structure
+from transferable._ops.devices.move import Move
 from transferable._ops.devices.pytree import register_pytree, require_structure
-from transferable._ops.devices.transfer import Device, detach, transfer, transfer_by_rules
+from transferable._ops.devices.transfer import Device, checked, detach, move_for, transfer
 
 T = TypeVar("T")
 
@@ -38,9 +40,14 @@ class BatchMixin:
         strict: bool = False,
     ) -> Self:
         """See :func:`transfer`. An override may call it through ``super()``."""
-        if plan_of(type(self)).transfer is None:
+        plan = plan_of(type(self))
+        if plan.is_leaf and "transfer" not in plan.operations:
             require_structure(self)
-        return transfer_by_rules(self, device, dtype, non_blocking, keep, strict, for_own_to=True)
+        if plan.own_to is None:
+            return transfer(
+                self, device, dtype, non_blocking=non_blocking, keep=keep, strict=strict
+            )
+        return _for_override(self, move_for(device, dtype, non_blocking, keep), strict)
 
     def cpu(self) -> Self:
         """The batch on the host."""
@@ -70,6 +77,12 @@ class BatchMixin:
         """See :func:`transferable.record_stream`."""
         require_structure(self)
         record_structure(self, stream)
+
+
+@entry_point
+def _for_override(batch: T, walk: Move, strict: bool) -> T:
+    moved: T = walk.move(batch, {}, derived=True)
+    return checked(walk, moved, strict)
 
 
 def _move(batch: T, device: Device, *, non_blocking: bool) -> T:

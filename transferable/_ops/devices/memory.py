@@ -1,21 +1,21 @@
 """`pin_memory` and `record_stream`."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from transferable._core.cache import plan_of
 from transferable._core.dense import components
+from transferable._core.depth import Depth
 from transferable._core.hidden import search
 from transferable._core.plan import Plan
 from transferable._core.reentry import Bodies
-from transferable._core.trail import MAX_DEPTH, passed, too_deep
 from transferable._engine.entry import entry_point
-from transferable._engine.selector import TENSORS
-from transferable._engine.walker import Walker
+from transferable._engine.map_loops import folding, rebuilding
+from transferable._engine.walk import Step, Walk, leave
 from transferable._ops.devices.accelerator import can_pin, has_streams
+from transferable._ops.devices.tensors import Memo
 
 T = TypeVar("T")
 
@@ -29,13 +29,13 @@ def pin_memory(batch: T) -> T:
     Raises:
         RuntimeError: There is no accelerator.
     """
-    pinned: T = _Pin().step(batch, 0)
+    pinned: T = _Pin.of("pin_memory").walk(batch, {})
     return pinned
 
 
 @entry_point
 def pin_structure(batch: T) -> T:
-    pinned: T = _Pin().descend(batch, plan_of(type(batch)), 0)
+    pinned: T = _Pin.of("pin_memory").derived_step(type(batch))(batch, {}, 0)
     return pinned
 
 
@@ -45,44 +45,59 @@ def record_stream(batch: Any, stream: torch.Stream) -> None:
 
     An object that has its own ``.record_stream(stream)`` is recorded by that method.
     """
-    _record(_users_of_memory(batch, 0, own_methods=True), stream)
+    users: list[Any] = []
+    _Users.of("record_stream").walk(batch, users)
+    _record(users, stream)
 
 
 @entry_point
 def record_structure(batch: Any, stream: torch.Stream) -> None:
-    _record(_users_inside(batch, plan_of(type(batch)), 0, own_methods=True), stream)
+    users: list[Any] = []
+    _Users.of("record_stream").derived_step(type(batch))(batch, users, 0)
+    _record(users, stream)
 
 
 @entry_point
 def tensors_to_move(batch: Any) -> list[Tensor]:
     """The tensors that a transfer may read, those inside objects that move themselves too."""
-    return list(_users_of_memory(batch, 0, own_methods=False))
+    tensors: list[Tensor] = []
+    _Users.of(None).walk(batch, tensors)
+    return tensors
 
 
-def _has_own(name: str, obj: Any, plan: Plan, depth: int) -> bool:
-    """The method may be the one that called us, to have its object's structure walked."""
-    if not plan.own_methods.get(name):
-        return False
-    return depth > 0 or not Bodies(plan.cls, name).is_running_on(obj)
+class _ByOwnMethod(Walk[str | None]):
+    """A walk that stops at tensors, and at objects that have the method that it is set to."""
+
+    def at_end(self, plan: Plan) -> Step:
+        raise NotImplementedError
+
+    def choose(self, plan: Plan) -> Step:
+        derived = super().choose(plan)
+        if self.rules.flags or self.setting not in plan.operations:
+            return derived
+        bodies, own = Bodies(plan.cls, self.setting), self.at_end(plan)
+
+        def step(obj: object, run: object, depth: Depth) -> object:
+            # The method may be the one that called us, to have its object's structure walked.
+            return (derived if depth == 0 and bodies.is_running_on(obj) else own)(obj, run, depth)
+
+        return step
 
 
-class _Pin(Walker):
-    __slots__ = ("done",)
+class _Pin(_ByOwnMethod):
+    def at_end(self, plan: Plan) -> Step:
+        def step(obj: Any, memo: Memo, depth: Depth) -> object:
+            if id(obj) not in memo:
+                pinned = _pin(obj) if plan.is_tensor else obj.pin_memory()
+                memo[id(obj)] = (obj, obj if pinned is None else pinned)
+            return memo[id(obj)][1]
 
-    def __init__(self) -> None:
-        self.done: dict[int, tuple[Any, Any]] = {}
+        return step
 
-    def below(self, plan: Plan, key: Hashable) -> "_Pin | None":
-        return None if TENSORS.below(plan, key) is None else self
-
-    def step(self, obj: Any, depth: int) -> Any:
-        plan = plan_of(type(obj))
-        if not (plan.is_tensor or _has_own("pin_memory", obj, plan, depth)):
-            return obj if plan.is_leaf else self.descend(obj, plan, depth)
-        if id(obj) not in self.done:
-            pinned = _pin(obj) if plan.is_tensor else obj.pin_memory()
-            self.done[id(obj)] = (obj, obj if pinned is None else pinned)
-        return self.done[id(obj)][1]
+    def derive(self, plan: Plan) -> Step:
+        if plan.is_leaf:
+            return self.at_end(plan) if plan.is_tensor else leave
+        return rebuilding(plan, self.lanes(plan))
 
 
 def _pin(tensor: Tensor) -> Tensor:
@@ -93,32 +108,27 @@ def _pin(tensor: Tensor) -> Tensor:
     return (tensor.contiguous() if is_expanded else tensor).pin_memory()
 
 
-def _users_of_memory(obj: Any, depth: int, *, own_methods: bool) -> Iterator[Any]:
-    """Tensors and, with `own_methods`, objects that record a stream by themselves."""
-    plan = plan_of(type(obj))
-    if plan.is_tensor or (own_methods and _has_own("record_stream", obj, plan, depth)):
-        yield obj
-    elif plan.moves_itself or not plan.is_leaf:
-        yield from _users_inside(obj, plan, depth, own_methods=own_methods)
+class _Users(_ByOwnMethod):
+    """It lists what uses memory."""
+
+    def at_end(self, plan: Plan) -> Step:
+        return lambda obj, users, depth: users.append(obj)
+
+    def derive(self, plan: Plan) -> Step:
+        if plan.is_leaf and not plan.moves_itself:
+            return self.at_end(plan) if plan.is_tensor else leave
+        loop = folding(plan, self.lanes(plan))
+
+        def with_search(obj: object, users: list[Any], depth: Depth) -> None:
+            # Tensors that user code moves or derives are in use all the same.
+            children = plan.form.open(obj)[0]
+            users += [tensor for _, tensor in search(obj, map(id, children.values())).tensors]
+            loop(obj, users, depth)
+
+        return with_search if plan.moves_itself or not plan.form.is_transparent else loop
 
 
-def _users_inside(obj: Any, plan: Plan, depth: int, *, own_methods: bool) -> Iterator[Any]:
-    children = plan.children(obj)
-    if plan.moves_itself or not plan.is_native:
-        # Tensors that user code moves or derives are in use all the same.
-        yield from (tensor for _, tensor in search(obj, set(map(id, children.values()))).tensors)
-    if children and depth >= MAX_DEPTH:
-        raise too_deep()
-    for key, child in children.items():
-        try:
-            if TENSORS.below(plan, key) is not None:
-                yield from _users_of_memory(child, depth + 1, own_methods=own_methods)
-        except Exception as error:
-            passed(error, obj, key, plan.label(key))
-            raise
-
-
-def _record(users: Iterator[Any], stream: torch.Stream) -> None:
+def _record(users: Iterable[Any], stream: torch.Stream) -> None:
     for user in {id(user): user for user in users}.values():
         if not isinstance(user, Tensor):
             user.record_stream(stream)

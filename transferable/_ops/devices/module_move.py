@@ -1,17 +1,21 @@
 """Moving a batch as `nn.Module._apply` moves parameters: by a function from tensor to tensor."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from transferable._core.protocols import Target
+from transferable._core.rules import Rules
 from transferable._engine.entry import entry_point
-from transferable._engine.scope import Scope
-from transferable._ops.devices.move import Move
+from transferable._ops.devices.move import Move, Order
+from transferable._ops.devices.tensors import Memo
 
 Convert = Callable[[Tensor], Tensor]
+
+# The memo's key for the function.
+_CONVERT = "convert"
 
 
 @entry_point
@@ -19,10 +23,9 @@ def follow_module(
     batch: dict[str, Any], convert: Convert, device: torch.device, ties: list[tuple[Tensor, Tensor]]
 ) -> Any:
     """`device` is where the module is now, and `ties` its own tensors, as they were and are."""
-    move = _ModuleMove(Target(_device_of(convert, device), dtype_of(convert)))
-    move.convert, move.whole, move.is_partial = convert, move.target, True
-    move.done.update({id(old): (old, new) for old, new in ties})
-    return move.step(batch, 0)
+    order = Order(Target(_device_of(convert, device), dtype_of(convert)), is_partial=True)
+    memo: Memo = {_CONVERT: (order, convert), **{id(old): (old, new) for old, new in ties}}
+    return _ModuleMove.of(order).move(batch, memo)
 
 
 # Keep rules and objects' own `.to` need a device and a dtype, which only probing can tell.
@@ -42,18 +45,19 @@ def dtype_of(convert: Convert) -> torch.dtype | None:
 
 
 class _ModuleMove(Move):
-    convert: Convert
-    whole: Target
+    """Where no rule or own `.to` has taken a part of the order away, it calls the function."""
 
-    def part(self, target: Target, scope: Scope) -> Self:
-        move = super().part(target, scope)
-        move.convert, move.whole = self.convert, self.whole
-        return move
+    def __init__(self, setting: Order, rules: Rules) -> None:
+        super().__init__(setting, rules)
+        by_target = self.mover
 
-    def tensor(self, tensor: Tensor) -> Tensor:
-        if self.target != self.whole:
-            return super().tensor(tensor)
-        if id(tensor) not in self.done:
-            self.done[id(tensor)] = (tensor, self.convert(tensor))
-        converted: Tensor = self.done[id(tensor)][1]
-        return converted
+        def mover(memo: Memo, tensor: Tensor) -> Tensor:
+            order, convert = memo[_CONVERT]
+            if self.target != order.target:
+                return by_target(memo, tensor)
+            if id(tensor) not in memo:
+                memo[id(tensor)] = (tensor, convert(tensor))
+            converted: Tensor = memo[id(tensor)][1]
+            return converted
+
+        self.mover = mover

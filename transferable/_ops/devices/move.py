@@ -1,161 +1,145 @@
-"""The walk that moves and casts."""
+"""The walk that moves and casts.
 
-from collections.abc import Hashable
-from typing import Any, Self
+Its `run` is a mover that is bound to the transfer's memo: a loop calls it on a plain tensor, and
+any other step finds the memo in `run.__self__`.
+"""
 
-import torch
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, NamedTuple
+
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from transferable._core.cache import plan_of
+from transferable._core.depth import Depth
 from transferable._core.derive import check_rebuilt
-from transferable._core.keep import AS_IS, DEVICE, DTYPE
+from transferable._core.keep import AS_IS, DEVICE, DTYPE, Keep
 from transferable._core.own_to import OwnTo
 from transferable._core.plan import Plan
 from transferable._core.protocols import Target
-from transferable._engine.scope import EVERYTHING, Scope
-from transferable._engine.walker import Walker
-from transferable._ops.devices.accelerator import HOST, has_streams
-from transferable._ops.devices.move_table import TABLE
+from transferable._core.rules import Rules
+from transferable._engine.map_loops import rebuilding
+from transferable._engine.walk import Step, Walk, leave
+from transferable._ops.devices.accelerator import HOST
+from transferable._ops.devices.tensors import Memo, changes, masked, mover_for, settle
+
+Run = Any
 
 
-def is_castable(source: torch.dtype, dtype: torch.dtype) -> bool:
-    return source.is_complex if dtype.is_complex else source.is_floating_point
-
-
-def masked(target: Target, flags: int) -> Target:
-    device = None if flags & DEVICE else target.device
-    return Target(device, None if flags & DTYPE else target.dtype, target.non_blocking)
-
-
-def _change(device: object, dtype: object) -> int:
-    """Added to an object's id, this keys one result. Ids lie at least eight apart."""
-    return (0 if device is None else DEVICE) | (0 if dtype is None else DTYPE)
-
-
-class Move(Walker):
-    """One transfer, under the rules of one place in the batch.
-
-    All the places of a transfer share `done`, which keeps shared tensors shared, and `in_flight`,
-    the streams that have copies to the host still running.
-    """
-
-    scope = EVERYTHING
-    # None unless the user asked for overlap.
-    in_flight: dict[torch.device, torch.Stream] | None = None
+class Order(NamedTuple):
+    target: Target
+    # Whether the user asked for overlap.
+    may_overlap: bool = False
     # Whether this is only part of what the user asked for. If so, an object's own `.to` is not
     # called when it would receive nothing.
-    is_partial = False
-    # Whether it began under torch.compile, which would compile again for every batch if it saw ids.
-    is_traced = False
+    is_partial: bool = False
 
-    def __init__(self, target: Target) -> None:
-        self.target = target
-        self.done: dict[Any, tuple[Any, Any]] = {}
 
-    def part(self, target: Target, scope: Scope) -> Self:
-        move = type(self)(target)
-        move.scope, move.done, move.in_flight = scope, self.done, self.in_flight
-        move.is_traced = self.is_traced
-        move.is_partial = self.is_partial or target != self.target
-        return move
+class _Traced:
+    """torch.compile cannot make a bound method. Its loops never call `run`, so this will do."""
 
-    def below(self, plan: Plan, key: Hashable) -> Self | None:
-        if not (plan.rules or self.scope.keep):
-            return self
-        scope = self.scope.below(plan, key)
-        if scope.flags & AS_IS:
-            return None
-        return self if scope is self.scope else self.part(masked(self.target, scope.flags), scope)
+    def __init__(self, memo: Memo) -> None:
+        self.__self__ = memo
 
-    def step(self, obj: Any, depth: int) -> Any:
-        if not (self.scope.keep or self.is_traced):
-            return TABLE.steps.get(type(obj), TABLE.learn)(obj, self.tensor, depth)
-        plan = plan_of(type(obj))
-        if plan.is_tensor:
-            return self.tensor(obj)
-        if plan.moves_itself:
-            return self.delegate(obj, plan, depth)
-        return self.without_own_to(obj, plan, depth)
 
-    def tensor(self, tensor: Tensor) -> Tensor:
-        device, dtype, _ = self.target
-        if device is not None and (tensor.is_cpu if device is HOST else tensor.device == device):
-            device = None
-        if dtype is not None and ((old := tensor.dtype) is dtype or not is_castable(old, dtype)):
-            dtype = None
-        if device is None and dtype is None:
-            return tensor
-        change = _change(device, dtype)
-        key = (tensor, change) if self.is_traced else id(tensor) + change
-        if key in self.done:
-            moved: Tensor = self.done[key][1]
-            return moved
-        if device is None:
-            moved = tensor.to(dtype=dtype)
-        else:
-            moved = tensor.to(
-                device=device, dtype=dtype, non_blocking=self._overlaps(tensor, device)
-            )
-        self.done[key] = (tensor, moved)  # Holding the source keeps its id from being reused.
-        return moved
+class Move(Walk[Order]):
+    def __init__(self, setting: Order, rules: Rules) -> None:
+        super().__init__(setting, rules)
+        self.obeys = AS_IS | changes(setting.target.device, setting.target.dtype)
+        self.target = masked(setting.target, rules.flags)
+        self.is_whole = not rules.flags & (DEVICE | DTYPE)
+        self.mover = mover_for(self.target, may_overlap=setting.may_overlap)
 
-    def _overlaps(self, tensor: Tensor, device: torch.device) -> bool:
-        if self.in_flight is None or self.is_traced:
-            return self.target.non_blocking
-        source = tensor.device
-        if device.type != "cpu":
-            return self.target.non_blocking and source.type in ("cpu", device.type)
-        # Copying any other kind of tensor can involve reading its parts on arrival.
-        is_dense = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
-        if not (is_dense and not tensor.is_nested and has_streams(source)):
-            return False
-        if source not in self.in_flight:
-            self.in_flight[source] = torch.accelerator.current_stream(source)
-        return True
+    def move(self, batch: object, memo: Memo, *, derived: bool = False) -> Any:
+        """With `derived`, the batch's own `.to` is not called."""
+        step = self.derived_step(type(batch)) if derived else self.step(type(batch))
+        return self.run(step, batch, memo)
 
-    def settle(self) -> None:
-        """Wait for the copies to the host, which hold garbage until they are complete."""
-        while self.in_flight:
-            self.in_flight.popitem()[1].synchronize()
+    def run(self, step: Step, batch: object, memo: Memo) -> Any:
+        result = step(batch, self.bound(memo), 0)
+        settle(memo)
+        return result
 
-    def delegate(self, obj: Any, plan: Plan, depth: int) -> Any:
-        """Let an object's own `.to`, or its registered `transfer`, do the work, and only once."""
-        key = None if self.is_traced else id(obj) + _change(*self.target[:2])
-        if key in self.done:
-            return self.done[key][1]
-        own_to = plan.own_to
-        if own_to is None or (depth == 0 and own_to.is_running_on(obj)):
-            moved = self.without_own_to(obj, plan, depth)
-        else:
-            moved = self._by_own_to(obj, own_to, depth)
-        if key is not None:
-            self.done[key] = (obj, moved)
-        return moved
+    def bound(self, memo: Memo) -> Run:
+        return _Traced(memo) if is_dynamo_compiling() else MethodType(self.mover, memo)
 
-    def without_own_to(self, obj: Any, plan: Plan, depth: int) -> Any:
-        if plan.transfer is not None:
-            return check_rebuilt(obj, plan.transfer(obj, self.target))
+    def usual(self) -> type | None:
+        return Tensor if self.is_whole and plan_of(Tensor).is_tensor else None
+
+    def choose(self, plan: Plan) -> Step:
+        step = super().choose(plan)
+        if self.rules.flags & AS_IS or not plan.moves_itself:
+            return step
+        if plan.own_to is not None:
+            step = self._by_own_to(plan.own_to, step)
+        return step if is_dynamo_compiling() else self._only_once(step)
+
+    def derive(self, plan: Plan) -> Step:
+        target, mover, transfer = self.target, self.mover, plan.operations.get("transfer")
+        if transfer is not None:
+            return lambda obj, run, depth: check_rebuilt(obj, transfer(obj, target))
+        if plan.is_tensor and (self.is_whole or changes(target.device, target.dtype)):
+            return lambda obj, run, depth: mover(run.__self__, obj)
         if plan.is_leaf:
-            return obj
-        return self.under_rules_of(obj, plan).descend(obj, plan, depth, self.target)
+            return leave
+        own_keep = plan.form.own_keep
+        return self.enter(plan) if own_keep is None else self._under_own_keep(plan, own_keep)
 
-    def _by_own_to(self, obj: Any, own_to: OwnTo, depth: int) -> Any:
+    def enter(self, plan: Plan) -> Step:
+        lanes = self.lanes(plan)
+        may_be_in_flight = self.setting.may_overlap and self.target.device is HOST
+        if may_be_in_flight and not (plan.form.is_transparent or is_dynamo_compiling()):
+            lanes = lanes.wrapped(_settling)
+        return rebuilding(plan, lanes, self.target)
+
+    def _under_own_keep(self, plan: Plan, own_keep: Callable[..., Any]) -> Step:
+        given = {key: Keep(flags) for key, flags in self.rules.keep}
+
+        def step(obj: object, run: Run, depth: Depth) -> object:
+            walk = self.under(self.rules.keeping(own_keep(obj, given)))
+            return walk.cached(type(walk).enter, plan.cls)(obj, run, depth)
+
+        return step
+
+    def _only_once(self, step: Step) -> Step:
+        change = changes(self.target.device, self.target.dtype)
+
+        def once(obj: object, run: Run, depth: Depth) -> object:
+            memo, key = run.__self__, id(obj) + change
+            if key not in memo:
+                memo[key] = (obj, step(obj, run, depth))
+            return memo[key][1]
+
+        return once
+
+    def _by_own_to(self, own_to: OwnTo, without_it: Step) -> Step:
+        """What the method does not take, such as a dtype, is done to its result."""
         taken = (DEVICE if own_to.takes_device else 0) | (DTYPE if own_to.takes_dtype else 0)
-        rest = masked(self.target, taken)
-        moved = obj
-        if not self.is_partial or rest != self.target:
-            moved = own_to.call(obj, self.target)
+        target, rest = self.target, masked(self.target, taken)
+        is_called = (self.is_whole and not self.setting.is_partial) or rest != target
+
+        def step(obj: object, run: Run, depth: Depth) -> object:
+            if depth == 0 and own_to.is_running_on(obj):
+                return without_it(obj, run, depth)
+            moved = own_to.call(obj, target) if is_called else obj
             if own_to.is_inherited:
                 check_rebuilt(obj, moved)
-        if rest.device is None and rest.dtype is None:
-            return moved
-        move = self.part(rest, self.scope)
-        move.is_partial = True
-        plan = plan_of(type(moved))
-        return move.tensor(moved) if plan.is_tensor else move.without_own_to(moved, plan, depth)
+            if rest.device is None and rest.dtype is None:
+                return moved
+            order = Order(rest, self.setting.may_overlap, is_partial=True)
+            walk = self.of(order, self.rules._replace(flags=0))
+            return walk.derived_step(type(moved))(moved, walk.bound(run.__self__), depth)
 
-    def under_rules_of(self, obj: Any, plan: Plan) -> Self:
-        if plan.anatomy is None or plan.anatomy.rules_within is None:
-            return self
-        keep = plan.anatomy.rules_within(obj, self.scope.keep)
-        return self.part(self.target, self.scope._replace(keep=keep))
+        return step
+
+
+def _settling(step: Step) -> Step:
+    """User code must not see a child before its copies are complete."""
+
+    def settled(obj: object, run: Run, depth: Depth) -> object:
+        new = step(obj, run, depth)
+        settle(run.__self__)
+        return new
+
+    return settled

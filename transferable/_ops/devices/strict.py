@@ -1,24 +1,49 @@
 """Checking that every tensor arrived."""
 
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 from torch import Tensor
 
 from transferable._core.errors import LeftBehindError, show
 from transferable._core.formatting import brief, plural
 from transferable._core.keep import AS_IS
+from transferable._core.plan import Plan
 from transferable._core.protocols import Target
-from transferable._engine.scope import Scope
-from transferable._ops.devices.move import is_castable, masked
-from transferable._ops.survey import Place, survey
+from transferable._core.rules import Rules
+from transferable._engine.walk import Step
+from transferable._ops.devices.accelerator import HOST
+from transferable._ops.devices.tensors import is_castable, masked
+from transferable._ops.survey import Place, Survey
 from transferable._types.layout import Layout
 
 
-def check_arrival(result: Any, target: Target, scope: Scope) -> None:
-    root = survey(result, scope)
-    strays = list(_strays(root, root, target, is_handlers_choice=False))
+class _Absentees(Survey[Target]):
+    """A survey of the tensors that are not at the target."""
+
+    def choose(self, plan: Plan) -> Step:
+        is_exempt = plan.is_users_choice and plan.own_to is None
+        return self.untouched() if is_exempt else super().choose(plan)
+
+    def filter_for(self, flags: int) -> Callable[[Tensor], bool]:
+        device, dtype, _ = Target() if flags & AS_IS else masked(self.setting, flags)
+
+        def has_arrived(tensor: Tensor) -> bool:
+            if dtype is not None and tensor.dtype is not dtype and is_castable(tensor.dtype, dtype):
+                return False
+            if device is None or device is HOST:
+                return device is None or tensor.is_cpu
+            found = tensor.device
+            return found == device or (device.index is None and found.type == device.type)
+
+        return has_arrived
+
+
+def check_arrival(result: object, target: Target, rules: Rules) -> None:
+    root = _Absentees.of(target, rules).survey(result)
+    if root is None:
+        return
+    strays = list(_strays(root, root, is_handlers_choice=False))
     if strays:
         lines = [f"  {show(p.path)}: {brief(p.value)} on {p.value.device}" for p, _ in strays]
         remedies = dict.fromkeys(_remedy(owner) for _, owner in strays)
@@ -30,20 +55,17 @@ def check_arrival(result: Any, target: Target, scope: Scope) -> None:
             warnings.warn(
                 f"strict=True searched only part of {show(place.path)}, which is very large. Mark "
                 "its field Keep.AS_IS if it holds nothing to move.",
-                stacklevel=5,
+                stacklevel=4,
             )
 
 
 def _strays(
-    place: Place, owner: Place, target: Target, *, is_handlers_choice: bool
+    place: Place, owner: Place, *, is_handlers_choice: bool
 ) -> Iterator[tuple[Place, Place]]:
     """Each stray tensor, with the object that should have moved it."""
     plan = place.plan
-    if place.flags & AS_IS or (plan.is_users_choice and plan.own_to is None):
-        return
     if place.is_tensor:
-        is_exempt = is_handlers_choice and not place.is_hidden
-        if not is_exempt and not _has_arrived(place.value, masked(target, place.flags)):
+        if place.is_hidden or not is_handlers_choice:
             yield place, owner
         return
     if plan.own_to is not None:
@@ -51,18 +73,9 @@ def _strays(
     elif not plan.is_leaf and not is_handlers_choice:
         is_handlers_choice = plan.follows_target(place.value)
     for child in place.inside:
-        is_responsible = child.is_hidden or plan.moves_itself or not plan.is_native
+        is_responsible = child.is_hidden or plan.moves_itself or not plan.form.is_transparent
         responsible = place if is_responsible and owner.plan.own_to is None else owner
-        yield from _strays(child, responsible, target, is_handlers_choice=is_handlers_choice)
-
-
-def _has_arrived(tensor: Tensor, target: Target) -> bool:
-    device, dtype, _ = target
-    if dtype is not None and tensor.dtype != dtype and is_castable(tensor.dtype, dtype):
-        return False
-    if device is None or device.index is None:
-        return device is None or tensor.device.type == device.type
-    return tensor.device == device
+        yield from _strays(child, responsible, is_handlers_choice=is_handlers_choice)
 
 
 def _remedy(owner: Place) -> str:

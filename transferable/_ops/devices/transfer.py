@@ -1,30 +1,27 @@
 """`transfer` and `detach`."""
 
-from collections.abc import Callable
 from types import MethodType
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from transferable._core.cache import plan_of, refresh
+from transferable._core.cache import refresh
 from transferable._core.keep import KeepRules
-from transferable._core.protocols import Target
+from transferable._core.rules import rules_for
 from transferable._core.trail import locate
-from transferable._engine.entry import entry_point
-from transferable._engine.scope import scope_for
 from transferable._ops.apply import apply
 from transferable._ops.devices.accelerator import is_fixed, target_for
-from transferable._ops.devices.move import Move
-from transferable._ops.devices.move_table import TABLE
-from transferable._ops.devices.shortcuts import fastest_for
+from transferable._ops.devices.move import Move, Order
 from transferable._ops.devices.strict import check_arrival
+from transferable._ops.devices.tensors import Memo, settle
 
 T = TypeVar("T")
 Device: TypeAlias = torch.device | str | int
 
-# Parsing a device costs more than walking a small batch. There are only so many devices.
-_known: dict[tuple[Any, Any, bool], tuple[Target, Callable[..., Any]]] = {}
+# The walk for some arguments, since parsing them costs more than walking a small batch.
+_known: dict[tuple[object, ...], Move] = {}
+_MAX_KNOWN = 256
 
 
 def transfer(
@@ -53,58 +50,42 @@ def transfer(
     Raises:
         LeftBehindError: With `strict`, some tensors did not arrive.
     """
-    if keep is not None or strict or is_dynamo_compiling():
-        return transfer_by_rules(batch, device, dtype, non_blocking, keep, strict)
     try:
-        known = _known.get((device, dtype, non_blocking))
-    except TypeError:  # An unhashable argument, which parsing will explain.
-        known = None
-    target, move_tensor = known or _parse(device, dtype, non_blocking)
+        rules = None if keep is None else tuple(keep.items())
+        walk = None if is_dynamo_compiling() else _known.get((device, dtype, non_blocking, rules))
+    except (TypeError, AttributeError):  # A bad argument, which parsing will explain.
+        walk = None
+    if walk is None:
+        walk = move_for(device, dtype, non_blocking, keep)
+        if is_dynamo_compiling():
+            traced: T = walk.move(batch, {})
+            return checked(walk, traced, strict)
+        if len(_known) >= _MAX_KNOWN:
+            _known.clear()
+        if is_fixed(device):
+            _known[device, dtype, non_blocking, rules] = walk
+    # What `entry_point` and `Move.move` do, without the calls.
     refresh()
-    move = Move(target)
-    if non_blocking:
-        move.in_flight = {}
+    memo: Memo = {}
     try:
-        result: T = TABLE.steps.get(type(batch), TABLE.learn)(
-            batch, MethodType(move_tensor, move), 0
-        )
+        step = walk.steps.get(type(batch)) or walk.step(type(batch))
+        result: T = step(batch, MethodType(walk.mover, memo), 0)
+        if non_blocking and memo:
+            settle(memo)
+        return checked(walk, result, strict) if strict else result
     except Exception as error:
         locate(error)
         raise
-    if non_blocking and move.in_flight:
-        move.settle()
-    return result
 
 
-def _parse(device: Any, dtype: Any, non_blocking: bool) -> tuple[Target, Callable[..., Any]]:
-    target = target_for(device, dtype, non_blocking)
-    known = target, fastest_for(target)
-    if is_fixed(device):
-        _known[device, dtype, non_blocking] = known
-    return known
+def move_for(device: object, dtype: object, non_blocking: bool, keep: KeepRules | None) -> Move:
+    order = Order(target_for(device, dtype, non_blocking), bool(non_blocking))
+    return Move.of(order).under(rules_for(keep))
 
 
-@entry_point
-def transfer_by_rules(
-    batch: T,
-    device: Device | torch.dtype | None,
-    dtype: torch.dtype | None,
-    non_blocking: bool,
-    keep: KeepRules | None,
-    strict: bool,
-    *,
-    for_own_to: bool = False,
-) -> T:
-    """The general form of `transfer`. With `for_own_to`, the batch's `.to` is not called again."""
-    move = Move(target_for(device, dtype, non_blocking))
-    move.scope, move.in_flight = scope_for(keep), {} if non_blocking else None
-    move.is_traced = is_dynamo_compiling()
-    result: T = (
-        move.without_own_to(batch, plan_of(type(batch)), 0) if for_own_to else move.step(batch, 0)
-    )
-    move.settle()
+def checked(walk: Move, result: T, strict: bool) -> T:
     if strict:
-        check_arrival(result, move.target, move.scope)
+        check_arrival(result, walk.setting.target, walk.rules)
     return result
 
 

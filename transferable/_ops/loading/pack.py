@@ -1,25 +1,28 @@
 """`pack` and `Packed`."""
 
-from collections.abc import Hashable, Mapping
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable
+from typing import Any, Generic, NoReturn, TypeVar
 
 from torch import Tensor
 
-from transferable._core.anatomy import Anatomy, Parts
-from transferable._core.cache import plan_of
 from transferable._core.dense import byte_count
+from transferable._core.depth import Depth
 from transferable._core.errors import StructureError
+from transferable._core.form import Children, Form, Kind
 from transferable._core.formatting import plural, size_text
+from transferable._core.handler import Handler
 from transferable._core.hidden import may_hide_tensors
-from transferable._core.keep import AS_IS, DEVICE, DTYPE, KeepRules
+from transferable._core.keep import AS_IS, DEVICE, DTYPE, Keep, KeepRules
 from transferable._core.plan import Plan
 from transferable._core.register import register_collection
+from transferable._core.rules import rules_for
 from transferable._engine.entry import entry_point
-from transferable._engine.scope import Scope, scope_for
+from transferable._engine.selector import TENSORS
+from transferable._engine.walk import Step
 from transferable._ops.devices.batch_mixin import BatchMixin
 from transferable._ops.leaves import leaves
 from transferable._ops.loading.buffers import Layout, fuse, is_dense, unfuse
-from transferable._ops.structure import Structure, check_format, flatten_by, unflatten
+from transferable._ops.structure import Flatten, Structure, check_format, unflatten
 
 T = TypeVar("T")
 
@@ -83,12 +86,12 @@ def pack(batch: T, *, keep: KeepRules | None = None) -> Packed[T]:
         batch: Any nesting of supported types. It is not changed.
         keep: The :class:`Keep` rules for all later transfers of the result.
     """
-    picker = _Picker(scope_for(keep), [])
-    found, structure = flatten_by(picker, batch)
+    walk, found = _Movables.of(TENSORS).under(rules_for(keep)), _Found()
+    _, structure = walk.flatten(batch, found)
     fused, beside, places = list[Tensor](), list[Any](), list[int]()
-    rules = {name: flags for name, flags in picker.scope.keep.items() if isinstance(name, str)}
+    rules = {name: flags for name, flags in walk.rules.keep if isinstance(name, str)}
     place_of: dict[int, int] = {}
-    for leaf, flags in zip(found, picker.flags, strict=True):
+    for leaf, flags in zip(found, found.flags, strict=True):
         if flags or not _is_small(leaf):
             rules[_beside_key(len(beside))] = flags
             places.append(~len(beside))
@@ -110,45 +113,56 @@ def _beside_key(index: int) -> str:
     return f"{_BESIDE}{index}"
 
 
-class _Picker:
-    """Takes whatever a transfer could change, and notes the rules that each is under."""
+class _Found(list[Any]):
+    """Leaves, and the rules that each is under."""
 
-    def __init__(self, scope: Scope, flags: list[int]) -> None:
-        self.scope = scope
-        self.flags = flags
+    def __init__(self) -> None:
+        self.flags: list[int] = []
 
-    def takes(self, obj: Any) -> bool:
-        plan = plan_of(type(obj))
-        is_taken = plan.is_tensor or plan.moves_itself
-        is_taken = is_taken or (may_hide_tensors(obj) if plan.is_leaf else plan.follows_target(obj))
-        if is_taken:
-            self.flags.append(self.scope.flags & (DEVICE | DTYPE))
-        return is_taken
 
-    def below(self, plan: Plan, key: Hashable) -> "_Picker | None":
-        scope = self.scope.below(plan, key)
-        if scope.flags & AS_IS:
-            return None
-        return self if scope is self.scope else _Picker(scope, self.flags)
+class _Movables(Flatten):
+    """Its leaves are whatever a transfer could change."""
+
+    obeys = AS_IS | DEVICE | DTYPE
+
+    def test_for(self, plan: Plan) -> bool | Callable[[Any], bool]:
+        if plan.is_leaf or plan.moves_itself:
+            return plan.is_tensor or plan.moves_itself or may_hide_tensors(plan.cls)
+        return plan.follows_target if plan.may_follow_target else False
+
+    def at_leaf(self) -> Step:
+        take, flags = super().at_leaf(), self.rules.flags
+
+        def step(obj: object, found: _Found, depth: Depth) -> object:
+            found.flags.append(flags)
+            return take(obj, found, depth)
+
+        return step
 
 
 @register_collection(Packed)
-class _PackedParts(Anatomy):
-    def parts(self, obj: Packed[Any]) -> tuple[Parts, Any]:
-        parts = {f"buffer {index}": buffer for index, buffer in enumerate(obj._buffers)}
-        parts.update({_beside_key(index): leaf for index, leaf in enumerate(obj._beside)})
-        return parts, obj._manifest
+class _Packeds(Handler[Packed[Any]]):
+    def form(self, cls: type) -> Form:
+        return Form(Kind.RECORD, _open, _close, is_transparent=True, own_keep=_rules_given_to_pack)
 
-    def assemble(self, parts: Parts, frame: _Manifest) -> Any:
-        values, count = list(parts.values()), len(frame[1])
-        return Packed(values[:count], values[count:], frame)
-
-    def rules_within(self, obj: Packed[Any], keep: Mapping[Any, int]) -> Mapping[Any, int]:
-        if any(not str(name).startswith(_BESIDE) for name in keep):
-            raise TypeError("a Packed has no fields for keep= to match. Give the rules to pack().")
-        return obj._manifest[3]
-
-    def batch_size(self, *_: Any) -> Any:
+    def batch_size(self, *_: object) -> NoReturn:
         raise StructureError("a Packed has no rows. Call .unpack() first.")
 
     collate = split = concat = batch_size
+
+
+def _open(packed: Packed[Any]) -> tuple[Children, _Manifest]:
+    children = {f"buffer {index}": buffer for index, buffer in enumerate(packed._buffers)}
+    children.update({_beside_key(index): leaf for index, leaf in enumerate(packed._beside)})
+    return children, packed._manifest
+
+
+def _close(children: Children, manifest: _Manifest) -> Packed[Any]:
+    values, count = list(children.values()), len(manifest[1])
+    return Packed(values[:count], values[count:], manifest)
+
+
+def _rules_given_to_pack(packed: Packed[Any], keep: KeepRules) -> KeepRules:
+    if any(not str(name).startswith(_BESIDE) for name in keep):
+        raise TypeError("a Packed has no fields for keep= to match. Give the rules to pack().")
+    return {name: Keep(flags) for name, flags in packed._manifest[3].items() if flags}

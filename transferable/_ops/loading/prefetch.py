@@ -8,7 +8,7 @@ import torch
 
 from transferable._core.keep import KeepRules
 from transferable._core.protocols import Target
-from transferable._engine.scope import scope_for
+from transferable._core.rules import rules_for
 from transferable._ops.apply import apply
 from transferable._ops.devices.accelerator import has_streams, target_for
 from transferable._ops.devices.memory import record_stream, tensors_to_move
@@ -59,7 +59,7 @@ def prefetch(
     """
     if not isinstance(depth, int) or depth < 1:
         raise ValueError(f"depth must be an int of at least 1, not {depth!r}.")
-    scope_for(keep)  # So that bad rules are reported here, and not at the first batch.
+    rules_for(keep)  # So that bad rules are reported here, and not at the first batch.
     cls = _SizedPrefetcher if isinstance(batches, Sized) else Prefetcher
     return cls(batches, target_for(device, dtype, non_blocking=True), depth, keep)
 

@@ -8,16 +8,24 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from transferable._core.cache import plan_of
+from transferable._core.depth import Depth
 from transferable._core.equality import same_value
 from transferable._core.errors import DepthError, StructureError
 from transferable._core.keep import KeepRules
 from transferable._core.plan import Plan
+from transferable._core.rules import Padding, Rules, rules_for
 from transferable._core.trail import locate
 from transferable._engine.entry import entry_point
-from transferable._engine.scope import Padding, Scope, scope_for
-from transferable._ops.rows import rows
-from transferable._ops.rows.join import Join, listed, require_all
+from transferable._engine.walk import Step
+from transferable._ops.rows.items import (
+    chained,
+    items_of,
+    looks_collated,
+    plain_items_of,
+    refuse_unknown_tensors,
+)
+from transferable._ops.rows.join import Column, Join, listed, require_all
+from transferable._ops.rows.own import checked_batch, enclosing
 from transferable._ops.rows.size import size_of
 
 T = TypeVar("T")
@@ -30,24 +38,28 @@ def concat(batches: Iterable[T], *, pad: Padding | None = None, keep: KeepRules 
     Per-sample lists are chained, 0-dim tensors such as losses are stacked, and other plain
     values must be equal. `pad` and `keep` are as for :func:`collate`.
     """
-    objs, scope = listed(batches, "concat", "batches"), scope_for(keep, pad)
-    joined: T = Concat(objs, scope).join(objs, scope, 0)
+    column, rules = listed(batches, "concat", "batches"), rules_for(keep, pad)
+    joined: T = _Concat.of(None, rules).walk(column[0], column, _Batches(column, rules))
     return joined
 
 
-class Concat(Join):
-    operation = "concat"
-    first_padded = 1
+def derived_concat(obj: object, others: Sequence[Any]) -> Any:
+    call, column = enclosing(obj, _Concat), [obj, *others]
+    is_same_join = call.run is not None and len(call.run.batches) == len(column)
+    batches = call.run if is_same_join else _Batches(column, call.rules)
+    return _Concat.of(None, call.rules).derived_step(type(obj))(obj, column, batches, 0)
 
-    def __init__(self, batches: Sequence[Any], scope: Scope) -> None:
+
+class _Batches:
+    def __init__(self, batches: Column, rules: Rules) -> None:
         self.batches = batches
-        self.scope = scope
+        self.rules = rules
 
     @cached_property
     def sizes(self) -> list[int]:
         """Only plain lists need these, so batches without any can have tensors of any length."""
         try:
-            return [size_of(batch, self.scope, by_lists=True) for batch in self.batches]
+            return [size_of(batch, self.rules) for batch in self.batches]
         except DepthError:
             return []  # The join runs into it too, and then has the right path.
         except StructureError as error:
@@ -56,38 +68,46 @@ class Concat(Join):
                 f"whether this list has one item per sample depends on the batch size, but {error}"
             ) from None
 
-    def tensors(self, tensors: Any) -> Tensor:
+
+class _Concat(Join):
+    operations = ("concat",)
+    first_padded = 1
+
+    def checked(self, first: object, joined: object) -> object:
+        return checked_batch("concat", first, joined)
+
+    def join_tensors(self, tensors: Any, run: _Batches) -> Tensor:
         return torch.cat(tensors) if tensors[0].ndim else torch.stack(tensors)
 
-    def lists(self, objs: Sequence[Any], plan: Plan, scope: Scope, depth: int) -> Any:
-        if rows.is_listed(objs[0], plan):
-            require_all(objs, lambda obj: plan_of(type(obj)).kind == plan.kind)
-            return rows.chain_rows(objs)
-        return (self.plain if plan.is_leaf else super().containers)(objs, plan, scope, depth)
+    def items(self, plan: Plan) -> Step:
+        def step(first: object, column: Column, run: _Batches, depth: Depth) -> object:
+            require_all(column, lambda obj: items_of(obj) is not None)
+            return chained(first, list(map(items_of, column)))  # type: ignore[arg-type]
 
-    def plain(self, objs: Sequence[Any], plan: Plan, scope: Scope, depth: int) -> Any:
-        first = objs[0]
-        if self._have_rows(objs):
-            return rows.chain_rows(objs)
-        require_all(objs, lambda obj: (obj is None) == (first is None))
-        rows.refuse_unknown_tensors(first, plan)
-        for other in objs:
-            if not same_value(first, other):
-                raise StructureError(
-                    f"the values differ: {reprlib.repr(first)} against {reprlib.repr(other)}. Hold "
-                    "them in a list with one item per sample, or mark the field Keep.WHOLE to "
-                    "take the first."
-                )
-        return first
+        return step
 
-    def containers(self, objs: Sequence[Any], plan: Plan, scope: Scope, depth: int) -> Any:
-        if self._have_rows(objs):
-            return rows.chain_rows(objs)
-        return super().containers(objs, plan, scope, depth)
+    def plain(self, plan: Plan) -> Step:
+        def step(first: object, column: Column, run: _Batches, depth: Depth) -> object:
+            require_all(column, lambda obj: (obj is None) == (first is None))
+            refuse_unknown_tensors(first, plan)
+            for other in column:
+                if not same_value(first, other):
+                    raise StructureError(
+                        f"the values differ: {reprlib.repr(first)} against {reprlib.repr(other)}. "
+                        "Hold them in a list with one item per sample, or mark the field "
+                        "Keep.WHOLE to take the first."
+                    )
+            return first
 
-    def _have_rows(self, objs: Sequence[Any]) -> bool:
-        if not all(rows.may_have_rows(obj, plan_of(type(obj))) for obj in objs):
+        return step
+
+    def has_rows(self, obj: object, *context: Any) -> bool:
+        column, run, _ = context
+        groups = []
+        for each in column:
+            if (items := plain_items_of(each)) is None:
+                return False
+            groups.append(items)
+        if not any(map(len, groups)) or list(map(len, groups)) != run.sizes:
             return False
-        if not any(map(len, objs)) or [len(obj) for obj in objs] != self.sizes:
-            return False
-        return not all(map(rows.looks_collated, objs, self.sizes))
+        return not all(map(looks_collated, groups, run.sizes))

@@ -1,22 +1,24 @@
 """What `collate` and `concat` share: walking many objects in step to make one."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from transferable._core.anatomy import SEQUENCE
-from transferable._core.cache import holds_tensors, plan_of
-from transferable._core.derive import check_rebuilt
+from transferable._core.depth import Depth
 from transferable._core.errors import StructureError
+from transferable._core.form import SEQUENCE, Children
 from transferable._core.formatting import brief
-from transferable._core.keep import AS_IS, LIST, WHOLE
 from transferable._core.plan import Plan
-from transferable._core.trail import MAX_DEPTH, passed, too_deep
-from transferable._engine.pairing import different_kinds, opposites
-from transferable._engine.scope import Scope
-from transferable._ops.rows.rows import per_sample_state
+from transferable._core.rules import Rules
+from transferable._engine.pairing import columns, different_kinds
+from transferable._engine.walk import Step, Walk
+from transferable._engine.zip_loops import zip_folding, zipping
+from transferable._ops.rows.own import OwnCall
+from transferable._ops.rows.roles import RowWalk
+
+Column = Sequence[Any]
 
 
 def listed(objs: Iterable[Any], function: str, noun: str) -> Sequence[Any]:
@@ -32,140 +34,131 @@ def listed(objs: Iterable[Any], function: str, noun: str) -> Sequence[Any]:
     return objs
 
 
-class Join:
-    operation: ClassVar[str]
+class Join(RowWalk[None]):
+    """A step gets the first object, and as its companion the column of all of them."""
+
     # The first dimension that padding may extend.
     first_padded: ClassVar[int]
 
-    def tensors(self, tensors: Sequence[Tensor]) -> Tensor:
+    def join_tensors(self, tensors: Sequence[Tensor], run: Any) -> Tensor:
         raise NotImplementedError
 
-    def plain(self, objs: Sequence[Any], plan: Plan, scope: Scope, depth: int) -> Any:
+    def checked(self, first: object, joined: object) -> object:
+        """The result of a type's own operation."""
         raise NotImplementedError
 
-    def lists(self, objs: Sequence[Any], plan: Plan, scope: Scope, depth: int) -> Any:
-        """Join a Keep.LIST field."""
-        raise NotImplementedError
+    def pair(self, plan: Plan, children: Children, column: Column) -> Mapping[Any, Column]:
+        return columns(plan, children, column)
 
-    def join(self, objs: Sequence[Any], scope: Scope, depth: int, *, by_own: bool = True) -> Any:
-        first = objs[0]
-        plan = plan_of(type(first))
-        if scope.flags:
-            if scope.flags & (WHOLE | AS_IS):
-                return first
-            if scope.flags & LIST:
-                return self.lists(objs, plan, scope, depth)
-        if plan.batching and by_own and self.operation in plan.batching:
-            require_all(objs, lambda obj: obj is not None)
-            if plan.anatomy is not None and plan.anatomy.pads_children:
-                objs = self._evened_out(objs, scope)
-            return plan.batching[self.operation](objs[0], list(objs[1:]))
-        if plan.is_tensor:
-            return self.padded_tensors(objs, scope)
-        if scope.in_state and not holds_tensors(first):
-            return first
-        if plan.is_leaf:
-            return self.plain(objs, plan, scope, depth)
-        return self.containers(objs, plan, scope, depth)
+    def by_own_operation(self, plan: Plan) -> Step:
+        operation = plan.operations[self.operations[0]]
 
-    def columns(self, objs: Sequence[Any], plan: Plan) -> dict[Any, Any]:
-        """Each key's children across `objs`."""
-        children = plan.children(objs[0])
-        table = [children, *[opposites(plan, children, other) for other in objs[1:]]]
-        return {key: [row[key] for row in table] for key in children}
+        def step(first: object, column: Column, run: object, depth: Depth) -> object:
+            require_all(column, lambda obj: obj is not None)
+            if plan.form.pads_children:
+                even = _EvenOut.of(self.first_padded, self.rules).step(plan.cls)
+                column = even(first, column, None, depth)
+            return self.checked(first, OwnCall(column[0], self, run)(operation, list(column[1:])))
 
-    def containers(self, objs: Sequence[Any], plan: Plan, scope: Scope, depth: int) -> Any:
-        if depth >= MAX_DEPTH:
-            raise too_deep()
-        first = objs[0]
-        anatomy = plan.native
-        quick = None if anatomy is None else anatomy.columns(objs)
-        columns = self.columns(objs, plan) if quick is None else quick
-        for key, column in columns.items():
+        return step
+
+    def tensor(self, plan: Plan) -> Step:
+        start, rules, join = self.first_padded, self.rules, self.join_tensors
+
+        def step(first: Tensor, tensors: Sequence[Tensor], run: object, depth: Depth) -> Tensor:
             try:
-                columns[key] = self.join(column, scope.below(plan, key), depth + 1)
-            except Exception as error:
-                passed(error, first, key, plan.label(key))
+                return join(
+                    tensors if rules.fill is None else _pad(tensors, start, rules.fill), run
+                )
+            except (RuntimeError, TypeError, AttributeError):
+                # Looking for the reason only after a failure keeps good batches fast.
+                _explain(tensors, start, rules)
                 raise
-        if anatomy is not None and quick is not None:
-            return anatomy.from_columns(columns)
-        joined = check_rebuilt(first, plan.rebuild(first, columns))
-        for name in per_sample_state(plan):
-            if name in vars(first):
-                groups = [getattr(obj, name, None) or () for obj in objs]
+
+        return step
+
+    def fields(self, plan: Plan) -> Step:
+        loop = zipping(plan, self.lanes(plan), self.pair)
+
+        def with_row_state(first: object, column: Column, run: object, depth: Depth) -> object:
+            joined: object = loop(first, column, run, depth)
+            for name in filter(vars(first).__contains__, plan.form.row_state):
+                groups = [getattr(obj, name, None) or () for obj in column]
                 vars(joined)[name] = [x for group in groups for x in group] if all(groups) else None
-        return joined
+            return joined
 
-    def padded_tensors(self, tensors: Sequence[Tensor], scope: Scope) -> Tensor:
-        try:
-            return self.tensors(tensors if scope.fill is None else self._pad(tensors, scope.fill))
-        except (RuntimeError, TypeError, AttributeError):
-            # Looking for the reason only after a failure keeps good batches fast.
-            self._explain(tensors, scope)
-            raise
+        return with_row_state if plan.form.row_state else loop
 
-    def _evened_out(self, objs: Sequence[Any], scope: Scope) -> Sequence[Any]:
-        """`objs` with their tensors padded, ready for their type's own operation."""
-        plan = plan_of(type(objs[0]))
-        if plan.is_tensor:
-            self._explain(objs, scope)
-            return objs if scope.fill is None else self._pad(objs, scope.fill)
+
+class _EvenOut(Walk[int]):
+    """Each step returns its column with the tensors padded, ready for a type's own operation."""
+
+    def untouched(self) -> Step:
+        return lambda first, column, run, depth: column
+
+    def derive(self, plan: Plan) -> Step:
+        start, rules = self.setting, self.rules
+
+        def at_tensor(first: Tensor, tensors: Column, run: None, depth: Depth) -> Column:
+            _explain(tensors, start, rules)
+            return tensors if rules.fill is None else _pad(tensors, start, rules.fill)
+
         if plan.is_leaf or plan.kind == SEQUENCE:  # A lazy stack may be ragged by design.
-            return objs
-        children = plan.children(objs[0])
-        table = [dict(opposites(plan, children, obj)) for obj in objs]
-        is_changed = False
-        for key in children:
-            column = [row[key] for row in table]
-            try:
-                evened = self._evened_out(column, scope.below(plan, key))
-            except Exception as error:
-                passed(error, objs[0], key, plan.label(key))
-                raise
-            is_changed |= evened is not column
-            for row, child in zip(table, evened, strict=True):
-                row[key] = child
-        return list(map(plan.rebuild, objs, table)) if is_changed else objs
+            return at_tensor if plan.is_tensor else self.untouched()
+        loop = zip_folding(plan, self.lanes(plan), columns)
 
-    def _pad(self, tensors: Sequence[Tensor], fill: float) -> Sequence[Tensor]:
-        start = self.first_padded
-        shapes = {tensor.shape[start:] for tensor in tensors}
-        if len(shapes) == 1 or len({tensor.ndim for tensor in tensors}) > 1:
-            return tensors
-        dtype = tensors[0].dtype
-        if (
-            not (dtype.is_floating_point or dtype.is_complex)
-            and torch.tensor(fill).to(dtype).item() != fill
-        ):
+        def step(first: object, column: Column, run: None, depth: Depth) -> Column:
+            evened = loop(first, column, run, depth)
+            if rules.fill is None and not rules.pad:
+                return column
+            frames = [plan.form.open(obj)[1] for obj in column]
+            return [
+                plan.form.close({key: each[index] for key, each in evened.items()}, frame)
+                for index, frame in enumerate(frames)
+            ]
+
+        return step
+
+
+def _pad(tensors: Sequence[Tensor], start: int, fill: float) -> Sequence[Tensor]:
+    shapes = {tensor.shape[start:] for tensor in tensors}
+    if len(shapes) == 1 or len({tensor.ndim for tensor in tensors}) > 1:
+        return tensors
+    dtype = tensors[0].dtype
+    if (
+        not (dtype.is_floating_point or dtype.is_complex)
+        and torch.tensor(fill).to(dtype).item() != fill
+    ):
+        raise StructureError(
+            f"a tensor of {dtype} cannot be padded with {fill}. Give pad= a value for each "
+            "field, as in {'labels': -100, 'mask': 0}."
+        )
+    longest = [max(sizes) for sizes in zip(*shapes, strict=True)]
+    padded = [tensor.new_full((*tensor.shape[:start], *longest), fill) for tensor in tensors]
+    for canvas, tensor in zip(padded, tensors, strict=True):
+        canvas[tuple(map(slice, tensor.shape))] = tensor
+    return padded
+
+
+def _explain(tensors: Sequence[Tensor], start: int, rules: Rules) -> None:
+    require_all(tensors, lambda obj: isinstance(obj, Tensor))
+    first = tensors[0]
+    for other in tensors:
+        if other.ndim != first.ndim:
             raise StructureError(
-                f"a tensor of {dtype} cannot be padded with {fill}. Give pad= a value for each "
-                "field, as in {'labels': -100, 'mask': 0}."
-            )
-        longest = [max(sizes) for sizes in zip(*shapes, strict=True)]
-        padded = [tensor.new_full((*tensor.shape[:start], *longest), fill) for tensor in tensors]
-        for canvas, tensor in zip(padded, tensors, strict=True):
-            canvas[tuple(map(slice, tensor.shape))] = tensor
-        return padded
-
-    def _explain(self, tensors: Sequence[Tensor], scope: Scope) -> None:
-        require_all(tensors, lambda obj: isinstance(obj, Tensor))
-        first, start = tensors[0], self.first_padded
-        for other in tensors:
-            if other.ndim != first.ndim:
-                raise StructureError(
-                    f"{brief(first)} and {brief(other)} differ in their number of dimensions. "
-                    "Reshape them, or mark the field Keep.LIST."
-                ) from None
-        for other in () if first.is_nested or scope.fill is not None else tensors:
-            if other.shape[start:] != first.shape[start:]:
-                add = "Add this field to pad=" if scope.pad else "Pass pad= to fill them out"
-                raise StructureError(
-                    f"the tensors are ragged: {brief(first)} against {brief(other)}. {add}, or "
-                    "mark the field Keep.LIST to hold them in a list."
-                ) from None
+                f"{brief(first)} and {brief(other)} differ in their number of dimensions. "
+                "Reshape them, or mark the field Keep.LIST."
+            ) from None
+    for other in () if first.is_nested or rules.fill is not None else tensors:
+        if other.shape[start:] != first.shape[start:]:
+            add = "Add this field to pad=" if rules.pad else "Pass pad= to fill them out"
+            raise StructureError(
+                f"the tensors are ragged: {brief(first)} against {brief(other)}. {add}, or "
+                "mark the field Keep.LIST to hold them in a list."
+            ) from None
 
 
-def require_all(objs: Sequence[Any], fits: Any) -> None:
+def require_all(objs: Sequence[Any], fits: Callable[[Any], bool]) -> None:
     for obj in objs:
         if not fits(obj):
             raise different_kinds(type(objs[0]), obj) from None

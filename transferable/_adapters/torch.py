@@ -1,0 +1,54 @@
+"""Modules, torch's return types and PackedSequence."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
+
+from transferable import Handler, Keep, StructureError, Target, forms, ops, register_collection
+
+
+@register_collection(when=lambda cls: cls.__module__ == "torch.return_types")
+class ReturnTypes(Handler[Any]):
+    def form(self, cls: type) -> forms.Form:
+        return forms.sequence(cls)
+
+
+@register_collection(nn.Module)
+class Modules(Handler[nn.Module]):
+    def transfer(self, module: nn.Module, target: Target) -> nn.Module:
+        # Not `module.to`: an override of it has had its turn already.
+        return nn.Module.to(module, **target._asdict())
+
+
+@register_collection(PackedSequence)
+class PackedSequences(Handler[PackedSequence]):
+    def form(self, cls: type) -> forms.Form:
+        # torch requires it on the CPU.
+        return replace(forms.sequence(cls), rules={"batch_sizes": Keep.AS_IS})
+
+    def batch_size(self, obj: PackedSequence) -> int:
+        return int(obj.batch_sizes[0])
+
+    def split(self, obj: PackedSequence, sizes: Sequence[int]) -> list[PackedSequence]:
+        sequences = iter(unpack_sequence(obj))
+        return [_pack([next(sequences) for _ in range(size)], like=[obj]) for size in sizes]
+
+    def concat(self, obj: PackedSequence, others: Sequence[PackedSequence]) -> PackedSequence:
+        batches = [obj, *others]
+        return _pack([one for batch in batches for one in unpack_sequence(batch)], like=batches)
+
+    collate = concat
+
+
+def _pack(sequences: list[Tensor], like: list[PackedSequence]) -> PackedSequence:
+    if not sequences:
+        raise StructureError("a PackedSequence cannot be empty. Give each part at least one row.")
+    lengths = [len(sequence) for sequence in sequences]
+    is_sorted = all(batch.sorted_indices is None for batch in like)
+    is_sorted = is_sorted and lengths == sorted(lengths, reverse=True)
+    packed = pack_sequence(sequences, enforce_sorted=is_sorted)
+    new: PackedSequence = ops.rebuild(like[0], packed._asdict())
+    return new

@@ -1,0 +1,89 @@
+"""Calling a type's own batching operation, and checking what it returns.
+
+An override may call the derived implementation. That must then do what the enclosing call would
+have done, so the enclosing call is left here for it to find.
+"""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+
+from transferable._core.cache import plan_of
+from transferable._core.derive import check_rebuilt
+from transferable._core.errors import RebuildError, StructureError
+from transferable._core.rules import NO_RULES, Rules
+from transferable._engine.walk import Walk
+
+
+class OwnCall:
+    """One call of an operation on `obj`, made by `walk` during `run`."""
+
+    def __init__(self, obj: object, walk: Walk[Any] | None, run: Any = None) -> None:
+        self.obj = obj
+        self.walk = walk
+        self.run = run
+        self.was_derived = False
+
+    def __call__(self, operation: Callable[..., Any], *arguments: object) -> Any:
+        if is_dynamo_compiling():
+            return operation(self.obj, *arguments)
+        token = _current.set(self)
+        try:
+            return operation(self.obj, *arguments)
+        finally:
+            _current.reset(token)
+
+    @property
+    def rules(self) -> Rules:
+        """`keep=` and `pad=` stop at a type's own operation."""
+        return self.walk.rules._replace(keep=(), pad=(), fill=None) if self.walk else NO_RULES
+
+
+_current: ContextVar[OwnCall | None] = ContextVar("transferable", default=None)
+
+
+def enclosing(obj: object, walk: type[Walk[Any]]) -> OwnCall:
+    """For a derived implementation: the call by such a walk that led to it, or else a blank."""
+    call = None if is_dynamo_compiling() else _current.get()
+    if call is None or call.obj is not obj or not isinstance(call.walk, walk):
+        return OwnCall(obj, None)
+    call.was_derived = True
+    return call
+
+
+def checked_batch(name: str, obj: object, new: Any) -> Any:
+    """`new` must be of `obj`'s class, or of one that has the very same operation."""
+    check_rebuilt(obj, new)
+    if isinstance(new, type(obj)) or _function(name, new) is _function(name, obj):
+        return new
+    raise RebuildError(
+        f"the `{name}` of {type(obj).__qualname__} returned a {type(new).__qualname__}. Return an "
+        "object of the class that it was given."
+    )
+
+
+def checked_parts(name: str, obj: object, parts: object, count: int) -> list[Any]:
+    found = list(parts) if hasattr(parts, "__iter__") else None
+    if found is None or len(found) != count:
+        raise StructureError(
+            f"the `{name}` of {type(obj).__qualname__} must return one part for each of the "
+            f"{count} {'sizes' if name == 'split' else 'samples'}, but returned "
+            f"{repr(parts) if found is None else len(found)}."
+        )
+    return found
+
+
+def checked_size(obj: object, size: Any) -> int:
+    if not hasattr(size, "__index__") or size < 0:
+        raise StructureError(
+            f"the `batch_size` of {type(obj).__qualname__} must return a number of samples, but "
+            f"returned {size!r}."
+        )
+    return int(size)
+
+
+def _function(name: str, obj: object) -> object:
+    operation = plan_of(type(obj)).operations.get(name, obj)
+    return getattr(operation, "__func__", operation)

@@ -1,0 +1,112 @@
+"""`record`, `mapping` and `sequence`: forms that rebuild without running a constructor."""
+
+from collections import ChainMap, OrderedDict, deque
+from collections.abc import Iterable
+from types import MappingProxyType, SimpleNamespace
+
+from transferable._core.errors import RegistrationError
+from transferable._core.form import Form, Kind
+from transferable._types.container import Container
+from transferable._types.finalizers import sparing
+from transferable._types.layout import Layout
+from transferable._types.mappings import Chain, Dict, MappingProxy, Ordered
+from transferable._types.records import Attributes, Record
+from transferable._types.sequences import Deque, List, NamedTuple, Tuple
+from transferable._types.wrappers import Wrapper
+
+_BUILT_ON: dict[type, type[Container]] = {
+    dict: Dict,
+    ChainMap: Chain,
+    MappingProxyType: MappingProxy,
+    list: List,
+    deque: Deque,
+    tuple: Tuple,
+}
+
+
+def record(cls: type, fields: Iterable[str] | None = None) -> Form:
+    """The form of a class whose children are attributes, in its ``__dict__`` or its slots.
+
+    Args:
+        cls: The class. Its constructor never runs, and its cached properties are dropped.
+        fields: The names of its fields, in order. Any other attribute is other instance state,
+            which is searched for tensors only. By default, every attribute is a field.
+    """
+    _check_class(cls, "record")
+    names = None if fields is None else tuple(fields)
+    if isinstance(fields, str) or not all(isinstance(name, str) for name in names or ()):
+        raise RegistrationError(f"fields takes names, as in ('x', 'y'), but got {fields!r}.")
+    if issubclass(cls, (dict, list, tuple, deque, set, frozenset)):
+        raise RegistrationError(
+            f"{cls.__qualname__} keeps its contents in C, where its attributes do not reach. "
+            "Describe it with forms.mapping, forms.sequence or register_collection."
+        )
+    storage = Attributes(cls) if names is None else Record(cls, names).storage()
+    return _finished(cls, Form(Kind.RECORD, storage.open, storage.close, is_transparent=True))
+
+
+def mapping(cls: type) -> Form:
+    """The form of a dict, or of any class with ``__getitem__``, ``__iter__`` and ``__len__``.
+
+    A class that is not built on ``dict`` is rebuilt through the attribute that holds its items.
+    Its other attributes are other instance state.
+    """
+    return _collection(cls, Kind.MAPPING)
+
+
+def sequence(cls: type) -> Form:
+    """The form of a list, tuple, namedtuple or deque, or else as for :func:`mapping`."""
+    return _collection(cls, Kind.SEQUENCE)
+
+
+def by_attributes(cls: type) -> Form:
+    """Every attribute is a field. The items of a built-in container are in none, and stay too."""
+    if issubclass(cls, (dict, list, tuple, deque)):
+        return _finished(cls, _container_for(cls)(cls, attributes_are_fields=True).form())
+    if Layout(cls).base not in (object, SimpleNamespace):
+        raise RegistrationError(
+            f"{cls.__qualname__} keeps its contents in C, where its attributes do not reach. "
+            "Describe it with register_collection."
+        )
+    return record(cls)
+
+
+def can_be_opened(cls: type) -> bool:
+    """Whether the items of a collection are within reach, and not in C or nowhere."""
+    layout = Layout(cls)
+    is_in_python = layout.base is object and not layout.is_bare
+    is_collection = hasattr(cls, "__getitem__") and hasattr(cls, "__len__")
+    return issubclass(cls, tuple(_BUILT_ON)) or (is_in_python and is_collection)
+
+
+def _collection(cls: type, kind: Kind) -> Form:
+    name = str(kind.name).lower()
+    _check_class(cls, name)
+    if not can_be_opened(cls):
+        raise RegistrationError(
+            f"forms.{name} needs a class with __getitem__ and __len__ that keeps its items in its "
+            f"attributes or in a built-in base, and {cls.__qualname__} is none. Write its Form."
+        )
+    is_builtin = issubclass(cls, tuple(_BUILT_ON))
+    container = _container_for(cls)(cls) if is_builtin else Wrapper(cls, kind)
+    if not container.kind & kind:
+        raise RegistrationError(f"{cls.__qualname__} is built on a type that is no {name}.")
+    return _finished(cls, container.form())
+
+
+def _container_for(cls: type) -> type[Container]:
+    if cls is OrderedDict:
+        return Ordered
+    # The records that C modules make, such as torch's return types, have no `_fields`.
+    if issubclass(cls, tuple) and (hasattr(cls, "_fields") or hasattr(cls, "n_sequence_fields")):
+        return NamedTuple
+    return next(container for base, container in _BUILT_ON.items() if issubclass(cls, base))
+
+
+def _finished(cls: type, form: Form) -> Form:
+    return sparing(form) if hasattr(cls, "__del__") else form
+
+
+def _check_class(cls: object, function: str) -> None:
+    if not isinstance(cls, type):
+        raise RegistrationError(f"forms.{function} takes a class, not {cls!r}.")

@@ -1,0 +1,59 @@
+"""Which of Python's own types get which form, and `register_attributes`."""
+
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType, SimpleNamespace
+from typing import Any, TypeVar
+
+from transferable._core import registry
+from transferable._core.form import Form
+from transferable._core.handler import Handler
+from transferable._core.register import check_class, register_collection
+from transferable._types import builders
+from transferable._types.layout import declared_fields, is_record
+
+Named = TypeVar("Named", bound=type | str)
+
+_COLLECTIONS = (Mapping, Sequence, set, frozenset)
+
+
+def _is_open(cls: type, base: type) -> bool:
+    return issubclass(cls, base) and builders.can_be_opened(cls)
+
+
+# A record that is a collection as well belongs to the collections, which keep both views in step.
+@register_collection(when=lambda cls: is_record(cls) and not issubclass(cls, _COLLECTIONS))
+class Records(Handler[Any]):
+    def form(self, cls: type) -> Form:
+        return builders.record(cls, declared_fields(cls))
+
+
+@register_collection(when=lambda cls: _is_open(cls, Sequence) and not issubclass(cls, dict))
+class Sequences(Handler[Any]):
+    def form(self, cls: type) -> Form:
+        return builders.sequence(cls)
+
+
+@register_collection(MappingProxyType)
+@register_collection(when=lambda cls: _is_open(cls, Mapping) and not issubclass(cls, list | tuple))
+class Mappings(Handler[Any]):
+    def form(self, cls: type) -> Form:
+        return builders.mapping(cls)
+
+
+@register_collection(SimpleNamespace)
+@register_collection("argparse.Namespace")
+class Namespaces(Handler[Any]):
+    def form(self, cls: type) -> Form:
+        return builders.by_attributes(cls)
+
+
+def register_attributes(cls: Named, *, replace: bool = False) -> Named:
+    """Walk every instance attribute of `cls`. Returns `cls`, so it also decorates.
+
+    Instances are rebuilt without running ``__init__``, and cached properties are dropped.
+    """
+    if isinstance(cls, type):
+        builders.by_attributes(cls)  # So that a class that it cannot serve is refused now.
+    operations = {"form": builders.by_attributes}
+    registry.add(check_class(cls), operations, owner="register_attributes", replace=replace)
+    return cls
