@@ -1,0 +1,219 @@
+"""Describing a type as the shipped handlers do."""
+
+import pickle
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import pytest
+import torch
+
+import transferable as tr
+from tests.samples import Box, Frozen, Graph, Row, Wrapped
+from tests.support import paths, same, t
+from transferable import Handler, Keep, RebuildError, RegistrationError, forms, ops
+from transferable.testing import check_collection
+
+
+def described(cls, make_form):
+    handler = type("Described", (Handler,), {"form": lambda self, cls: make_form(cls)})
+    tr.register_collection(cls)(handler)
+    return cls
+
+
+def fresh(*bases, **namespace):
+    return type("Fresh", bases, namespace)
+
+
+class Sample:
+    def __init__(self, x, n, *, token):
+        self.x, self.n, self.note, self.extra = x, n, 7, t()
+
+    @cached_property
+    def device(self):
+        return self.x.device
+
+
+described(Sample, lambda cls: forms.record(cls, ("x", "n")))
+
+
+def test_a_record_is_what_a_dataclass_would_be():
+    sample = Sample(t(), 1, token=None)
+    assert sample.device.type == "cpu"
+    check_collection(sample)
+    moved = tr.transfer(sample, "meta", strict=True)
+    assert (moved.device.type, moved.extra.is_meta) == ("meta", True)
+    counted = tr.apply(lambda n: n + 1, sample, on=int)
+    assert (counted.n, counted.note) == (2, 7)
+    assert tr.collate([sample, sample]).n.tolist() == [1, 1]
+    assert same(pickle.loads(pickle.dumps(tr.pack(sample))).unpack(), sample)
+
+
+def test_a_mapping_and_a_sequence_need_no_base_class():
+    namespace = {name: vars(Wrapped)[name] for name in ("__init__", "__getitem__", "__iter__")}
+    table = described(fresh(**namespace, __len__=Wrapped.__len__), forms.mapping)
+    row = described(fresh(**namespace, __len__=Wrapped.__len__), forms.sequence)
+    assert paths(table("tag", {"a": t()})) == ["['a']"]
+    assert tr.apply(max, table("tag", {"a": 1, "b": 4}), {"b": 2, "a": 3}, on=int)["a"] == 3
+    parts = tr.split({"x": t(), "names": row("tag", ["a", "b"])}, 1)
+    assert [(list(part["names"]), part["names"].tag) for part in parts] == [
+        (["a"], "tag"),
+        (["b"], "tag"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("cls", "make"), [(Frozen, lambda cls: forms.record(cls, "xy"[:])), (int, forms.mapping)]
+)
+def test_bad_arguments_of_the_builders(cls, make):
+    with pytest.raises(RegistrationError):
+        make(cls)
+    for attempt in (lambda: forms.record(dict), lambda: forms.mapping(list)):
+        with pytest.raises(RegistrationError):
+            attempt()
+    with pytest.raises(RegistrationError, match="takes a class"):
+        forms.sequence([])
+
+
+def test_a_form_must_be_returned():
+    with pytest.raises(RegistrationError, match="must return"):
+        tr.leaves(described(fresh(Box), lambda cls: None)(1, 2))
+
+
+@pytest.mark.parametrize("slots", [False, True])
+def test_a_replaced_close_is_never_bypassed(slots):
+    base = fresh(**{"__slots__": ("x",)} if slots else {})
+    closed = []
+
+    def make_form(cls):
+        form = forms.record(cls, ["x"])
+        return replace(form, close=lambda *both: closed.append(1) or form.close(*both))
+
+    batch = described(base, make_form)()
+    batch.x = t()
+    tr.apply(abs, batch), tr.apply(torch.add, batch, batch), tr.transfer(batch, "meta")
+    assert len(closed) == 3
+
+
+def written_by_hand(cls, **options):
+    def open_(box):
+        return {"x": box.x}, box.y
+
+    return forms.Form(forms.Kind.RECORD, open_, lambda new, y: cls(new["x"], y), **options)
+
+
+def test_a_form_by_hand():
+    cls = described(fresh(Box), lambda cls: written_by_hand(cls, rules={"x": Keep.DTYPE}))
+    check_collection(cls(t(), "frame"))
+    moved = tr.transfer(cls(t(), "frame"), "meta", torch.half)
+    assert (moved.x.is_meta, moved.x.dtype, moved.y) == (True, torch.float, "frame")
+    with pytest.raises(tr.LeftBehindError, match=r"batch\.y"):
+        tr.transfer(cls(t(), t()), "meta", strict=True)
+
+
+def test_a_frame_can_record_the_device():
+    cls = described(fresh(Box), lambda c: written_by_hand(c, on_transfer=lambda _, to: to.device))
+    for batch in (cls(t(), None), tr.pack(cls(t(), None))):
+        moved = tr.transfer(batch, "meta")
+        assert getattr(moved, "unpack", lambda moved=moved: moved)().y.type == "meta"
+
+
+def test_a_registered_sequence_is_still_sliced():
+    cls = fresh(Row)
+    ops.children.register(cls)(lambda row: dict(enumerate(row)))
+    ops.rebuild.register(cls)(lambda row, children: cls(*children.values()))
+    batch = {"x": t(), "names": cls("a", "b")}
+    parts = tr.split(batch, 1)
+    assert [list(part["names"]) for part in parts] == [["a"], ["b"]]
+    assert list(tr.concat(parts)["names"]) == ["a", "b"]
+
+
+def test_a_sequence_whose_children_are_not_its_items():
+    class Named(Sequence):
+        def __init__(self, names):
+            self.names = names
+
+        __len__ = lambda self: len(self.names)  # noqa: E731
+        __getitem__ = lambda self, index: self.names[index]  # noqa: E731
+
+        def __transfer__(self, visit):
+            return Named(visit("names", self.names))
+
+    assert list(tr.split([t(), Named(["a", "b"])], 1)[1][1]) == ["b"]
+
+
+def test_a_registered_mapping_drops_none():
+    cls = fresh(Wrapped)
+    ops.children.register(cls)(lambda mapping: dict(mapping))
+    ops.rebuild.register(cls)(lambda mapping, children: cls(mapping.tag, dict(children)))
+    result = tr.apply_to_collection(cls(0, {"a": 1, "b": "c"}), int, print, include_none=False)
+    assert isinstance(result, Mapping)
+    assert dict(result) == {"b": "c"}
+
+
+def test_families_that_are_registered_in_a_loop_all_hold(temporary):
+    classes = [fresh(Box), fresh(Box)]
+    for cls in classes:
+
+        @tr.register_collection(when=temporary(lambda k, c=cls: k is c))
+        def handler(box, visit):
+            return type(box)(visit("x", box.x), box.y)
+
+    source = "for c in classes:\n  @register(when=keep(lambda k, c=c: k is c))\n"
+    source += "  def named(box, visit): return type(box)(box.x, visit('y', box.y))"
+    others = [fresh(Box), fresh(Box)]
+    exec(source, {"classes": others, "register": tr.register_collection, "keep": temporary})
+    assert [paths(cls(t(), t())) for cls in classes + others] == [[".x"]] * 2 + [[".y"]] * 2
+
+
+@pytest.mark.parametrize(
+    "walk",
+    [
+        lambda b: tr.apply(abs, b),
+        lambda b: tr.apply(torch.add, b, b),
+        lambda b: tr.apply_with_path(lambda _, x: x, b),
+        lambda b: tr.transfer(b, "meta"),
+        lambda b: tr.collate([b, b]),
+        tr.leaves,
+        tr.batch_size,
+    ],
+)
+def test_every_function_refuses_a_key_that_is_used_twice(walk):
+    cls = fresh(Box, __transfer__=lambda s, visit: type(s)(visit("x", s.x), visit(s.key, s.y)))
+    good, bad = cls(t(), t()), cls(t(), t())
+    good.key, bad.key, cls.key = "y", "x", "y"
+    walk(good)
+    with pytest.raises(RegistrationError, match="two children"):
+        walk(bad)
+
+
+BAD_OPERATIONS = {
+    "size of 99": {"batch_size": lambda obj: 99},
+    "size of None": {"batch_size": lambda obj: None},
+    "no concat": {"batch_size": lambda obj: 99, "concat": lambda obj, others: None},
+    "concat drops": {"concat": lambda obj, others: obj},
+    "concat swaps": {"concat": lambda obj, others: ops.concat.dispatch(Graph)(others[0], [obj])},
+    "split repeats": {"split": lambda obj, sizes: [obj for _ in sizes]},
+    "collate drops": {"collate": lambda obj, others: obj},
+    "uncollate drops": {"uncollate": lambda obj: [obj]},
+}
+
+
+@pytest.mark.parametrize("operations", BAD_OPERATIONS.values(), ids=BAD_OPERATIONS)
+def test_check_collection_checks_the_batching_operations(operations):
+    cls = fresh(Graph)
+    for name, operation in operations.items():
+        getattr(ops, name).register(cls, operation)
+    with pytest.raises(AssertionError, match=r"'batching'|'same class'"):
+        check_collection(cls(torch.rand(4), torch.rand(4)))
+
+
+@pytest.mark.parametrize("wrong", [None, {"x": 1}, Graph(1, 2)], ids=["None", "dict", "parent"])
+def test_a_result_of_the_wrong_class_is_an_error(wrong):
+    cls = fresh(Graph)
+    ops.concat.register(cls)(lambda obj, others: wrong)
+    ops.split.register(cls)(lambda obj, sizes: [wrong for _ in sizes])
+    batch = {"k": cls(t(), t())}
+    for call in (lambda: tr.concat([batch, batch]), lambda: tr.split(batch, 1)):
+        with pytest.raises(RebuildError, match=r"At batch\['k'\]"):
+            call()

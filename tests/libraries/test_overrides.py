@@ -1,0 +1,114 @@
+"""An override that only calls the old implementation changes no result."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tensordict import is_tensor_collection
+
+import transferable as tr
+from tests.libraries.ordinary import rows
+from tests.libraries.test_stored_types import MAKERS
+from transferable import Keep, ops
+
+
+@dataclass
+class Outer:
+    it: object
+    beside: torch.Tensor
+
+
+@dataclass
+class Uncast:
+    batch: Annotated[Outer, Keep.DTYPE]
+
+
+CONTENTS = {
+    "tensors": rows,
+    "a number": lambda: (rows()[0], 3),
+    "text": lambda: ("question", "answer"),
+    "a list of text": lambda: (rows()[0], list("abcd")),
+    "a constant list": lambda: ([224, 224], None),
+}
+FUNCTIONS = {
+    "apply": lambda b: tr.apply(torch.neg, b),
+    "on ints": lambda b: tr.apply(lambda n: n + 1, b, on=int),
+    "zip": lambda b: tr.apply(lambda x, y: x + y, b, b, on=(int, torch.Tensor)),
+    "zip of three": lambda b: tr.apply(lambda x, y, z: z, b, b, b),
+    "with path": lambda b: tr.apply_with_path(lambda path, x: x + len(str(path)), b),
+    "drop none": lambda b: tr.apply_to_collection(
+        b, (int, str), lambda _: None, include_none=False
+    ),
+    "drop-in zip": lambda b: tr.apply_to_collections(b, b, torch.Tensor, torch.add),
+    "leaves": lambda b: tr.leaves(b, on=(int, str, torch.Tensor)),
+    "flatten": lambda b: tr.unflatten(*tr.flatten(b)[::-1]),
+    "transfer": lambda b: tr.transfer(b, "meta", torch.half, strict=True),
+    "rule above": lambda b: tr.transfer(Uncast(b), "meta", torch.half),
+    "pack": lambda b: tr.pack(b).to(torch.double).unpack(),
+    "batch_size": tr.batch_size,
+    "split": lambda b: tr.split(b, 1),
+    "uncollate": tr.uncollate,
+    "concat": lambda b: tr.concat([b, b]),
+    "collate": lambda b: tr.collate([b, b]),
+}
+
+
+def outcome(function, batch):
+    try:
+        return function(batch)
+    except (tr.TransferableError, RuntimeError, TypeError, ValueError, AttributeError) as error:
+        return type(error).__name__
+
+
+def summary(result):
+    """Taken with no override in place, so that both sides are read in one way."""
+    found, structure = tr.flatten(result)
+    values = [(x.dtype, x.device, x.shape if x.is_meta else x.tolist()) for x in found]
+    return repr(structure), values
+
+
+def check(name, operation, contents, size):
+    try:
+        inner = MAKERS[name](*CONTENTS[contents]())
+    except (AttributeError, AssertionError, IndexError, RuntimeError, TypeError, ValueError):
+        assert contents != "tensors"
+        return
+    batch, cls = Outer(inner, torch.ones(size)), type(inner)
+    before = {key: outcome(function, batch) for key, function in FUNCTIONS.items()}
+    old = operation.dispatch(cls)
+    # Under a name of its own, so that undoing it leaves the samples' registrations in place.
+    subject = f"{__name__}.overridden"
+    globals()["overridden"] = cls
+    operation.register(subject, lambda *arguments: old(*arguments))
+    try:
+        after = {key: outcome(function, batch) for key, function in FUNCTIONS.items()}
+    finally:
+        globals()["overridden"] = None
+        tr.unregister(subject)
+    for key in FUNCTIONS:
+        assert summary(after[key]) == summary(before[key]), key
+    if is_tensor_collection(inner):
+        assert after["transfer"].it.device == before["transfer"].it.device
+
+
+OPERATIONS = [getattr(ops, name) for name in ops.__all__]
+
+
+@pytest.mark.parametrize("name", MAKERS)
+def test_every_operation_on_every_type(name):
+    for operation in OPERATIONS:
+        check(name, operation, "tensors", 4)
+
+
+@settings(max_examples=300)
+@given(
+    st.sampled_from(sorted(MAKERS)),
+    st.sampled_from(OPERATIONS),
+    st.sampled_from(sorted(CONTENTS)),
+    st.sampled_from([2, 4]),
+)
+def test_with_any_contents(name, operation, contents, size):
+    check(name, operation, contents, size)
