@@ -32,8 +32,9 @@ def main():
     # Workers are forked before JAX is imported, since JAX is not safe across a fork.
     data = [*loading.through_a_worker(), *loading.collating(), *loading.on_cuda()]
     data += [*collectives.gathering(), *scaling.growth(), *scaling.fixed_costs()]
-    from tests.benchmarks import chart, walks
+    from tests.benchmarks import chart, engine, walks
 
+    data = [*engine.rules(), *engine.other_walks(), *data]
     results = walks.measure()
     summary, summary_table, *details = walks.report(results)
     picture = "![Speed-ups over the fastest peer](speed.png)"
