@@ -5,6 +5,7 @@ A type describes its structure once, and every operation follows.
 
 from transferable import forms, ops
 from transferable._core.errors import (
+    AmbiguityWarning,
     DepthError,
     LeftBehindError,
     RebuildError,
@@ -14,7 +15,7 @@ from transferable._core.errors import (
 )
 from transferable._core.handler import Handler
 from transferable._core.inlining import inline_only as _inline_only
-from transferable._core.keep import Keep
+from transferable._core.keep import Axis, Keep
 from transferable._core.paths import Path
 from transferable._core.protocols import Target, Transferable, Visitor
 from transferable._core.register import register_collection, register_leaf, unregister
@@ -31,15 +32,20 @@ from transferable._ops.loading.pack import Packed, pack
 from transferable._ops.loading.prefetch import prefetch
 from transferable._ops.rows.collate import collate
 from transferable._ops.rows.concat import concat
+from transferable._ops.rows.put import put
 from transferable._ops.rows.size import batch_size
 from transferable._ops.rows.split import split, uncollate
+from transferable._ops.rows.take import take
 from transferable._ops.structure import Structure, flatten, unflatten
 from transferable._stored import keep_old_names as _keep_old_names
 from transferable._types.families import register_attributes
+from transferable._types.rows import Rows
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "AmbiguityWarning",
+    "Axis",
     "BatchMixin",
     "DepthError",
     "DeviceDtypeModuleMixin",
@@ -50,6 +56,7 @@ __all__ = [
     "Path",
     "RebuildError",
     "RegistrationError",
+    "Rows",
     "Structure",
     "StructureError",
     "Target",
@@ -73,12 +80,14 @@ __all__ = [
     "pack",
     "pin_memory",
     "prefetch",
+    "put",
     "record_stream",
     "register_attributes",
     "register_collection",
     "register_leaf",
     "register_pytree",
     "split",
+    "take",
     "transfer",
     "uncollate",
     "unflatten",
@@ -92,5 +101,7 @@ _inline_only(__name__, but=[globals()[_name] for _name in __all__])
 for _cls in (
     *(DepthError, LeftBehindError, RebuildError, RegistrationError, StructureError),
     *(TransferableError, Keep, Packed, Path, Structure, Target),
+    *(AmbiguityWarning, Axis),
 ):
     _cls.__module__ = __name__
+forms.Attr.__module__ = forms.__name__

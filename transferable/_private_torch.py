@@ -14,6 +14,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 PYTREE_NODES = _pytree.SUPPORTED_NODES
 register_pytree_node = _pytree.register_pytree_node
 AttributeKey = _pytree.GetAttrKey
+SequenceKey = _pytree.SequenceKey
 
 
 def constant_when_compiled(function: F) -> F:

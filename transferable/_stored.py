@@ -16,7 +16,7 @@ _MOVED = {
     "_handlers.mappings": {"mapping_proxy_type": "_types.mappings.mapping_proxy_type"},
     "_handlers.pyg": {"batch_class": "_adapters.pyg.batch_class"},
     "_batching": {},
-    "_batching.rows": {"Gathered": "_ops.rows.items.Gathered"},
+    "_batching.rows": {"Gathered": "_types.rows.Rows"},
 }
 
 

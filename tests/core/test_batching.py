@@ -171,6 +171,7 @@ def test_batch_size():
         batch_size({"loss": torch.tensor(1.0)})
 
 
+@pytest.mark.filterwarnings("ignore::transferable.AmbiguityWarning")
 def test_plain_values_in_a_split():
     batch = {
         "x": torch.arange(3),
@@ -208,6 +209,7 @@ def test_concat_needs_the_batch_size_only_for_plain_lists():
         concat([{**batch, "ids": ["a", "b"]}] * 2)
 
 
+@pytest.mark.filterwarnings("ignore::transferable.AmbiguityWarning")
 def test_state_without_tensors_is_carried_from_the_first():
     samples = [Plain(t(), t()), Plain(t(), t())]
     for n, each in enumerate(samples):
@@ -309,6 +311,7 @@ def test_a_list_of_lists_of_strings_is_rows_unless_collate_made_it(rows):
     assert same(uncollate(collate(samples)), samples)
 
 
+@pytest.mark.filterwarnings("ignore::transferable.AmbiguityWarning")
 def test_what_default_collate_makes_of_a_list_of_strings_is_fields():
     samples = [{"x": t(), "text": row} for row in (["a", "b"], ["c", "d"])]
     assert same(uncollate(default_collate(samples)), samples)

@@ -30,6 +30,8 @@ WALKS = {
     "pack": lambda b: tr.pack(b).unpack(),
 }
 NESTINGS = ["list", "dict", "OrderedDict", "deque", "Frozen", "Slotted", "Graph", "ByHandler"]
+# Most of these batches have no "z", of which a strict transfer warns.
+pytestmark = pytest.mark.filterwarnings("ignore:keep= has 'z'")
 every_walk = pytest.mark.parametrize("walk", WALKS.values(), ids=WALKS)
 
 

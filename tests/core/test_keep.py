@@ -146,7 +146,7 @@ def test_as_is_is_never_entered_or_copied():
     assert "Keep.AS_IS" in tr.describe(batch)
 
 
-@pytest.mark.parametrize("keep", [["x"], {"x": "DEVICE"}, {1.5: Keep.DEVICE}, Keep.DEVICE])
+@pytest.mark.parametrize("keep", [["x"], {"x": "DEVICE"}, {1.5: Keep.DEVICE}, "DEVICE"])
 def test_bad_rules(keep):
     with pytest.raises(TypeError, match="keep= maps field names"):
         transfer([], "cpu", keep=keep)

@@ -98,3 +98,20 @@ def test_splits_and_joins(make):
 def test_collates(make):
     x, y = rows()
     assert alike(tr.collate(tr.uncollate(make(x, y))), make(x, y))
+
+
+@each_of({**WITH_ROWS, **WITH_OWN_ROWS})
+def test_takes_and_puts(make):
+    x, y = rows()
+    batch = make(x, y)
+    assert alike(tr.take(batch, [3, 0, -1]), make(x[[3, 0, 3]], y[[3, 0, 3]]))
+    assert alike(tr.take(batch, y > 1), make(x[2:], y[2:]))
+    assert alike(tr.take(batch, slice(1, 3)), make(x[1:3], y[1:3]))
+    assert alike(tr.take(batch, slice(None, None, 2)), make(x[::2], y[::2]))
+    assert alike(tr.take(batch, 2), tr.uncollate(batch)[2])
+
+    buffer = tr.take(batch, [0, 0, 0, 0])
+    tr.put(buffer, [2, 1], tr.take(batch, [2, 1]))
+    tr.put(buffer, -1, tr.take(batch, 3))
+    assert alike(buffer, batch)
+    assert alike(batch, make(*rows()))

@@ -14,6 +14,8 @@ from tests.libraries.ordinary import rows
 from tests.libraries.test_stored_types import MAKERS
 from transferable import Keep, ops
 
+pytestmark = pytest.mark.filterwarnings("ignore::transferable.AmbiguityWarning")
+
 
 @dataclass
 class Outer:
@@ -33,6 +35,14 @@ CONTENTS = {
     "a list of text": lambda: (rows()[0], list("abcd")),
     "a constant list": lambda: ([224, 224], None),
 }
+
+
+def put_into_a_copy(batch):
+    buffer = tr.take(batch, [0, 0, 0])
+    tr.put(buffer, [2], tr.take(batch, [1]))
+    return buffer
+
+
 FUNCTIONS = {
     "apply": lambda b: tr.apply(torch.neg, b),
     "on ints": lambda b: tr.apply(lambda n: n + 1, b, on=int),
@@ -51,6 +61,8 @@ FUNCTIONS = {
     "batch_size": tr.batch_size,
     "split": lambda b: tr.split(b, 1),
     "uncollate": tr.uncollate,
+    "take": lambda b: [tr.take(b, index) for index in ([1, 0, 1], [], slice(1, None), -1)],
+    "put": put_into_a_copy,
     "concat": lambda b: tr.concat([b, b]),
     "collate": lambda b: tr.collate([b, b]),
 }

@@ -122,3 +122,13 @@ def test_a_sampled_subgraph_counts_its_seed_nodes():
     assert tr.batch_size(sampled) == 3
     with pytest.raises(tr.StructureError, match="one graph cannot be split"):
         tr.split(sampled, 1)
+
+
+def test_a_put_replaces_graphs_of_other_sizes():
+    def path(n):
+        return Data(x=torch.rand(n, 1), edge_index=torch.tensor([[0], [n - 1]]))
+
+    buffer = Batch.from_data_list([path(2), path(3)])
+    tr.put(buffer, [0], Batch.from_data_list([path(5)]))
+    assert (buffer.ptr.tolist(), buffer.edge_index.tolist()) == ([0, 5, 8], [[0, 5], [4, 7]])
+    assert [graph.num_nodes for graph in buffer.to_data_list()] == [5, 3]

@@ -118,3 +118,18 @@ def test_parameters_move_as_a_module():
     parameters = TensorDictParams(TensorDict(w=torch.ones(2, 3), batch_size=[2]))
     assert tr.leaves(parameters) == []
     assert tr.transfer(parameters, torch.half)["w"].dtype == torch.half
+
+
+@every_type
+def test_takes_and_puts(make):
+    data = make()
+    assert [tr.take(data, index).batch_size for index in ([2, 0], slice(1), 1)] == [(2,), (1,), ()]
+    assert tr.batch_size(tr.take(data, [])) == 0
+
+
+def test_plain_entries_follow_the_rows():
+    buffer = tr.take(plain(), [2, 2, 0])
+    tr.put(buffer, [1], tr.take(plain(), [1]))
+    assert (list(buffer["names"]), buffer["inner", "ids"].tolist()) == (["c", "b", "a"], [2, 1, 0])
+    with pytest.raises(tr.StructureError, match=r"Axis\(0\)"):
+        tr.take(buffer, [0], keep=tr.Axis(1))

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from transferable import Handler, StructureError, forms, ops, register_collection
+from transferable import Handler, StructureError, forms, leaves, ops, register_collection, transfer
 from transferable.forms import Attr, Form, Kind
 
 Children = dict[Any, Any]
@@ -123,6 +123,20 @@ class Batches(Handler[Any]):
     def split(self, obj: Any, sizes: Sequence[int]) -> list[Any]:
         graphs = iter(_graphs(obj))
         return [_batch_of([next(graphs) for _ in range(size)], like=obj) for size in sizes]
+
+    def take(self, obj: Any, indices: torch.Tensor) -> Any:
+        graphs = _graphs(obj)
+        return _batch_of([graphs[index] for index in indices.tolist()], like=obj)
+
+    def put(self, obj: Any, indices: torch.Tensor, other: Any) -> None:
+        """Graphs differ in size, so the batch gets new stores."""
+        graphs, like = _graphs(obj), leaves(obj)[0]
+        for index, graph in zip(indices.tolist(), _graphs(other), strict=True):
+            graphs[index] = transfer(graph, like.device)
+        new = _batch_of(graphs, like=obj)
+        for store in new.stores:
+            vars(store)["_parent"] = weakref.ref(obj)
+        vars(obj).update(vars(new))
 
     def uncollate(self, obj: Any) -> list[Any]:
         return _graphs(obj)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from transferable import Handler, StructureError, Target, forms, register_collection
+from transferable import Handler, StructureError, Target, forms, ops, register_collection
 from transferable.forms import Attr, Form, Kind
 
 Children = dict[Any, Any]
@@ -29,6 +29,9 @@ class _Batched(Handler[Any]):
 
     def uncollate(self, obj: Any) -> list[Any]:
         return list(obj.unbind(0))
+
+    def take(self, obj: Any, indices: torch.Tensor) -> Any:
+        return obj[indices]
 
     def collate(self, obj: Any, others: Sequence[Any]) -> Any:
         return torch.stack([obj, *others])
@@ -143,6 +146,16 @@ class LazyStacks(_Batched):
             return new.lock_() if is_locked else new
 
         return Form(Kind.SEQUENCE, open_, close, is_transparent=True)
+
+    def take(self, obj: Any, indices: torch.Tensor) -> Any:
+        """Its own indexing shares the members, or makes them one dense TensorDict."""
+        if obj.stack_dim:
+            return ops.map(obj, lambda _, member: ops.take(member, indices))
+        members = [obj.tensordicts[index].clone() for index in indices.tolist()]
+        return ops.rebuild(obj, dict(enumerate(members)))
+
+    def put(self, obj: Any, indices: torch.Tensor, other: Any) -> None:
+        obj[indices.cpu()] = other.clone()
 
 
 @register_collection(when=lambda cls: getattr(cls, "_is_tensorclass", False) is True)

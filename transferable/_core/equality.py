@@ -52,6 +52,8 @@ def _equal(first: Any, second: Any) -> bool:
         verdict = first == second
         if verdict is False and first != first and second != second:
             return True
+        if hasattr(verdict, "all"):
+            verdict = verdict | ((first != first) & (second != second))
         return bool(verdict.all() if hasattr(verdict, "all") else verdict)
     except (RuntimeError, ValueError):  # An unknown object compared the tensors inside it.
         return False

@@ -1,4 +1,8 @@
-"""The library's exceptions."""
+"""The library's exceptions, and its warning."""
+
+import sys
+import warnings
+from types import FrameType
 
 from transferable._core.paths import ROOT, Path
 
@@ -43,3 +47,16 @@ class LeftBehindError(TransferableError, RuntimeError):
 
 class DepthError(TransferableError, RecursionError):
     """A batch contains itself, or is nested more than 128 levels deep."""
+
+
+class AmbiguityWarning(UserWarning):
+    """A value can be read in two ways. The message says which was taken, and how to choose."""
+
+
+def warn_of_ambiguity(message: str) -> None:
+    """The warning points at the first caller outside this package."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("transferable."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(AmbiguityWarning(message), stacklevel=level)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, TypeAlias
 
-from transferable._core.keep import Keep, KeepRules
+from transferable._core.keep import KeepRules, Rule
 from transferable._core.protocols import Target
 
 Children: TypeAlias = dict[Any, Any]
@@ -65,12 +65,12 @@ class Form:
     open: Open
     close: Close
     _: KW_ONLY
-    rules: Mapping[str, Keep] = field(default_factory=dict)
+    rules: Mapping[str, Rule] = field(default_factory=dict)
     fields: tuple[str, ...] = ()
     label: Callable[[Hashable], str] | None = None
     is_transparent: bool = False
     on_transfer: Callable[[Any, Target], Any] | None = None
-    own_keep: Callable[[Any, KeepRules], KeepRules] | None = None
+    own_keep: Callable[[Any, Mapping[Any, Rule]], KeepRules] | None = None
     outranks_methods: bool = False
     is_updated_in_place: bool = False
     pads_children: bool = False

@@ -5,7 +5,9 @@ import re
 import sys
 import typing
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, ForwardRef, Literal, TypeAlias, get_args, get_origin
+from dataclasses import KW_ONLY, dataclass
+from functools import reduce
+from typing import Annotated, Any, ForwardRef, Literal, NamedTuple, TypeAlias, get_args, get_origin
 
 from typing_extensions import Format, get_annotations
 
@@ -32,15 +34,67 @@ class Keep(enum.Flag):
     LIST = 16
 
 
-KeepRules: TypeAlias = Mapping[Any, Keep]
+@dataclass(frozen=True)
+class Axis:
+    """A rule for where the samples of a field lie. It is written like a :class:`Keep`.
+
+    It covers everything beneath its field, and the nearest one wins.
+
+    Attributes:
+        dim: The dimension that has the rows.
+        counts: For several rows to a sample, the name of a sibling field that has one integer
+            for each sample. Sample ``i`` owns the next ``counts[i]`` rows.
+    """
+
+    dim: int = 0
+    _: KW_ONLY
+    counts: str | None = None
+
+    def __post_init__(self) -> None:
+        if type(self.dim) is not int or not isinstance(self.counts, str | None):
+            raise TypeError(
+                f"Axis takes a dimension and the name of a field, as in Axis(0, counts='n'), but "
+                f"got {self!r}."
+            )
+
+
+Rule: TypeAlias = Keep | Axis | tuple[Keep | Axis, ...]
+KeepRules: TypeAlias = Rule | Mapping[Any, Rule]
 
 # Walks carry rules as plain ints, which are faster than enum flags and which compile.
 DEVICE, DTYPE, AS_IS, WHOLE, LIST = (rule.value for rule in Keep)
+# Set with LIST where a class declares it, so that the batch will know it later too.
+DECLARED = 32
+# Set on a type's private state, which may well differ between samples.
+BOOKKEEPING = 64
 
 
-def annotated_rules(cls: type) -> dict[str, int]:
+class Mark(NamedTuple):
+    """All the rules on one field."""
+
+    flags: int = 0
+    axis: Axis | None = None
+
+    def over(self, outer: "Mark") -> "Mark":
+        return Mark(self.flags | outer.flags, self.axis or outer.axis)
+
+
+def mark_of(rule: object) -> Mark | None:
+    """None if it is no rule."""
+    flags, axis = 0, None
+    for part in rule if isinstance(rule, tuple) else (rule,):
+        if isinstance(part, Keep):
+            flags |= part.value
+        elif isinstance(part, Axis) and axis in (None, part):
+            axis = part
+        else:
+            return None
+    return Mark(flags, axis)
+
+
+def annotated_rules(cls: type) -> dict[str, Mark]:
     """The rules that `cls` and its bases declare, by field name."""
-    rules: dict[str, int] = {}
+    rules: dict[str, Mark] = {}
     for owner in reversed(cls.__mro__):
         for name, annotation in _annotations(owner):
             try:
@@ -49,7 +103,7 @@ def annotated_rules(cls: type) -> dict[str, int]:
                 raise RegistrationError(
                     f"the Keep rule on {owner.__qualname__}.{name} cannot be read: {problem}"
                 ) from problem
-    return {name: flags for name, flags in rules.items() if flags}
+    return {name: mark for name, mark in rules.items() if mark != Mark()}
 
 
 def _annotations(owner: type) -> Iterator[tuple[str, object]]:
@@ -60,32 +114,35 @@ def _annotations(owner: type) -> Iterator[tuple[str, object]]:
         yield from get_annotations(owner, format=Format.FORWARDREF).items()
 
 
-def _rules_in(annotation: Any, owner: type, open_aliases: frozenset[object]) -> int:
+def _rules_in(annotation: Any, owner: type, open_aliases: frozenset[object]) -> Mark:
     while isinstance(annotation, typing.NewType):
         annotation = annotation.__supertype__
     if isinstance(annotation, ForwardRef):
         annotation = annotation.__forward_arg__
     if isinstance(annotation, str) or type(annotation).__name__ == "TypeAliasType":
         if annotation in open_aliases:
-            return 0
+            return Mark()
         return _rules_in(_resolve(annotation, owner), owner, open_aliases | {annotation})
 
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin is Literal:
-        return 0
+        return Mark()
     if origin is Annotated:
         found = [_rules_in(arguments[0], owner, open_aliases)]
-        found += [mark.value for mark in arguments[1:] if isinstance(mark, Keep)]
+        found += map(_mark_in, arguments[1:])
     else:
         found = [_rules_in(item, owner, open_aliases) for item in arguments if item is not ...]
         if origin is tuple and len(set(found)) > 1:
             raise ValueError("a rule covers a whole field, so annotate the tuple, not one item.")
         if type(origin).__name__ == "TypeAliasType":
             found.append(_rules_in(origin, owner, open_aliases))
-    flags = 0
-    for rule in found:
-        flags |= rule
-    return flags
+    return reduce(lambda inner, outer: outer.over(inner), found, Mark())
+
+
+def _mark_in(metadata: object) -> Mark:
+    if metadata is Keep or metadata is Axis:
+        raise ValueError("that is the class. Write a rule, such as Keep.DEVICE or Axis(1).")
+    return mark_of(metadata) or Mark()
 
 
 def _resolve(annotation: Any, owner: type) -> object:
@@ -96,7 +153,7 @@ def _resolve(annotation: Any, owner: type) -> object:
         # The module's names come first, so that a field's default cannot hide a type.
         return eval(annotation, {owner.__name__: owner, **vars(owner)}, module)
     except Exception as problem:
-        if not re.search(r"\bKeep\b", str(annotation)):
+        if not re.search(r"\b(Keep|Axis)\b", str(annotation)):
             return typing.Any
         raise ValueError(
             f"{annotation!r} does not resolve ({problem}). Import its names at the top level of "

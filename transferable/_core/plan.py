@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
+from transferable._core.errors import RegistrationError
 from transferable._core.form import LEAF, MAPPING, ClassToken
-from transferable._core.keep import annotated_rules
+from transferable._core.keep import Mark, annotated_rules, mark_of
 from transferable._core.own_to import OwnTo
 from transferable._core.paths import field_label, item_label
 from transferable._core.precedence import OWN_METHODS, Resolution, Source
@@ -37,11 +38,16 @@ class Plan:
         self.own_to = OwnTo(cls) if "to" in self.operations else None
         self.moves_itself = self.own_to is not None or "transfer" in self.operations
 
-        # Keep flags, by field name.
-        self.rules: dict[str, int] = {}
+        self.rules: dict[str, Mark] = {}
         if not self.is_leaf or self.moves_itself:
-            fixed = {name: rule.value for name, rule in self.form.rules.items()}
-            self.rules = {**annotated_rules(cls), **fixed}
+            self.rules = annotated_rules(cls)
+        for name, rule in self.form.rules.items():
+            if (mark := mark_of(rule)) is None:
+                raise RegistrationError(
+                    f"the form of {cls.__qualname__} has {rule!r} among its rules, which take a "
+                    "Keep, an Axis or a tuple of them."
+                )
+            self.rules[name] = mark.over(self.rules.get(name, Mark()))
 
     @property
     def is_opaque(self) -> bool:

@@ -16,7 +16,7 @@ from transferable._core.registry import OPERATIONS
 T = TypeVar("T")
 Named = TypeVar("Named", bound=type | str)
 
-_ARGUMENT_COUNTS = {"form": 1, "children": 1, "batch_size": 1, "uncollate": 1, "zip": 3}
+_ARGUMENT_COUNTS = {"form": 1, "children": 1, "batch_size": 1, "uncollate": 1, "zip": 3, "put": 3}
 
 
 class Registrar(Protocol[T]):

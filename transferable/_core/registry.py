@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 from transferable._core.errors import RegistrationError
 from transferable._core.inlining import inline_only
 
-BATCHING = ("batch_size", "collate", "split", "concat", "uncollate")
+BATCHING = ("batch_size", "collate", "split", "concat", "uncollate", "take", "put")
 OPERATIONS = ("form", "children", "rebuild", "map", "zip", "transfer", *BATCHING)
 
 Predicate: TypeAlias = Callable[[type], object]

@@ -5,75 +5,157 @@ from numbers import Number
 from typing import Any, NamedTuple, TypeAlias
 
 from transferable._core.form import SEQUENCE
-from transferable._core.keep import Keep, KeepRules
+from transferable._core.keep import DECLARED, LIST, Axis, KeepRules, Mark, mark_of
 from transferable._core.paths import is_state, name_of
 from transferable._core.plan import Plan
 
 Padding: TypeAlias = float | Mapping[Any, float]
 
 
+class Entry(NamedTuple):
+    """One item of `keep=` or `pad=`, or what is left of a dotted one that has begun to match."""
+
+    key: str | int
+    value: Any
+    # The keys that it has yet to meet, in a row.
+    path: tuple[str | int, ...]
+    has_begun: bool = False
+
+    @property
+    def is_position(self) -> bool:
+        return isinstance(self.path[0], int)
+
+
+Entries: TypeAlias = tuple[Entry, ...]
+
+
 class Rules(NamedTuple):
     """It is hashable, since a walk is made once for each."""
 
-    # The items of `keep=` and `pad=`. Int keys go once the outermost sequence has been entered.
-    keep: tuple[tuple[str | int, int], ...] = ()
-    pad: tuple[tuple[str | int, float], ...] = ()
-    # The Keep flags and the padding value of the fields above this place.
+    keep: Entries = ()
+    pad: Entries = ()
+    # What the fields above this place have said.
     flags: int = 0
+    axis: Axis | None = None
     fill: float | None = None
     in_state: bool = False
 
+    @property
+    def dim(self) -> int:
+        return 0 if self.axis is None else self.axis.dim
+
     def special_keys(self, plan: Plan) -> list[str | int]:
         """The names and positions at which a child of `plan` can have rules of its own."""
-        named = [*plan.rules, *[key for key, _ in (*self.keep, *self.pad)]]
-        if not plan.kind & SEQUENCE:
-            return [key for key in named if isinstance(key, str)]
-        return [*named, *plan.form.fields]
+        heads = [entry.path[0] for entry in (*self.keep, *self.pad)]
+        as_text = [str(head) for head in heads if isinstance(head, int)]
+        return [*plan.rules, *heads, *as_text, *plan.form.fields]
 
     def below(self, plan: Plan | None, key: Hashable) -> "Rules":
         """The rules for a child. There is no plan for the inside of an unknown object."""
-        keep, pad, flags, fill, in_state = self
-        name = name_of(key)
-        matches: list[object] = [name] if isinstance(name, str) else []
-        if plan is not None:
-            flags |= plan.rules.get(name, 0) if isinstance(name, str) else 0
-            if plan.kind & SEQUENCE:
-                fields = plan.form.fields
-                matches.append(fields.index(key) if key in fields else key)
-                keep, pad = _without_positions(keep), _without_positions(pad)
-        for match in matches:
-            flags |= dict(self.keep).get(match, 0)  # type: ignore[call-overload]
-            fill = dict(self.pad).get(match, fill)  # type: ignore[call-overload]
-        return Rules(keep, pad, flags, fill, in_state or is_state(key))
+        mark, fill, name = Mark(self.flags, self.axis), self.fill, name_of(key)
+        if plan is not None and isinstance(name, str) and name in plan.rules:
+            flags, axis = plan.rules[name]
+            mark = Mark(flags | DECLARED if flags & LIST else flags, axis).over(mark)
+        keep, matched = advance(self.keep, plan, key)
+        for entry in matched:
+            mark = entry.value.over(mark)
+        pad, matched = advance(self.pad, plan, key)
+        for entry in matched:
+            fill = entry.value
+        return Rules(keep, pad, mark.flags, mark.axis, fill, self.in_state or is_state(key))
+
+    def limited_to(self, flags: int) -> "Rules":
+        axis = self.axis if flags & LIST else None
+        return Rules(self.keep, self.pad, self.flags & flags, axis, self.fill, self.in_state)
 
     def keeping(self, keep: KeepRules) -> "Rules":
         """The same rules, under another `keep=`."""
         return self._replace(keep=rules_for(keep).keep)
 
+    def counts_from_the_end(self) -> bool:
+        return any([_is_negative(entry) for entry in (*self.keep, *self.pad)])  # noqa: C419
+
+    def at_length(self, length: int) -> "Rules":
+        """The same rules for a sequence of that length, with no negative positions."""
+        return self._replace(keep=at_length(self.keep, length), pad=at_length(self.pad, length))
+
 
 NO_RULES = Rules()
 
 
-def _without_positions(items: tuple[tuple[str | int, Any], ...]) -> tuple[tuple[str, Any], ...]:
-    return tuple([(key, value) for key, value in items if isinstance(key, str)])
+def advance(entries: Entries, plan: Plan | None, key: Hashable) -> tuple[Entries, list[Entry]]:
+    """The entries for what is beneath a child, and those that match the child itself."""
+    name, position = name_of(key), None
+    in_sequence = plan is not None and bool(plan.kind & SEQUENCE)
+    if plan is not None and in_sequence:
+        position = plan.form.fields.index(key) if key in plan.form.fields else key
+    beneath, matched = [], []
+    for entry in entries:
+        head = entry.path[0]
+        # A position holds in the outermost sequence, and a name at any depth.
+        if not (entry.has_begun or (entry.is_position and in_sequence)):
+            beneath.append(entry)
+        is_match = isinstance(name, str) and isinstance(head, str) and name == head
+        if isinstance(head, int):
+            is_match = isinstance(position, int) and position == head
+            if isinstance(entry.key, str) and isinstance(name, (str, int)):
+                is_match = is_match or str(name) == str(head)
+        if is_match and len(entry.path) == 1:
+            matched.append(entry)
+        elif is_match:
+            beneath.append(Entry(entry.key, entry.value, entry.path[1:], True))
+    return tuple(beneath), matched
+
+
+def at_length(entries: Entries, length: int) -> Entries:
+    resolved = []
+    for entry in entries:
+        if not _is_negative(entry):
+            resolved.append(entry)
+        elif (position := int(entry.path[0]) + length) >= 0:
+            resolved.append(entry._replace(path=(position, *entry.path[1:])))
+    return tuple(resolved)
+
+
+def _is_negative(entry: Entry) -> bool:
+    return entry.is_position and int(entry.path[0]) < 0
 
 
 def rules_for(keep: KeepRules | None, pad: Padding | None = None) -> Rules:
     if keep is None and pad is None:
         return NO_RULES
-    rules = _checked("keep", {} if keep is None else keep, Keep, "{'lengths': Keep.DEVICE}")
-    fill: Any = pad if isinstance(pad, Number) else None
-    fills = _checked("pad", {} if pad is None or pad is fill else pad, Number, "{'labels': -100}")
-    return Rules(tuple([(key, rule.value) for key, rule in rules]), fills, 0, fill)
+    mark = Mark() if keep is None else mark_of(keep)
+    marks = _entries(keep, mark_of) if mark is None else ()
+    if marks is None:
+        raise TypeError(
+            "keep= maps field names or positions to Keep or Axis rules, as in "
+            f"{{'lengths': Keep.DEVICE}}, or is one rule for the whole batch, but got {keep!r}."
+        )
+    fill = _fill_of(pad)
+    fills = _entries(pad, _fill_of) if fill is None and pad is not None else ()
+    if fills is None:
+        raise TypeError(
+            "pad= maps field names or positions to numbers, as in {'labels': -100}, or is one "
+            f"number for the whole batch, but got {pad!r}."
+        )
+    flags, axis = Mark() if mark is None else mark
+    return Rules(marks, fills, flags, axis, fill)
 
 
-def _checked(argument: str, given: Any, value_class: type, example: str) -> tuple[Any, ...]:
-    if isinstance(given, Mapping) and all(
-        isinstance(key, (str, int)) and isinstance(value, value_class)
-        for key, value in given.items()
-    ):
-        return tuple(given.items())
-    raise TypeError(
-        f"{argument}= maps field names or positions to {value_class.__name__} values, as in "
-        f"{example}, but got {given!r}."
-    )
+def _fill_of(value: Any) -> Any:
+    return value if isinstance(value, Number) else None
+
+
+def _entries(given: object, parse: Any) -> Entries | None:
+    """The more specific come last, where they win."""
+    if not isinstance(given, Mapping):
+        return None
+    plain, dotted = [], []
+    for key, rule in given.items():
+        if not isinstance(key, (str, int)) or (value := parse(rule)) is None:
+            return None
+        plain.append(Entry(key, value, (key,)))
+        if isinstance(key, str) and "." in key:
+            path = [int(k) if k.removeprefix("-").isdecimal() else k for k in key.split(".")]
+            dotted.append(Entry(key, value, tuple(path)))
+    return (*plain, *dotted)

@@ -14,6 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from transferable._core import cache, registry
 from transferable._core.cache import holds_tensors, plan_of
 from transferable._core.depth import Depth
+from transferable._core.form import SEQUENCE
 from transferable._core.keep import AS_IS
 from transferable._core.paths import Attr, is_state
 from transferable._core.plan import Plan
@@ -55,7 +56,8 @@ class Lanes(NamedTuple):
 class Walk(Generic[Setting]):
     """An operation is a subclass that implements `derive`. Get its instances from `of`."""
 
-    # The Keep flags that it tells apart. Any other rule costs it nothing.
+    # The Keep flags that it tells apart; with LIST, an Axis too.
+    # Any other rule costs it nothing.
     obeys = AS_IS
 
     def __init__(self, setting: Setting, rules: Rules) -> None:
@@ -80,7 +82,7 @@ class Walk(Generic[Setting]):
         return walk
 
     def under(self, rules: Rules) -> Self:
-        rules = rules._replace(flags=rules.flags & self.obeys)
+        rules = rules.limited_to(self.obeys)
         return self if rules == self.rules else self.of(self.setting, rules)
 
     # What an operation says.
@@ -118,7 +120,7 @@ class Walk(Generic[Setting]):
     def step(self, cls: type) -> Step:
         step = self.steps.get(cls)
         if step is None:
-            step = self._learn(cls, lambda _: self.choose(plan_of(cls)))
+            step = self._learn(cls, type(self).choose, cls)
             if self.passes_over(cls, step) and not is_dynamo_compiling():
                 with registry.lock:
                     self.skipped.update([cls] if cls in self.steps else [])
@@ -130,7 +132,7 @@ class Walk(Generic[Setting]):
     def cached(self, make: Callable[[Self, Plan], Step], cls: type) -> Step:
         """Any other step for a class, made once."""
         key = (make, cls)
-        return self.steps.get(key) or self._learn(key, lambda _: make(self, plan_of(cls)))
+        return self.steps.get(key) or self._learn(key, make, cls)
 
     def walk(self, obj: object, *arguments: object) -> Any:
         """Start at the top of a batch. `arguments` are those of a step, up to the depth."""
@@ -165,7 +167,18 @@ class Walk(Generic[Setting]):
         is_inert = is_state(key) and not (walk.rules.flags & AS_IS or holds_tensors(child))
         return walk.inert() if is_inert else walk.step(type(child))
 
-    def _learn(self, key: Hashable, build: Callable[[Any], Step]) -> Step:
+    def _learn(self, key: Hashable, make: Callable[[Self, Plan], Step], cls: type) -> Step:
+        def build(_: object) -> Step:
+            plan = plan_of(cls)
+            if not (plan.kind & SEQUENCE and self.rules.counts_from_the_end()):
+                return make(self, plan)
+
+            def by_length(obj: object, *rest: object) -> object:
+                length = sum([type(key) is not Attr for key in plan.form.open(obj)[0]])
+                return self.under(self.rules.at_length(length)).cached(make, cls)(obj, *rest)
+
+            return by_length
+
         return build(key) if is_dynamo_compiling() else cache.remember(self.steps, key, build)
 
 

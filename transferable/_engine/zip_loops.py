@@ -12,7 +12,7 @@ from transferable._core.derive import as_visitor, check_rebuilt, repeated_key
 from transferable._core.form import Children, Close, Open
 from transferable._core.paths import is_state
 from transferable._core.plan import Plan
-from transferable._core.storage import Positions, Slots
+from transferable._core.storage import Keys, Positions, Slots
 from transferable._core.trail import passed
 from transferable._engine.map_loops import LONG, binder, direct_storage
 from transferable._engine.walk import Lanes, Step
@@ -37,9 +37,10 @@ def zipping(plan: Plan, lanes: Lanes, pair: Pair, *, is_two_way: bool = False) -
     return by_key
 
 
-def zip_folding(plan: Plan, lanes: Lanes, pair: Pair, finish: Close | None = None) -> Step:
-    """The step that returns `finish(results, frame)`, or else the results."""
-    return _by_key(plan, lanes, pair, None, plan.form.open, finish)
+def zip_folding(plan: Plan, lanes: Lanes, pair: Pair, *, is_two_way: bool = False) -> Step:
+    """The step that returns the results of the children, by key."""
+    open_ = None if isinstance(direct_storage(plan), Keys) else plan.form.open
+    return _by_key(plan, lanes, pair, plan.cls if is_two_way else None, open_, None)
 
 
 def through_zip(plan: Plan, lanes: Lanes, others_in: Step, companion_for: Step) -> Step:

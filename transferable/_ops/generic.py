@@ -13,8 +13,11 @@ from transferable._ops.devices.move import Move, Order
 from transferable._ops.operation import operation
 from transferable._ops.rows.collate import derived_collate
 from transferable._ops.rows.concat import derived_concat
+from transferable._ops.rows.index import Index, picks_for
+from transferable._ops.rows.put import derived_put
 from transferable._ops.rows.size import derived_batch_size
 from transferable._ops.rows.split import derived_split, derived_uncollate
+from transferable._ops.rows.take import derived_take
 
 T = TypeVar("T")
 
@@ -109,3 +112,20 @@ def concat(obj: Any, others: Sequence[Any]) -> Any:
 def uncollate(obj: Any) -> Sequence[Any]:
     """The samples of `obj`."""
     return uncollate.dispatch(type(obj))(obj)
+
+
+@operation(_registered_or("take", derived_take))
+def take(obj: Any, indices: Index) -> Any:
+    """A batch of those samples. A registered one gets a 1-D tensor of non-negative int64."""
+    return take.dispatch(type(obj))(obj, _as_given_to_own(obj, indices, "take"))
+
+
+@operation(_registered_or("put", derived_put))
+def put(obj: Any, indices: Index, other: Any) -> None:
+    """Write the samples of `other` into those rows of `obj`. `indices` are as for `take`."""
+    put.dispatch(type(obj))(obj, _as_given_to_own(obj, indices, "put"), other)
+
+
+def _as_given_to_own(obj: object, indices: Index, name: str) -> Index:
+    is_own = name in plan_of(type(obj)).operations
+    return picks_for(indices, batch_size(obj)).indices if is_own else indices

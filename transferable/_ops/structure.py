@@ -10,6 +10,7 @@ from transferable._core.depth import Depth
 from transferable._core.derive import check_rebuilt
 from transferable._core.errors import StructureError
 from transferable._core.form import Form, class_of
+from transferable._core.paths import name_of
 from transferable._core.plan import Plan
 from transferable._core.trail import passed
 from transferable._engine.entry import entry_point
@@ -100,6 +101,15 @@ def runs_user_code(structure: Structure) -> bool:
             return True
         pending += node[-1].values() if node[0] == PARTS else ()
     return False
+
+
+def keys_of_leaves(structure: Structure) -> list[tuple[object, ...]]:
+    def below(node: Node) -> list[tuple[object, ...]]:
+        if node[0] not in (PARTS, CUSTOM):
+            return [()] if node[0] == LEAF else []
+        return [(name_of(key), *keys) for key, child in node[-1].items() for keys in below(child)]
+
+    return below(structure._root)
 
 
 class Flatten(Selecting):

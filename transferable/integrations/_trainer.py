@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from transferable._core.errors import AmbiguityWarning
 from transferable._ops.devices.transfer import transfer
 from transferable._ops.rows.size import batch_size
 from transferable.integrations._precision import PACKAGES, cast_like, is_lightnings
@@ -53,6 +54,8 @@ class _CurrentBatch:
         if batch is not None:
             try:
                 self._size = batch_size(batch)
+            except AmbiguityWarning:  # The user has made it an error.
+                raise
             except Exception as error:
                 if not self._has_warned:
                     self._has_warned = True

@@ -12,6 +12,7 @@ from transferable._ops.devices.memory import pin_structure, record_structure
 from transferable._ops.devices.move import Move
 from transferable._ops.devices.pytree import register_pytree, require_structure
 from transferable._ops.devices.transfer import Device, checked, detach, move_for, transfer
+from transferable._ops.typos import check_keys
 
 T = TypeVar("T")
 
@@ -81,6 +82,7 @@ class BatchMixin:
 
 @entry_point
 def _for_override(batch: T, walk: Move, strict: bool) -> T:
+    check_keys(batch, walk.rules, strict=strict)
     moved: T = walk.move(batch, {}, derived=True)
     return checked(walk, moved, strict)
 

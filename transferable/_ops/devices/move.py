@@ -94,7 +94,7 @@ class Move(Walk[Order]):
         return rebuilding(plan, lanes, self.target)
 
     def _under_own_keep(self, plan: Plan, own_keep: Callable[..., Any]) -> Step:
-        given = {key: Keep(flags) for key, flags in self.rules.keep}
+        given = {entry.key: Keep(entry.value.flags) for entry in self.rules.keep}
 
         def step(obj: object, run: Run, depth: Depth) -> object:
             walk = self.under(self.rules.keeping(own_keep(obj, given)))

@@ -15,6 +15,7 @@ from transferable._ops.devices.accelerator import is_fixed, target_for
 from transferable._ops.devices.move import Move, Order
 from transferable._ops.devices.strict import check_arrival
 from transferable._ops.devices.tensors import Memo, settle
+from transferable._ops.typos import check_keys
 
 T = TypeVar("T")
 Device: TypeAlias = torch.device | str | int
@@ -22,6 +23,7 @@ Device: TypeAlias = torch.device | str | int
 # The walk for some arguments, since parsing them costs more than walking a small batch.
 _known: dict[tuple[object, ...], Move] = {}
 _MAX_KNOWN = 256
+_UNHASHABLE = object()
 
 
 def transfer(
@@ -43,17 +45,19 @@ def transfer(
         device: Anything that ``torch.device`` accepts, or a dtype, as for ``Tensor.to``.
         dtype: A floating dtype casts only floating tensors, and a complex one only complex ones.
         non_blocking: Overlap copies where that is safe. The result can always be read at once.
-        keep: :class:`Keep` rules by field name or mapping key, at any depth, or by position in
-            the outermost sequence.
+        keep: A rule for the whole batch, or rules by key. A name matches a field or a mapping key
+            at any depth, a dotted name those keys in a row, and an int a position in the
+            outermost sequence. A rule is a :class:`Keep`, an :class:`Axis` or a tuple of them.
         strict: Check that every tensor arrived, those inside unknown objects too.
 
     Raises:
         LeftBehindError: With `strict`, some tensors did not arrive.
     """
     try:
-        rules = None if keep is None else tuple(keep.items())
+        rules: object = tuple(keep.items()) if type(keep) is dict else keep
         walk = None if is_dynamo_compiling() else _known.get((device, dtype, non_blocking, rules))
-    except (TypeError, AttributeError):  # A bad argument, which parsing will explain.
+    except TypeError:  # An argument that is not hashable.
+        rules = _UNHASHABLE
         walk = None
     if walk is None:
         walk = move_for(device, dtype, non_blocking, keep)
@@ -62,12 +66,14 @@ def transfer(
             return checked(walk, traced, strict)
         if len(_known) >= _MAX_KNOWN:
             _known.clear()
-        if is_fixed(device):
+        if is_fixed(device) and rules is not _UNHASHABLE:
             _known[device, dtype, non_blocking, rules] = walk
     # What `entry_point` and `Move.move` do, without the calls.
     refresh()
     memo: Memo = {}
     try:
+        if keep is not None:
+            check_keys(batch, walk.rules, strict=strict)
         step = walk.steps.get(type(batch)) or walk.step(type(batch))
         result: T = step(batch, MethodType(walk.mover, memo), 0)
         if non_blocking and memo:

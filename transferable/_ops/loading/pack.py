@@ -1,6 +1,6 @@
 """`pack` and `Packed`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, NoReturn, TypeVar
 
 from torch import Tensor
@@ -12,8 +12,9 @@ from transferable._core.form import Children, Form, Kind
 from transferable._core.formatting import plural, size_text
 from transferable._core.handler import Handler
 from transferable._core.hidden import may_hide_tensors
-from transferable._core.keep import AS_IS, DEVICE, DTYPE, Keep, KeepRules
+from transferable._core.keep import AS_IS, DEVICE, DTYPE, Keep, KeepRules, Rule
 from transferable._core.plan import Plan
+from transferable._core.protocols import Visitor
 from transferable._core.register import register_collection
 from transferable._core.rules import rules_for
 from transferable._engine.entry import entry_point
@@ -22,7 +23,9 @@ from transferable._engine.walk import Step
 from transferable._ops.devices.batch_mixin import BatchMixin
 from transferable._ops.leaves import leaves
 from transferable._ops.loading.buffers import Layout, fuse, is_dense, unfuse
-from transferable._ops.structure import Flatten, Structure, check_format, unflatten
+from transferable._ops.rows.size import batch_size
+from transferable._ops.structure import Flatten, Structure, check_format, keys_of_leaves, unflatten
+from transferable._ops.typos import check_keys
 
 T = TypeVar("T")
 
@@ -32,8 +35,9 @@ _BESIDE = "beside "
 _LARGE = 1 << 20
 
 # What a Packed holds besides tensors: the batch's structure, the buffers' layout, each leaf's
-# index among the fused tensors (or ~index among those beside), and the rules for those beside.
-_Manifest = tuple[Structure, Layout, list[int], dict[str, int]]
+# index among the fused tensors (or ~index among those beside), the rules for those beside, and
+# last, if it was given, `keep=`.
+_Manifest = tuple[Structure, Layout, list[int], dict[str, int], *tuple[KeepRules, ...]]
 
 
 class Packed(BatchMixin, Generic[T]):
@@ -51,7 +55,7 @@ class Packed(BatchMixin, Generic[T]):
 
     def unpack(self) -> T:
         """The batch again. Its tensors are views that keep their buffer alive."""
-        structure, layout, places, _ = self._manifest
+        structure, layout, places, *_ = self._manifest
         pool = unfuse(self._buffers, layout) + self._beside[::-1]
         batch: T = unflatten(structure, [pool[place] for place in places])
         return batch
@@ -87,9 +91,10 @@ def pack(batch: T, *, keep: KeepRules | None = None) -> Packed[T]:
         keep: The :class:`Keep` rules for all later transfers of the result.
     """
     walk, found = _Movables.of(TENSORS).under(rules_for(keep)), _Found()
+    check_keys(batch, walk.rules)
     _, structure = walk.flatten(batch, found)
     fused, beside, places = list[Tensor](), list[Any](), list[int]()
-    rules = {name: flags for name, flags in walk.rules.keep if isinstance(name, str)}
+    rules = {e.key: e.value.flags for e in walk.rules.keep if isinstance(e.key, str)}
     place_of: dict[int, int] = {}
     for leaf, flags in zip(found, found.flags, strict=True):
         if flags or not _is_small(leaf):
@@ -102,7 +107,8 @@ def pack(batch: T, *, keep: KeepRules | None = None) -> Packed[T]:
             fused.append(leaf)
         places.append(place_of[id(leaf)])
     buffers, layout = fuse(fused)
-    return Packed(buffers, beside, (structure, layout, places, rules))
+    given = [] if keep is None else [dict(keep) if isinstance(keep, Mapping) else keep]
+    return Packed(buffers, beside, (structure, layout, places, rules, *given))
 
 
 def _is_small(leaf: Any) -> bool:
@@ -145,10 +151,33 @@ class _Packeds(Handler[Packed[Any]]):
     def form(self, cls: type) -> Form:
         return Form(Kind.RECORD, _open, _close, is_transparent=True, own_keep=_rules_given_to_pack)
 
-    def batch_size(self, *_: object) -> NoReturn:
+    def zip(self, obj: Packed[Any], others: Sequence[Any], visit: Visitor) -> Packed[Any]:
+        if any(
+            type(other) is not Packed or _arrangement(other) != _arrangement(obj)
+            for other in others
+        ):
+            raise StructureError(
+                "a Packed pairs only with one whose fields lie in the same places. Call .unpack() "
+                "on both first."
+            )
+        children, manifest = _open(obj)
+        twins = [_open(other)[0] for other in others]
+        return _close(
+            {k: visit(k, x, *[t[k] for t in twins]) for k, x in children.items()}, manifest
+        )
+
+    def batch_size(self, obj: Packed[Any]) -> int:
+        return batch_size(obj.unpack(), keep=next(iter(obj._manifest[4:]), None))
+
+    def split(self, *_: object) -> NoReturn:
         raise StructureError("a Packed has no rows. Call .unpack() first.")
 
-    collate = split = concat = batch_size
+    collate = concat = split
+
+
+def _arrangement(packed: Packed[Any]) -> object:
+    structure, layout, places, *_ = packed._manifest
+    return keys_of_leaves(structure), layout, places
 
 
 def _open(packed: Packed[Any]) -> tuple[Children, _Manifest]:
@@ -162,7 +191,7 @@ def _close(children: Children, manifest: _Manifest) -> Packed[Any]:
     return Packed(values[:count], values[count:], manifest)
 
 
-def _rules_given_to_pack(packed: Packed[Any], keep: KeepRules) -> KeepRules:
+def _rules_given_to_pack(packed: Packed[Any], keep: Mapping[Any, Rule]) -> KeepRules:
     if any(not str(name).startswith(_BESIDE) for name in keep):
         raise TypeError("a Packed has no fields for keep= to match. Give the rules to pack().")
     return {name: Keep(flags) for name, flags in packed._manifest[3].items() if flags}

@@ -1,5 +1,6 @@
 """`collate`."""
 
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Number
 from operator import countOf
@@ -14,23 +15,28 @@ from transferable._core.depth import Depth
 from transferable._core.derive import check_rebuilt
 from transferable._core.errors import StructureError
 from transferable._core.form import MAPPING, SEQUENCE, Children
-from transferable._core.keep import AS_IS, LIST, WHOLE, KeepRules
+from transferable._core.keep import AS_IS, DECLARED, LIST, WHOLE, KeepRules
 from transferable._core.paths import Attr
 from transferable._core.plan import Plan
-from transferable._core.rules import Padding, rules_for
+from transferable._core.rules import Padding, Rules, rules_for
 from transferable._core.storage import Keys
 from transferable._engine.entry import entry_point
-from transferable._engine.walk import Step
+from transferable._engine.walk import Lanes, Step
+from transferable._ops.apply import apply
+from transferable._ops.rows.concat import by_counts
 from transferable._ops.rows.items import (
     TEXT,
-    Gathered,
     is_numpy,
     items_of,
+    may_pass_for_fields,
     plain_items_of,
     refuse_unknown_tensors,
 )
 from transferable._ops.rows.join import Column, Join, listed, require_all
 from transferable._ops.rows.own import enclosing
+from transferable._ops.rows.runs import QUIET, Doubts, Run, warning_of_doubts
+from transferable._ops.typos import check_keys
+from transferable._types.rows import Rows
 
 _NUMBERS = (int, float, complex)
 
@@ -42,7 +48,8 @@ def collate(
     """Stack samples into a batch of the first one's classes. Use it as a ``collate_fn``.
 
     Numbers and arrays become tensors, as in ``default_collate``. Strings and other plain values
-    are gathered into lists. A field that is ``None`` in every sample stays ``None``.
+    are gathered into lists, which are :class:`Rows` where a plain list would be misread later. A
+    field that is ``None`` in every sample stays ``None``.
 
     Args:
         samples: One or more samples of the same structure.
@@ -50,8 +57,11 @@ def collate(
             a number for each field name.
         keep: :class:`Keep` rules, as for :func:`transfer`.
     """
-    column = listed(samples, "collate", "samples")
-    return _Collate.of(None, rules_for(keep, pad)).walk(column[0], column, _Gathering())
+    column, rules = listed(samples, "collate", "samples"), rules_for(keep, pad)
+    if keep is not None:
+        check_keys(column[0], rules)
+    walk = _Collate.of(None, rules)
+    return warning_of_doubts(lambda doubts: walk.walk(column[0], column, _Gathering(doubts)))
 
 
 def derived_collate(obj: object, others: Sequence[Any]) -> Any:
@@ -60,10 +70,9 @@ def derived_collate(obj: object, others: Sequence[Any]) -> Any:
     return step(obj, [obj, *others], call.run or _Gathering(), 0)
 
 
-class _Gathering:
-    __slots__ = ("cls", "count", "in_worker")
-
-    def __init__(self) -> None:
+class _Gathering(Run):
+    def __init__(self, doubts: Doubts = QUIET) -> None:
+        self.doubts = doubts
         self.in_worker = get_worker_info() is not None
         self.cls: type[list[Any]] = list
         self.count = 0
@@ -77,10 +86,11 @@ class _Collate(Join):
     """What it is given are samples, so nothing in them has rows yet."""
 
     operations = ("collate",)
-    first_padded = 0
+    has_row_dimension = False
 
     def role(self, plan: Plan, *, by_own: bool) -> Step:
-        if self.rules.flags & (LIST | WHOLE | AS_IS) == LIST:
+        is_counted = self.rules.axis is not None and self.rules.axis.counts is not None
+        if self.rules.flags & (LIST | WHOLE | AS_IS) == LIST and not is_counted:
             return self.items(plan)
         return super().role(plan, by_own=by_own)
 
@@ -91,14 +101,29 @@ class _Collate(Join):
         return check_rebuilt(first, joined)  # A batch may well have a class of its own.
 
     def join_tensors(self, tensors: Any, run: _Gathering) -> Tensor:
-        if run.in_worker and _fit_shared_memory(tensors):
+        if run.in_worker and not self.rules.dim and _fit_shared_memory(tensors):
             # It stacks straight into shared memory, which saves the worker a copy.
             stacked: Tensor = default_collate(tensors)
             return stacked
-        return torch.stack(tensors)
+        return torch.stack(tensors, self.rules.dim)
 
     def items(self, plan: Plan) -> Step:
-        return lambda first, column, run, depth: run.gather(column)
+        is_declared = self.rules.flags & DECLARED
+
+        def step(first: object, column: Column, run: _Gathering, depth: Depth) -> object:
+            items = run.gather(column)
+            return items if is_declared or not _would_be_misread(items) else Rows(items)
+
+        return step
+
+    def counted(self, plan: Plan, name: str, rules: Rules) -> Step:
+        def step(first: object, column: Column, run: _Gathering, depth: Depth) -> object:
+            column = column if rules.flags & LIST else list(map(_arrays_as_tensors, column))
+            joined = by_counts(name, rules)(column[0], column, run, depth)
+            is_listed = rules.flags & (LIST | DECLARED) == LIST and type(joined) is list
+            return Rows(joined) if is_listed and _would_be_misread(joined) else joined
+
+        return step
 
     def plain(self, plan: Plan) -> Step:
         cls, stack = plan.cls, self.tensor(plan)
@@ -132,14 +157,14 @@ class _Collate(Join):
             "separate fields: mark it Keep.LIST, or make it a tensor and pass pad=."
         )
 
-    def fields(self, plan: Plan) -> Step:
-        loop = super().fields(plan)
+    def fields(self, plan: Plan, lanes: Lanes) -> Step:
+        loop = super().fields(plan, lanes)
 
         def sequence(first: object, column: Column, run: _Gathering, depth: Depth) -> object:
             before = run.count
             batch = loop(first, column, run, depth)
             if run.count > before and run.cls is list and plain_items_of(batch) is not None:
-                run.cls = Gathered
+                run.cls = Rows
                 batch = loop(first, column, run, depth)
                 run.cls = list
             return batch
@@ -157,6 +182,22 @@ class _Collate(Join):
     def _as(self, cls: type, column: Column, run: _Gathering, depth: Depth) -> object:
         converted = list(map(cls, column))
         return self.step(cls)(converted[0], converted, run, depth)
+
+
+def _would_be_misread(items: list[Any]) -> bool:
+    """Whether a plain list could be taken for fields: at any size, or once a gap is filled."""
+    if any(item is None or (type(item) in (list, tuple, dict) and not item) for item in items):
+        return True
+    return may_pass_for_fields(items)
+
+
+def _arrays_as_tensors(sample: object) -> object:
+    numpy = sys.modules.get("numpy")
+    if numpy is None:
+        return sample
+    return apply(
+        lambda x: torch.as_tensor(x) if x.dtype.kind in "biufc" else x, sample, on=numpy.ndarray
+    )
 
 
 def _computes_its_items(obj: object, plan: Plan) -> bool:

@@ -17,16 +17,22 @@ from transferable._core.rules import Padding, Rules, rules_for
 from transferable._core.trail import locate
 from transferable._engine.entry import entry_point
 from transferable._engine.walk import Step
+from transferable._ops.rows.counts import read_counts
+from transferable._ops.rows.doubts import question_join, question_length
 from transferable._ops.rows.items import (
     chained,
     items_of,
     looks_collated,
     plain_items_of,
     refuse_unknown_tensors,
+    sure_items_of,
 )
 from transferable._ops.rows.join import Column, Join, listed, require_all
 from transferable._ops.rows.own import checked_batch, enclosing
-from transferable._ops.rows.size import size_of
+from transferable._ops.rows.runs import QUIET, Doubts, Run, warning_of_doubts
+from transferable._ops.rows.size import Sizes, Tally, check_counts, size_of
+from transferable._ops.typos import check_keys
+from transferable._types.rows import Rows
 
 T = TypeVar("T")
 
@@ -39,19 +45,23 @@ def concat(batches: Iterable[T], *, pad: Padding | None = None, keep: KeepRules 
     values must be equal. `pad` and `keep` are as for :func:`collate`.
     """
     column, rules = listed(batches, "concat", "batches"), rules_for(keep, pad)
-    joined: T = _Concat.of(None, rules).walk(column[0], column, _Batches(column, rules))
+    if keep is not None:
+        check_keys(column[0], rules)
+    walk = Concat.of(None, rules)
+    joined: T = warning_of_doubts(lambda d: walk.walk(column[0], column, Batches(column, rules, d)))
     return joined
 
 
 def derived_concat(obj: object, others: Sequence[Any]) -> Any:
-    call, column = enclosing(obj, _Concat), [obj, *others]
+    call, column = enclosing(obj, Concat), [obj, *others]
     is_same_join = call.run is not None and len(call.run.batches) == len(column)
-    batches = call.run if is_same_join else _Batches(column, call.rules)
-    return _Concat.of(None, call.rules).derived_step(type(obj))(obj, column, batches, 0)
+    batches = call.run if is_same_join else Batches(column, call.rules)
+    return Concat.of(None, call.rules).derived_step(type(obj))(obj, column, batches, 0)
 
 
-class _Batches:
-    def __init__(self, batches: Column, rules: Rules) -> None:
+class Batches(Run):
+    def __init__(self, batches: Column, rules: Rules, doubts: Doubts = QUIET) -> None:
+        self.doubts = doubts
         self.batches = batches
         self.rules = rules
 
@@ -59,7 +69,7 @@ class _Batches:
     def sizes(self) -> list[int]:
         """Only plain lists need these, so batches without any can have tensors of any length."""
         try:
-            return [size_of(batch, self.rules) for batch in self.batches]
+            return _sizes_of(self.batches, self.rules)
         except DepthError:
             return []  # The join runs into it too, and then has the right path.
         except StructureError as error:
@@ -69,25 +79,45 @@ class _Batches:
             ) from None
 
 
-class _Concat(Join):
+def _sizes_of(batches: Column, rules: Rules) -> list[int]:
+    walk = Sizes.of(False, rules)
+    tallies = [Tally.of(walk.step(type(batch)), batch) for batch in batches]
+    # A field that is 0-dim in some batch has one value for each batch so far, and no rows.
+    if len({len(tally.sizes) for tally in tallies}) == 1:
+        for place in {at for tally in tallies for at, n in enumerate(tally.sizes) if n is None}:
+            for tally in tallies:
+                tally.sizes[place] = None
+    sizes = [tally.agreed() for tally in tallies]
+    return [size_of(b, rules) if n is None else n for b, n in zip(batches, sizes, strict=True)]
+
+
+class Concat(Join):
     operations = ("concat",)
-    first_padded = 1
+    has_row_dimension = True
 
     def checked(self, first: object, joined: object) -> object:
         return checked_batch("concat", first, joined)
 
-    def join_tensors(self, tensors: Any, run: _Batches) -> Tensor:
-        return torch.cat(tensors) if tensors[0].ndim else torch.stack(tensors)
+    def join_tensors(self, tensors: Any, run: Batches) -> Tensor:
+        # 0-dim tensors are stacked, also onto those that an earlier concat has stacked.
+        if tensors[0].ndim < 2 and not all(map(Tensor.dim, tensors)):
+            return torch.hstack(tensors)
+        return torch.cat(tensors, self.rules.dim)
 
     def items(self, plan: Plan) -> Step:
-        def step(first: object, column: Column, run: _Batches, depth: Depth) -> object:
-            require_all(column, lambda obj: items_of(obj) is not None)
-            return chained(first, list(map(items_of, column)))  # type: ignore[arg-type]
+        def step(first: object, column: Column, run: Batches, depth: Depth) -> object:
+            require_all(column, lambda obj: items_of(obj, dim) is not None)
+            like = Rows() if type(first) is list and Rows in map(type, column) else first
+            return chained(like, [sure_items_of(obj, dim) for obj in column], dim)
 
+        dim = self.rules.dim
         return step
 
+    def counted(self, plan: Plan, name: str, rules: Rules) -> Step:
+        return by_counts(name, rules)
+
     def plain(self, plan: Plan) -> Step:
-        def step(first: object, column: Column, run: _Batches, depth: Depth) -> object:
+        def step(first: object, column: Column, run: Batches, depth: Depth) -> object:
             require_all(column, lambda obj: (obj is None) == (first is None))
             refuse_unknown_tensors(first, plan)
             for other in column:
@@ -103,11 +133,36 @@ class _Concat(Join):
 
     def has_rows(self, obj: object, *context: Any) -> bool:
         column, run, _ = context
+        if Rows in map(type, column):
+            return True
         groups = []
         for each in column:
-            if (items := plain_items_of(each)) is None:
-                return False
+            if (items := plain_items_of(each, self.rules.dim)) is None:
+                break
             groups.append(items)
-        if not any(map(len, groups)) or list(map(len, groups)) != run.sizes:
+        else:
+            is_in_step = any(map(len, groups)) and list(map(len, groups)) == run.sizes
+            if is_in_step and not all(map(looks_collated, groups, run.sizes)):
+                return True
+            if is_in_step:
+                question_length(obj, run.sizes[0], self.rules, run)
             return False
-        return not all(map(looks_collated, groups, run.sizes))
+        question_join(column, self.rules, run, lambda: run.sizes)
+        return False
+
+
+def by_counts(name: str, rules: Rules) -> Step:
+    """The step for a field with counts, which `collate` too joins and does not stack."""
+    walk = Concat.of(None, rules)
+
+    def step(first: object, column: Column, run: Run, depth: Depth) -> object:
+        parents = run.parent[1] if run.parent else [None]
+        rows = Batches(column, rules, run.doubts)
+        rows.sizes = []
+        for parent, each in zip(parents, column, strict=False):
+            counts = read_counts(parent, name)
+            check_counts(each, counts, name, rules)
+            rows.sizes.append(sum(counts))
+        return walk.step(type(first))(first, column, rows, depth)
+
+    return step

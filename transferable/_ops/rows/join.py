@@ -1,22 +1,26 @@
 """What `collate` and `concat` share: walking many objects in step to make one."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from transferable._core.depth import Depth
+from transferable._core.equality import same_value
 from transferable._core.errors import StructureError
 from transferable._core.form import SEQUENCE, Children
 from transferable._core.formatting import brief
+from transferable._core.keep import BOOKKEEPING, DECLARED
+from transferable._core.paths import is_state, name_of
 from transferable._core.plan import Plan
 from transferable._core.rules import Rules
 from transferable._engine.pairing import columns, different_kinds
-from transferable._engine.walk import Step, Walk
+from transferable._engine.walk import Lanes, Step, Walk
 from transferable._engine.zip_loops import zip_folding, zipping
 from transferable._ops.rows.own import OwnCall
-from transferable._ops.rows.roles import RowWalk
+from transferable._ops.rows.roles import RowWalk, row_count
+from transferable._ops.rows.runs import Run
 
 Column = Sequence[Any]
 
@@ -37,8 +41,9 @@ def listed(objs: Iterable[Any], function: str, noun: str) -> Sequence[Any]:
 class Join(RowWalk[None]):
     """A step gets the first object, and as its companion the column of all of them."""
 
-    # The first dimension that padding may extend.
-    first_padded: ClassVar[int]
+    obeys = RowWalk.obeys | DECLARED | BOOKKEEPING
+    # Whether its tensors have a dimension of rows already, which padding must leave alone.
+    has_row_dimension: ClassVar[bool]
 
     def join_tensors(self, tensors: Sequence[Tensor], run: Any) -> Tensor:
         raise NotImplementedError
@@ -50,35 +55,53 @@ class Join(RowWalk[None]):
     def pair(self, plan: Plan, children: Children, column: Column) -> Mapping[Any, Column]:
         return columns(plan, children, column)
 
+    def row_dimension(self) -> int | None:
+        return self.rules.dim if self.has_row_dimension else None
+
+    def state(self) -> Step:
+        def step(first: object, column: Column, run: Run, depth: Depth) -> object:
+            if not all(same_value(first, other, loosely=True) for other in column):
+                run.doubts.meet(
+                    "this attribute is no declared field, so it was read as a constant and taken "
+                    "from the first, but it differs. For one value per sample, declare it as a "
+                    "field. For a constant, mark it Keep.WHOLE."
+                )
+            return first
+
+        return self.untouched() if self.rules.flags & BOOKKEEPING else step
+
+    def rules_below(self, plan: Plan, key: Hashable) -> Rules:
+        rules, name = super().rules_below(plan, key), name_of(key)
+        is_private = is_state(key) and (str(name).startswith("_") or name in plan.form.row_state)
+        return rules._replace(flags=rules.flags | BOOKKEEPING) if is_private else rules
+
     def by_own_operation(self, plan: Plan) -> Step:
         operation = plan.operations[self.operations[0]]
 
         def step(first: object, column: Column, run: object, depth: Depth) -> object:
             require_all(column, lambda obj: obj is not None)
             if plan.form.pads_children:
-                even = _EvenOut.of(self.first_padded, self.rules).step(plan.cls)
+                even = _EvenOut.of(self.row_dimension(), self.rules).step(plan.cls)
                 column = even(first, column, None, depth)
             return self.checked(first, OwnCall(column[0], self, run)(operation, list(column[1:])))
 
         return step
 
     def tensor(self, plan: Plan) -> Step:
-        start, rules, join = self.first_padded, self.rules, self.join_tensors
+        rows, rules, join = self.row_dimension(), self.rules, self.join_tensors
 
         def step(first: Tensor, tensors: Sequence[Tensor], run: object, depth: Depth) -> Tensor:
             try:
-                return join(
-                    tensors if rules.fill is None else _pad(tensors, start, rules.fill), run
-                )
-            except (RuntimeError, TypeError, AttributeError):
+                return join(tensors if rules.fill is None else _pad(tensors, rows, rules.fill), run)
+            except (RuntimeError, TypeError, AttributeError, IndexError):
                 # Looking for the reason only after a failure keeps good batches fast.
-                _explain(tensors, start, rules)
+                _explain(tensors, rows, rules)
                 raise
 
         return step
 
-    def fields(self, plan: Plan) -> Step:
-        loop = zipping(plan, self.lanes(plan), self.pair)
+    def fields(self, plan: Plan, lanes: Lanes) -> Step:
+        loop = zipping(plan, lanes, self.pair)
 
         def with_row_state(first: object, column: Column, run: object, depth: Depth) -> object:
             joined: object = loop(first, column, run, depth)
@@ -90,18 +113,18 @@ class Join(RowWalk[None]):
         return with_row_state if plan.form.row_state else loop
 
 
-class _EvenOut(Walk[int]):
+class _EvenOut(Walk[int | None]):
     """Each step returns its column with the tensors padded, ready for a type's own operation."""
 
     def untouched(self) -> Step:
         return lambda first, column, run, depth: column
 
     def derive(self, plan: Plan) -> Step:
-        start, rules = self.setting, self.rules
+        rows, rules = self.setting, self.rules
 
         def at_tensor(first: Tensor, tensors: Column, run: None, depth: Depth) -> Column:
-            _explain(tensors, start, rules)
-            return tensors if rules.fill is None else _pad(tensors, start, rules.fill)
+            _explain(tensors, rows, rules)
+            return tensors if rules.fill is None else _pad(tensors, rows, rules.fill)
 
         if plan.is_leaf or plan.kind == SEQUENCE:  # A lazy stack may be ragged by design.
             return at_tensor if plan.is_tensor else self.untouched()
@@ -120,8 +143,8 @@ class _EvenOut(Walk[int]):
         return step
 
 
-def _pad(tensors: Sequence[Tensor], start: int, fill: float) -> Sequence[Tensor]:
-    shapes = {tensor.shape[start:] for tensor in tensors}
+def _pad(tensors: Sequence[Tensor], rows: int | None, fill: float) -> Sequence[Tensor]:
+    shapes = {_sample_shape(tensor, rows) for tensor in tensors}
     if len(shapes) == 1 or len({tensor.ndim for tensor in tensors}) > 1:
         return tensors
     dtype = tensors[0].dtype
@@ -134,13 +157,27 @@ def _pad(tensors: Sequence[Tensor], start: int, fill: float) -> Sequence[Tensor]
             "field, as in {'labels': -100, 'mask': 0}."
         )
     longest = [max(sizes) for sizes in zip(*shapes, strict=True)]
-    padded = [tensor.new_full((*tensor.shape[:start], *longest), fill) for tensor in tensors]
+    padded = []
+    for tensor in tensors:
+        shape = list(longest)
+        if rows is not None:
+            shape[rows] = tensor.size(rows)
+        padded.append(tensor.new_full(shape, fill))
     for canvas, tensor in zip(padded, tensors, strict=True):
         canvas[tuple(map(slice, tensor.shape))] = tensor
     return padded
 
 
-def _explain(tensors: Sequence[Tensor], start: int, rules: Rules) -> None:
+def _sample_shape(tensor: Tensor, rows: int | None) -> tuple[int, ...]:
+    """The shape, with a blank for the number of rows."""
+    shape = list(tensor.shape)
+    if rows is not None and shape:
+        row_count(tensor, rows)  # It explains a dimension that is not there.
+        shape[rows] = 0
+    return tuple(shape)
+
+
+def _explain(tensors: Sequence[Tensor], rows: int | None, rules: Rules) -> None:
     require_all(tensors, lambda obj: isinstance(obj, Tensor))
     first = tensors[0]
     for other in tensors:
@@ -150,7 +187,7 @@ def _explain(tensors: Sequence[Tensor], start: int, rules: Rules) -> None:
                 "Reshape them, or mark the field Keep.LIST."
             ) from None
     for other in () if first.is_nested or rules.fill is not None else tensors:
-        if other.shape[start:] != first.shape[start:]:
+        if _sample_shape(other, rows) != _sample_shape(first, rows):
             add = "Add this field to pad=" if rules.pad else "Pass pad= to fill them out"
             raise StructureError(
                 f"the tensors are ragged: {brief(first)} against {brief(other)}. {add}, or "

@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from transferable._core.cache import plan_of
 from transferable._core.derive import check_rebuilt
 from transferable._core.errors import RebuildError, StructureError
+from transferable._core.registry import BATCHING
 from transferable._core.rules import NO_RULES, Rules
 from transferable._engine.walk import Walk
 
@@ -28,12 +29,19 @@ class OwnCall:
 
     def __call__(self, operation: Callable[..., Any], *arguments: object) -> Any:
         if is_dynamo_compiling():
-            return operation(self.obj, *arguments)
-        token = _current.set(self)
-        try:
-            return operation(self.obj, *arguments)
-        finally:
-            _current.reset(token)
+            result = operation(self.obj, *arguments)
+        else:
+            token = _current.set(self)
+            try:
+                result = operation(self.obj, *arguments)
+            finally:
+                _current.reset(token)
+        if self.walk and self.walk.rules.dim and not self.was_derived:
+            raise StructureError(
+                f"Axis({self.walk.rules.dim}) covers this {type(self.obj).__qualname__}, whose own "
+                "operations know where its samples lie. Give its field Axis(0)."
+            )
+        return result
 
     @property
     def rules(self) -> Rules:
@@ -54,9 +62,9 @@ def enclosing(obj: object, walk: type[Walk[Any]]) -> OwnCall:
 
 
 def checked_batch(name: str, obj: object, new: Any) -> Any:
-    """`new` must be of `obj`'s class, or of one that has the very same operation."""
+    """`new` must be of `obj`'s class, or of a related one."""
     check_rebuilt(obj, new)
-    if isinstance(new, type(obj)) or _function(name, new) is _function(name, obj):
+    if are_related(obj, new):
         return new
     raise RebuildError(
         f"the `{name}` of {type(obj).__qualname__} returned a {type(new).__qualname__}. Return an "
@@ -84,6 +92,11 @@ def checked_size(obj: object, size: Any) -> int:
     return int(size)
 
 
-def _function(name: str, obj: object) -> object:
-    operation = plan_of(type(obj)).operations.get(name, obj)
-    return getattr(operation, "__func__", operation)
+def are_related(obj: object, other: object) -> bool:
+    """Whether `other` is of `obj`'s class, or of one that shares a batching operation with it."""
+
+    def functions(each: object) -> set[int]:
+        own = plan_of(type(each)).operations
+        return {id(getattr(own[name], "__func__", own[name])) for name in own.keys() & BATCHING}
+
+    return isinstance(other, type(obj)) or bool(functions(obj) & functions(other))

@@ -1,24 +1,25 @@
 """`batch_size`."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
 from transferable._core.depth import Depth
-from transferable._core.errors import StructureError, show
+from transferable._core.errors import StructureError, show, warn_of_ambiguity
+from transferable._core.form import SEQUENCE
 from transferable._core.keep import KeepRules
 from transferable._core.plan import Plan
 from transferable._core.rules import Rules, rules_for
 from transferable._core.trail import locate
 from transferable._engine.entry import entry_point
 from transferable._engine.map_loops import folding
-from transferable._engine.walk import Step, leave
-from transferable._ops.rows.items import items_of
+from transferable._engine.walk import Lanes, Step, leave
+from transferable._ops.rows.counts import counts_in
+from transferable._ops.rows.items import items_of, plain_items_of, sure_items_of
 from transferable._ops.rows.own import OwnCall, checked_size, enclosing
-from transferable._ops.rows.roles import RowWalk, rows_in
-
-Report = Callable[[int], None]
+from transferable._ops.rows.roles import RowWalk, row_count, rows_in
+from transferable._ops.rows.runs import Run
+from transferable._ops.typos import check_keys
 
 _UNKNOWN = (
     "the batch size is unknown, since no tensor has a leading dimension. Mark a list that has one "
@@ -31,35 +32,104 @@ def batch_size(batch: Any, *, keep: KeepRules | None = None) -> int:
     """The number of samples in a batch.
 
     A type's own ``batch_size`` operation speaks for it, as for a batch of graphs. Otherwise it
-    is the leading dimension of the tensors, which must agree.
+    is the leading dimension of the tensors, which must agree. Where there is no tensor to ask, it
+    is the length of the plain lists and arrays.
 
     Raises:
         StructureError: Two parts disagree, or nothing has a leading dimension.
     """
-    return _known(_agreed(_Sizes.of(False, rules_for(keep)).step(type(batch)), batch))
+    return measure(batch, keep)[0]
+
+
+def measure(batch: object, keep: KeepRules | None) -> tuple[int, Rules]:
+    """How each function of one batch begins. It warns of what makes the size doubtful."""
+    rules = rules_for(keep)
+    if keep is not None:
+        check_keys(batch, rules)
+    step = Sizes.of(False, rules).step(type(batch))
+    tally = Tally.of(step, batch)
+    size = tally.agreed()
+    if size is None:
+        return size_of(batch, rules), rules
+    if len(tally.lists) > 1:
+        _question_lists(tally, size)
+    return size, rules
 
 
 def size_of(batch: object, rules: Rules) -> int:
-    """Where there is no tensor to ask, plain lists decide."""
-    size = _agreed(_Sizes.of(False, rules).step(type(batch)), batch)
-    return _known(
-        _agreed(_Sizes.of(True, rules).step(type(batch)), batch) if size is None else size
-    )
+    for counts_lists in (False, True):
+        size = Tally.of(Sizes.of(counts_lists, rules).step(type(batch)), batch).agreed()
+        if size is not None:
+            return size
+    raise StructureError(_UNKNOWN)
 
 
 def derived_batch_size(obj: object) -> int:
-    call = enclosing(obj, _Sizes)
-    walk = _Sizes.of(call.walk.setting if call.walk else False, call.rules)
-    return _known(_agreed(walk.derived_step(type(obj)), obj))
+    call = enclosing(obj, Sizes)
+    for counts_lists in [call.walk.setting] if call.walk else (False, True):
+        size = Tally.of(Sizes.of(counts_lists, call.rules).derived_step(type(obj)), obj).agreed()
+        if size is not None:
+            return size
+    raise StructureError(_UNKNOWN)
 
 
-class _Sizes(RowWalk[bool]):
-    """It reports each size that it finds to `run`. Its setting is whether plain lists count."""
+class Tally(Run):
+    def __init__(self, step: Step, batch: object) -> None:
+        self.step = step
+        self.batch = batch
+        # The number of rows in each part, in the order of the walk. A 0-dim tensor has None.
+        self.sizes: list[int | None] = []
+        # Each sequence that is under no rule, and the ranges of `sizes` and `lists` within it.
+        self.lists: list[tuple[Any, range, range]] = []
+
+    @classmethod
+    def of(cls, step: Step, batch: object) -> "Tally":
+        tally = cls(step, batch)
+        step(batch, tally, 0)
+        return tally
+
+    def agreed(self) -> int | None:
+        distinct = set(self.sizes)
+        distinct.discard(None)
+        if len(distinct) < 2:
+            return distinct.pop() if distinct else None
+        first, odd, *_ = dict.fromkeys(size for size in self.sizes if size is not None)
+        places = [self.place_of("sizes", self.sizes.index(size)) for size in (first, odd)]
+        raise StructureError(
+            f"the batch size is unclear: {places[0]} has {first} rows and {places[1]} has {odd}. "
+            "Mark a field Keep.WHOLE if it belongs to the whole batch, Keep.LIST if it is a list "
+            "with one item per sample, or give it an Axis."
+        )
+
+    def place_of(self, record: str, index: int) -> str:
+        """A walk builds a path only for an error, so this walks again and raises one."""
+        again = Tally(self.step, self.batch)
+        setattr(again, record, _Tripwire(index))
+        try:
+            self.step(self.batch, again, 0)
+        except StructureError as error:
+            locate(error)
+            return show(error.path)
+        return "one part"
+
+
+class _Tripwire(list[Any]):
+    def __init__(self, index: int) -> None:
+        self.limit = index
+
+    def append(self, item: object) -> None:
+        if len(self) == self.limit:
+            raise StructureError
+        super().append(item)
+
+
+class Sizes(RowWalk[bool]):
+    """It fills a `Tally`. Its setting is whether plain lists count."""
 
     operations = ("batch_size",)
 
     def by_own_operation(self, plan: Plan) -> Step:
-        def step(obj: object, report: Report, depth: Depth) -> None:
+        def step(obj: object, tally: Tally, depth: Depth) -> None:
             call = OwnCall(obj, self)
             try:
                 size = call(plan.operations["batch_size"])
@@ -67,60 +137,99 @@ class _Sizes(RowWalk[bool]):
                 if call.was_derived and error.args == (_UNKNOWN,):
                     return  # The rest of the batch may know.
                 raise
-            report(checked_size(obj, size))
+            tally.sizes.append(checked_size(obj, size))
 
         return step
 
     def tensor(self, plan: Plan) -> Step:
-        return _report_rows
+        dim = self.rules.dim
+
+        def step(tensor: Tensor, tally: Tally, depth: Depth) -> None:
+            tally.sizes.append(row_count(tensor, dim) if tensor.ndim else None)
+
+        return step if dim or plan.cls is not Tensor else _note_leading_dimension
 
     def items(self, plan: Plan) -> Step:
-        return lambda obj, report, depth: report(len(items_of(obj)))  # type: ignore[arg-type]
+        dim = self.rules.dim
+        return lambda obj, tally, depth: tally.sizes.append(len(sure_items_of(obj, dim)))
 
     def plain(self, plan: Plan) -> Step:
         return leave
 
-    def fields(self, plan: Plan) -> Step:
-        return folding(plan, self.lanes(plan))
+    def fields(self, plan: Plan, lanes: Lanes) -> Step:
+        loop = folding(plan, lanes)
+
+        def noting_the_list(obj: object, tally: Tally, depth: Depth) -> None:
+            sizes, lists = len(tally.sizes), len(tally.lists)
+            loop(obj, tally, depth)
+            tally.lists.append(
+                (obj, range(sizes, len(tally.sizes)), range(lists, len(tally.lists)))
+            )
+
+        return noting_the_list if plan.kind == SEQUENCE and self.rules.axis is None else loop
+
+    def counted(self, plan: Plan, name: str, rules: Rules) -> Step:
+        def step(obj: object, tally: Tally, depth: Depth) -> None:
+            counts = counts_in(tally.parent, name)
+            check_counts(obj, counts, name, rules)
+            tally.sizes.append(len(counts))
+
+        return step
 
     def has_rows(self, obj: object, *context: object) -> bool:
-        return self.setting and rows_in(obj, None) is not None
+        return self.setting and rows_in(obj, None, self.rules.dim) is not None
 
 
-def _report_rows(tensor: Tensor, report: Report, depth: Depth) -> None:
-    if tensor.ndim:
-        report(tensor.size(0))
-
-
-def _known(size: int | None) -> int:
-    if size is None:
-        raise StructureError(_UNKNOWN)
-    return size
-
-
-def _agreed(step: Step, batch: object) -> int | None:
-    sizes: list[int] = []
-    step(batch, sizes.append, 0)
-    if sizes and sizes.count(sizes[0]) < len(sizes):
-        odd = next(size for size in sizes if size != sizes[0])
+def check_counts(obj: object, counts: list[int], name: str, rules: Rules) -> None:
+    rows = Tally.of(Sizes.of(False, rules).step(type(obj)), obj).agreed()
+    if rows is None and (items := rows_in(obj, None, rules.dim)) is not None:
+        rows = len(items)
+    if rows not in (None, sum(counts)):
         raise StructureError(
-            f"the batch size is unclear: {_place_of(sizes[0], step, batch)} has {sizes[0]} rows "
-            f"and {_place_of(odd, step, batch)} has {odd}. Mark a field Keep.WHOLE if it belongs "
-            "to the whole batch, or Keep.LIST if it is a list with one item per sample."
+            f"this has {rows} rows, but the counts in {name!r} add up to {sum(counts)}."
         )
-    return sizes[0] if sizes else None
 
 
-def _place_of(size: int, step: Step, batch: object) -> str:
-    """A walk builds a path only for an error, so this walks again and raises one."""
-
-    def stop(found: int) -> None:
-        if found == size:
-            raise StructureError
-
+def _note_leading_dimension(tensor: Tensor, tally: Tally, depth: Depth) -> None:
     try:
-        step(batch, stop, 0)
-    except StructureError as error:
-        locate(error)
-        return show(error.path)
-    return "one part"
+        tally.sizes.append(tensor.shape[0])
+    except IndexError:
+        tally.sizes.append(None)
+    except RuntimeError:  # A strided nested tensor has no shape.
+        tally.sizes.append(tensor.size(0))
+
+
+def _question_lists(tally: Tally, size: int) -> None:
+    """Warn if all the tensors lie in lists that are as long as a plain list beside them."""
+    plain, index = set[int](), len(tally.lists) - 1
+    while index >= 0:
+        obj, inside, nested = tally.lists[index]
+        items = None if inside else plain_items_of(obj)
+        plain.update([] if items is None else [len(items)])
+        index = index - 1 if items is None else nested.start - 1
+    with_rows = {index for index, each in enumerate(tally.sizes) if each is not None}
+    for length in {size} if size in plain else plain - {0, 1}:
+        suspects = [
+            (index, inside)
+            for index, (obj, inside, _) in enumerate(tally.lists)
+            if inside and _may_be_samples(obj, length, size)
+        ]
+        if with_rows <= {index for _, inside in suspects for index in inside}:
+            warn_of_ambiguity(
+                f"At {tally.place_of('lists', suspects[0][0])}: this list was read as {length} "
+                f"fields of a batch of {size}, but could be {length} samples, like the plain list "
+                "beside it. For samples, make it Rows or mark it Keep.LIST. For fields, give it "
+                "Axis(0)."
+            )
+
+
+def _may_be_samples(obj: object, length: int, size: int) -> bool:
+    items = items_of(obj) or ()
+    if len(items) != length or len(set(map(type, items))) > 1:
+        return False
+    # With as many fields as rows, the plain list shows nothing, but images of several sizes do.
+    return length != size or (
+        all(isinstance(item, Tensor) and item.ndim == 3 for item in items)
+        and length == 3
+        and len({item.shape for item in items}) > 1
+    )

@@ -1,8 +1,10 @@
 """`split` and `uncollate`."""
 
 import operator
+from collections import deque
 from collections.abc import Sequence
 from itertools import accumulate, pairwise, repeat
+from operator import setitem
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -11,49 +13,60 @@ from transferable._core.depth import Depth
 from transferable._core.errors import StructureError
 from transferable._core.keep import KeepRules
 from transferable._core.plan import Plan
-from transferable._core.rules import rules_for
+from transferable._core.rules import Rules
+from transferable._core.storage import Keys
 from transferable._engine.entry import entry_point
 from transferable._engine.map_loops import folding
-from transferable._engine.walk import Step
-from transferable._ops.rows.items import items_of, refuse_unknown_tensors, with_items
+from transferable._engine.walk import Lanes, Step
+from transferable._ops.rows.counts import counts_in
+from transferable._ops.rows.doubts import is_per_sample
+from transferable._ops.rows.items import refuse_unknown_tensors, sure_items_of, with_items
 from transferable._ops.rows.own import OwnCall, checked_batch, checked_parts, enclosing
-from transferable._ops.rows.roles import RowWalk, rows_in
-from transferable._ops.rows.size import size_of
+from transferable._ops.rows.roles import RowWalk, wrong_count
+from transferable._ops.rows.runs import QUIET, Doubts, Run, warning_of_doubts
+from transferable._ops.rows.size import measure, size_of
 
 T = TypeVar("T")
 
 
 @entry_point
-def split(batch: T, sizes: int | Sequence[int], *, keep: KeepRules | None = None) -> list[T]:
+def split(
+    batch: T, sizes: int | Sequence[int] | Tensor, *, keep: KeepRules | None = None
+) -> list[T]:
     """Cut a batch into smaller ones. `sizes` is an int or a list of ints, as for ``torch.split``.
 
     Tensors become views. Lists of plain values that have one item per sample are sliced with
     them, and other plain values and 0-dim tensors are repeated.
     """
-    rules = rules_for(keep)
-    return list(_Split.of(None, rules).walk(batch, _Cuts(_sizes_for(size_of(batch, rules), sizes))))
+    size, rules = measure(batch, keep)
+    walk, listed = Split.of(None, rules), _sizes_for(size, sizes)
+    return warning_of_doubts(lambda doubts: list(walk.walk(batch, Cuts(listed, doubts))))
 
 
 @entry_point
 def uncollate(batch: Any, *, keep: KeepRules | None = None) -> list[Any]:
     """The samples of a batch, each without the leading dimension. It undoes :func:`collate`."""
-    rules = rules_for(keep)
-    return list(_Uncollate.of(None, rules).walk(batch, _Cuts([1] * size_of(batch, rules))))
+    size, rules = measure(batch, keep)
+    walk = Uncollate.of(None, rules)
+    return warning_of_doubts(lambda doubts: list(walk.walk(batch, Cuts([1] * size, doubts))))
 
 
 def derived_split(obj: object, sizes: Sequence[int]) -> list[Any]:
-    step = _Split.of(None, enclosing(obj, _Split).rules).derived_step(type(obj))
-    return list(step(obj, _Cuts(list(sizes)), 0))
+    call = enclosing(obj, Split)
+    cuts = Cuts(list(sizes), call.run.doubts if call.run else QUIET)
+    return list(Split.of(None, call.rules).derived_step(type(obj))(obj, cuts, 0))
 
 
 def derived_uncollate(obj: object) -> list[Any]:
-    call = enclosing(obj, _Uncollate)
-    cuts = call.run or _Cuts([1] * size_of(obj, call.rules))
-    walk = _Uncollate.of(None, call.rules)
-    return list(walk.cached(_Uncollate.without_own_uncollate, type(obj))(obj, cuts, 0))
+    call = enclosing(obj, Uncollate)
+    cuts = call.run or Cuts([1] * size_of(obj, call.rules))
+    walk = Uncollate.of(None, call.rules)
+    return list(walk.cached(Uncollate.without_own_uncollate, type(obj))(obj, cuts, 0))
 
 
 def _sizes_for(total: int, sizes: Any) -> list[int]:
+    if getattr(sizes, "ndim", 0) == 1:
+        sizes = sizes.tolist()
     if isinstance(sizes, Sequence):
         listed = [operator.index(size) for size in sizes]
         if sum(listed) != total or min(listed, default=0) < 0:
@@ -68,10 +81,9 @@ def _sizes_for(total: int, sizes: Any) -> list[int]:
     return [min(step, total - start) for start in range(0, total, step)] or [0]
 
 
-class _Cuts:
-    __slots__ = ("sizes", "total")
-
-    def __init__(self, sizes: list[int]) -> None:
+class Cuts(Run):
+    def __init__(self, sizes: list[int], doubts: Doubts = QUIET) -> None:
+        self.doubts = doubts
         self.sizes = sizes
         self.total = sum(sizes)
 
@@ -79,7 +91,7 @@ class _Cuts:
         return [items[start:stop] for start, stop in pairwise([0, *accumulate(self.sizes)])]
 
 
-class _Split(RowWalk[None]):
+class Split(RowWalk[None]):
     """Each step returns a sequence, with one result for each part."""
 
     operations: tuple[str, ...] = ("split",)
@@ -88,47 +100,59 @@ class _Split(RowWalk[None]):
         return lambda obj, cuts, depth: [obj] * len(cuts.sizes)
 
     def by_own_operation(self, plan: Plan) -> Step:
-        return lambda obj, cuts, depth: self._own_parts(plan, OwnCall(obj, self, cuts))
+        return lambda obj, cuts, depth: self.own_parts(plan, OwnCall(obj, self, cuts))
 
-    def _own_parts(self, plan: Plan, call: OwnCall) -> list[Any]:
+    @staticmethod
+    def own_parts(plan: Plan, call: OwnCall) -> list[Any]:
         sizes = list(call.run.sizes)
         parts = checked_parts("split", call.obj, call(plan.operations["split"], sizes), len(sizes))
         return [checked_batch("split", call.obj, part) for part in parts]
 
     def tensor(self, plan: Plan) -> Step:
-        def step(tensor: Tensor, cuts: _Cuts, depth: Depth) -> Sequence[Tensor]:
+        dim, cut = self.rules.dim, self._cut
+
+        def step(tensor: Tensor, cuts: Cuts, depth: Depth) -> Sequence[Tensor]:
             if not tensor.ndim:
                 return [tensor] * len(cuts.sizes)
-            if tensor.size(0) != cuts.total:
-                raise StructureError(
-                    f"this tensor has {tensor.size(0)} rows in a batch of {cuts.total}. Register a "
-                    "`split` operation for the type that holds it, or mark it Keep.WHOLE."
-                )
-            return self._cut(tensor, cuts)
+            if tensor.size(dim) != cuts.total:
+                raise wrong_count(tensor.size(dim), cuts.total)
+            return cut(tensor, cuts.sizes, dim)
 
         return step
 
-    def _cut(self, tensor: Tensor, cuts: _Cuts) -> Sequence[Tensor]:
-        return tensor.split(cuts.sizes)  # type: ignore[no-untyped-call,no-any-return]
+    def _cut(self, tensor: Tensor, sizes: list[int], dim: int) -> Sequence[Tensor]:
+        return tensor.split_with_sizes(sizes, dim)
 
     def items(self, plan: Plan) -> Step:
-        return lambda obj, cuts, _: [with_items(obj, x) for x in cuts.slices_of(items_of(obj))]
-
-    def plain(self, plan: Plan) -> Step:
-        def step(obj: object, cuts: _Cuts, depth: Depth) -> list[object]:
-            refuse_unknown_tensors(obj, plan)
-            return [obj] * len(cuts.sizes)
+        def step(obj: object, cuts: Cuts, depth: Depth) -> list[object]:
+            shares = cuts.slices_of(sure_items_of(obj, self.rules.dim, cuts.total))
+            return [with_items(obj, share, self.rules.dim) for share in shares]
 
         return step
 
-    def fields(self, plan: Plan) -> Step:
-        loop = folding(plan, self.lanes(plan), lambda columns, frame: (columns, frame))
-        close = plan.form.close
+    def plain(self, plan: Plan) -> Step:
+        return lambda obj, cuts, depth: [refuse_unknown_tensors(obj, plan)] * len(cuts.sizes)
 
-        def step(obj: object, cuts: _Cuts, depth: Depth) -> list[object]:
+    def counted(self, plan: Plan, name: str, rules: Rules) -> Step:
+        inner = Split.of(None, rules).step(plan.cls)
+
+        def step(obj: object, cuts: Cuts, depth: Depth) -> object:
+            sizes = list(map(sum, cuts.slices_of(counts_in(cuts.parent, name))))
+            return inner(obj, Cuts(sizes, cuts.doubts), depth)
+
+        return step
+
+    def fields(self, plan: Plan, lanes: Lanes) -> Step:
+        loop = folding(plan, lanes, lambda columns, frame: (columns, frame))
+        close = None if type(plan.storage) is Keys else plan.form.close
+
+        def step(obj: object, cuts: Cuts, depth: Depth) -> list[object]:
             columns, frame = loop(obj, cuts, depth)
-            rows = zip(*columns.values(), strict=True) if columns else [()] * len(cuts.sizes)
-            parts = [close(each, frame) for each in map(dict, map(zip, repeat(columns), rows))]
+            parts: list[Any] = list(map(dict.copy, repeat(dict.fromkeys(columns), len(cuts.sizes))))
+            for key, column in columns.items():
+                deque(map(setitem, parts, repeat(key), column), maxlen=0)  # A loop, run in C.
+            if close is not None:
+                parts = [close(children, frame) for children in parts]
             for name in plan.form.row_state:
                 if items := vars(obj).get(name):
                     for part, share in zip(parts, cuts.slices_of(items), strict=True):
@@ -138,17 +162,17 @@ class _Split(RowWalk[None]):
         return step
 
     def has_rows(self, obj: object, *context: Any) -> bool:
-        return rows_in(obj, context[0].total) is not None
+        return is_per_sample(obj, context[0].total, self.rules, context[0])
 
 
-class _Uncollate(_Split):
+class Uncollate(Split):
     operations = ("uncollate", "split")
 
     def by_own_operation(self, plan: Plan) -> Step:
         if "uncollate" not in plan.operations:
             return self.without_own_uncollate(plan)
 
-        def step(obj: object, cuts: _Cuts, depth: Depth) -> list[object]:
+        def step(obj: object, cuts: Cuts, depth: Depth) -> list[object]:
             samples = OwnCall(obj, self, cuts)(plan.operations["uncollate"])
             return checked_parts("uncollate", obj, samples, cuts.total)
 
@@ -157,18 +181,18 @@ class _Uncollate(_Split):
     def without_own_uncollate(self, plan: Plan) -> Step:
         """The samples of a type with its own `split` are batches of one."""
 
-        def step(obj: object, cuts: _Cuts, depth: Depth) -> list[object]:
+        def step(obj: object, cuts: Cuts, depth: Depth) -> list[object]:
             call = OwnCall(obj, self, cuts)
-            parts = self._own_parts(plan, call)
+            parts = self.own_parts(plan, call)
             if not call.was_derived:
                 return parts
             derived = self.under(call.rules).derived_step(plan.cls)
-            return [derived(part, _Cuts([1]), depth)[0] for part in parts]
+            return [derived(part, Cuts([1]), depth)[0] for part in parts]
 
         return step if "split" in plan.operations else self.derive(plan)
 
-    def _cut(self, tensor: Tensor, cuts: _Cuts) -> Sequence[Tensor]:
-        return tensor.unbind(0)
+    def _cut(self, tensor: Tensor, sizes: list[int], dim: int) -> Sequence[Tensor]:
+        return tensor.unbind(dim)
 
     def items(self, plan: Plan) -> Step:
-        return lambda obj, cuts, depth: list(items_of(obj))  # type: ignore[arg-type]
+        return lambda obj, cuts, depth: list(sure_items_of(obj, self.rules.dim, cuts.total))

@@ -1,0 +1,211 @@
+import copy
+from collections import deque
+
+import numpy as np
+import pytest
+import torch
+
+import transferable as tr
+from tests.samples import Box, Frozen, Graph
+from tests.support import same, t
+from transferable import Keep, Rows, StructureError, ops, put, take
+
+
+def batch_of(ids):
+    ids = list(ids)
+    return {
+        "x": torch.tensor(ids, dtype=torch.float).view(-1, 1) * torch.ones(2),
+        "inner": Frozen(torch.tensor(ids, dtype=torch.long), [f"s{n}" for n in ids]),
+        "array": np.array(ids, dtype=np.int64),
+        "boxes": Rows(torch.ones(n, 4) for n in ids),
+        "scale": torch.tensor(2.0),
+        "size": (224,),
+        "none": None,
+    }
+
+
+@pytest.mark.parametrize(
+    ("index", "ids"),
+    [
+        ([2, 0, 2], [2, 0, 2]),
+        ((-1, -4), [3, 0]),
+        ([], []),
+        (range(2), [0, 1]),
+        (np.array([3, 1], np.uint8)[::-1], [1, 3]),
+        (torch.tensor([1, -1], dtype=torch.int32), [1, 3]),
+        ([True, False, False, True], [0, 3]),
+        (torch.arange(4) > 8, []),
+        (np.arange(4) > 1, [2, 3]),
+        (slice(1, 3), [1, 2]),
+        (slice(None, None, 2), [0, 2]),
+        (slice(None, None, -1), [3, 2, 1, 0]),
+        (slice(3, 1), []),
+    ],
+    ids=str,
+)
+def test_every_value_stays_in_step(index, ids):
+    assert same(take(batch_of(range(4)), index), batch_of(ids))
+    buffer, expected = batch_of([9] * 4), [n if n in ids else 9 for n in range(4)]
+    put(buffer, index, batch_of(ids))
+    assert same(buffer, batch_of(expected))
+
+
+@pytest.mark.parametrize("index", [1, -3, np.int64(1), torch.tensor(1)], ids=repr)
+def test_an_int_is_one_sample(index):
+    batch, buffer = batch_of(range(4)), batch_of([0, 9, 2, 3])
+    assert same(take(batch, index), tr.uncollate(batch)[1])
+    put(buffer, index, take(batch, index))
+    assert same(buffer, batch)
+
+
+def test_a_sample_may_hold_numbers_and_arrays():
+    buffer = {"state": torch.zeros(2, 2), "reward": torch.zeros(2), "done": torch.zeros(2).bool()}
+    put(buffer, 1, {"state": np.arange(2.0)[::-1], "reward": 0.5, "done": True})
+    assert [each[1].tolist() for each in buffer.values()] == [[1, 0], 0.5, True]
+
+
+def test_a_list_copies_and_a_slice_shares():
+    x = torch.zeros(3)
+    take([x], [0, 1, 2])[0].add_(1)
+    assert x.tolist() == [0, 0, 0]
+    take([x], slice(1, None))[0].add_(1)
+    assert x.tolist() == [0, 1, 1]
+
+
+def test_autograd_flows_through():
+    x = t().requires_grad_()
+    take({"x": x}, [1, 1])["x"].sum().backward()
+    assert x.grad.tolist() == [0, 2]
+
+
+def test_an_index_on_a_device_is_not_read():
+    assert take({"x": torch.ones(3, device="meta")}, t(0, -1).to("meta"))["x"].shape == (2,)
+    assert take({"x": torch.ones(3, device="meta")}, [0])["x"].is_meta
+
+
+@pytest.mark.parametrize(
+    ("index", "error"),
+    [
+        *[(index, IndexError) for index in (4, [0, -5], [True], torch.tensor([4]))],
+        *[(index, TypeError) for index in ("x", 1.0, [0.5], [[0]], True, None, {0}, t())],
+    ],
+    ids=str,
+)
+def test_bad_indices(index, error):
+    with pytest.raises(error, match=r"index|mask"):
+        take(batch_of(range(4)), index)
+
+
+def test_put_converts_and_leaves_constants():
+    buffer = {"x": torch.zeros(3, dtype=torch.half), "name": "buffer", "mean": t()}
+    put(buffer, [2], {"x": t(7), "name": "other", "mean": t(0.0)}, keep={"mean": Keep.WHOLE})
+    assert same(buffer, {"x": t(0, 0, 7).half(), "name": "buffer", "mean": t()})
+
+
+def test_the_last_of_a_repeated_row_wins():
+    buffer = batch_of([0, 0])
+    put(buffer, [1, 0, 1], batch_of([3, 4, 5]))
+    assert same(buffer, batch_of([4, 5]))
+
+
+def test_a_buffer_can_be_put_into_itself():
+    buffer = batch_of(range(4))
+    put(buffer, [1, 2, 3], take(buffer, slice(3)))
+    put(buffer, slice(1, None), take(buffer, slice(3)))
+    assert same(buffer, batch_of([0, 0, 0, 1]))
+
+
+@pytest.mark.parametrize(
+    ("target", "source", "complaint"),
+    [
+        (torch.zeros(3, 2), torch.ones(1, 2), "Nothing is broadcast"),
+        (torch.zeros(3, 2), torch.ones(2), "Nothing is broadcast"),
+        (torch.zeros(3), None, "None"),
+        (None, t(), "None"),
+        ("text", t(), "cannot be paired"),
+        ({"a": torch.zeros(3)}, {"b": t()}, "keys differ"),
+        (["a", "b", "c"], ["d"], "picks 2 rows"),
+        (["a", "b", "c"], "de", "cannot be paired"),
+        (("a", "b", "c"), ("d", "e"), "in place"),
+        (np.array(["a", "b", "c"]), np.array(["long", "e"]), "cut these strings"),
+        (np.zeros((3, 2)), np.zeros(2), "Nothing is broadcast"),
+        (np.zeros(3), ["a", "b"], "does not fit"),
+        (np.broadcast_to(0.0, 3), np.ones(2), "read-only"),
+        (torch.zeros(1).expand(3), t(), "expanded"),
+        (torch.zeros(3, requires_grad=True), t(), "requires grad"),
+        (torch.zeros(3).to_sparse(), t(), "not dense"),
+        (Box(torch.zeros(3), 0), Box(t(), 0), "no known structure"),
+    ],
+)
+def test_a_refused_put_names_the_path_and_writes_nothing(target, source, complaint):
+    buffer = {"x": torch.zeros(3), "names": ["a", "b", "c"], "bad": target}
+    with pytest.raises(StructureError, match=rf"At batch\['bad'\]: .*{complaint}"):
+        put(buffer, [0, 1], {"x": t(), "names": ["d", "e"], "bad": source})
+    assert (buffer["x"].tolist(), buffer["names"]) == ([0, 0, 0], ["a", "b", "c"])
+
+
+def test_a_bounded_deque_never_drops_rows():
+    batch = {"x": t(), "names": deque("ab", maxlen=2)}
+    for grow in (lambda: take(batch, [0, 1, 0]), lambda: tr.concat([batch, batch])):
+        with pytest.raises(StructureError, match="only 2 of"):
+            grow()
+
+
+class Unread(str):
+    """An item that fails if a function looks at it."""
+
+    __transfer__ = lambda self, visit: 1 / 0  # noqa: E731
+
+
+def test_rows_are_never_scanned():
+    for items, keep in ((Rows, None), (list, {"items": Keep.LIST})):
+        buffer = {"x": torch.zeros(3), "items": items([Unread()] * 3)}
+        put(buffer, [0], take(buffer, [1], keep=keep), keep=keep)
+        assert len(buffer["items"]) == 3
+
+
+@pytest.fixture
+def time_major():
+    cls = type("TimeMajor", (Graph,), {})
+    ops.batch_size.register(cls)(lambda obj: obj.x.shape[1])
+    ops.split.register(cls)(lambda obj, sizes: [cls(x, None) for x in obj.x.split(sizes, 1)])
+    return cls
+
+
+def test_a_type_gets_take_and_put_from_its_split_and_concat(time_major):
+    x = torch.rand(2, 4)
+    batch = time_major(x, None)
+    with pytest.raises(StructureError, match="own `concat`"):
+        take(batch, [0])
+    ops.concat.register(time_major)(
+        lambda obj, others: time_major(torch.cat([each.x for each in (obj, *others)], 1), None)
+    )
+    for index in ([3, 0, 3], [], slice(1, 3)):
+        assert torch.equal(take(batch, index).x, x[:, index])
+    buffer = copy.deepcopy(batch)
+    put(buffer, [2, 0], take(batch, [0, 1]))
+    assert torch.equal(buffer.x, x[:, [1, 1, 0, 3]])
+    with pytest.raises(StructureError, match="same shapes"):
+        put(buffer, [0], time_major(torch.rand(5, 1), None))
+
+
+def test_a_type_can_have_its_own_take_put_and_uncollate(time_major):
+    ops.take.register(time_major)(lambda obj, indices: time_major(obj.x[:, indices], None))
+    ops.put.register(time_major)(lambda obj, indices, other: obj.x.index_copy_(1, indices, other.x))
+    ops.uncollate.register(time_major)(lambda obj: list(obj.x.unbind(1)))
+    x = torch.rand(2, 3)
+    batch = [time_major(x.clone(), None)]
+    assert torch.equal(take(batch, -1)[0], x[:, 2])
+    put(batch, [-1], take(batch, [0]))
+    ops.put(batch[0], [0], ops.take(batch[0], [1]))
+    assert torch.equal(batch[0].x, x[:, [1, 1, 0]])
+    with pytest.raises(StructureError, match="picks 2 rows"):
+        put(batch, [0, 1], take(batch, [0]))
+
+
+def test_the_operations_have_derived_forms():
+    batch = Frozen(t(), ["a", "b"])
+    assert same(ops.take(batch, [1]), Frozen(t(2.0), ["b"]))
+    assert ops.uncollate(batch)[1].y == "b"
+    ops.put(batch, [0], ops.take(batch, [1]))
+    assert batch.y == ["b", "b"]

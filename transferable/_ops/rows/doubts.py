@@ -1,0 +1,82 @@
+"""Sequences that are read as fields although the batch shows that they could be samples."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from torch import Tensor
+
+from transferable._core.cache import plan_of
+from transferable._core.errors import StructureError
+from transferable._core.form import SEQUENCE
+from transferable._core.rules import Rules
+from transferable._ops.rows.items import is_text_tuple, items_of
+from transferable._ops.rows.roles import rows_in
+from transferable._ops.rows.runs import Run
+from transferable._ops.rows.size import Sizes, Tally
+
+_FOR_SAMPLES = "For samples, make it Rows or mark it Keep.LIST."
+
+
+def is_per_sample(obj: object, size: int, rules: Rules, run: Run) -> bool:
+    """`RowWalk.has_rows`, for a batch of a known size."""
+    if rows_in(obj, size, rules.dim) is not None:
+        return True
+    question_length(obj, size, rules, run)
+    return False
+
+
+def question_length(obj: object, size: int, rules: Rules, run: Run) -> None:
+    """For a sequence that is not read as samples, and has just as many items."""
+    items = None if size < 2 or plan_of(type(obj)).is_leaf else items_of(obj)
+    if items is None or len(items) != size or not _are_alike(items) or items[0] is None:
+        return
+    if all(is_text_tuple(item) and len(item) == size for item in items):
+        if rules.axis is None:
+            run.doubts.meet(
+                f"this list was read as {size} fields that `default_collate` gathered, but could "
+                f"be {size} samples. {_FOR_SAMPLES} For fields, give it Axis(0)."
+            )
+    elif size not in _sizes_in(obj, rules, counts_lists=True):
+        run.doubts.meet(
+            f"this {type(obj).__qualname__} was read as a constant of the whole batch, but could "
+            f"hold one item for each of its {size} samples. {_FOR_SAMPLES} For a constant, mark "
+            "it Keep.WHOLE."
+        )
+
+
+def question_join(
+    column: Sequence[Any], rules: Rules, run: Run, sizes: Callable[[], list[int]]
+) -> None:
+    """For the sequences that `concat` reads as fields. Those of one batch have the same rows."""
+    for index, obj in enumerate(column):
+        items = items_of(obj) if plan_of(type(obj)).kind == SEQUENCE else None
+        if items is None or len(items) < 2 or not _are_alike(items):
+            return
+        rows = [each for each in _sizes_in(obj, rules, counts_lists=False) if each is not None]
+        if not rows:
+            with suppress(StructureError, IndexError):  # With no batch size, there is no doubt.
+                question_length(obj, sizes()[index], rules, run)
+            return
+        is_uneven = len(set(rows)) > 1 and rows != rows[: len(rows) // len(items)] * len(items)
+        if is_uneven and rules.axis is None:
+            run.doubts.meet(
+                f"this list was read as {len(items)} fields, each joined with its counterparts, "
+                f"but they differ in their rows and could be {len(items)} samples. {_FOR_SAMPLES} "
+                "For fields, give it Axis(0)."
+            )
+            return
+
+
+def _sizes_in(obj: object, rules: Rules, *, counts_lists: bool) -> list[int | None]:
+    step = Sizes.of(counts_lists, rules).cached(Sizes.container, type(obj))
+    return Tally.of(step, obj).sizes
+
+
+def _are_alike(items: Sequence[Any]) -> bool:
+    first, plan = items[0], plan_of(type(items[0]))
+    if any(type(item) is not plan.cls for item in items):
+        return False
+    if isinstance(first, Tensor):
+        return all((x.dtype, x.ndim) == (first.dtype, first.ndim) for x in items)
+    return plan.is_leaf or len({frozenset(plan.form.open(item)[0]) for item in items}) == 1

@@ -1,0 +1,129 @@
+"""The writes of one `put`, each checked as it is added, so that none of them can fail."""
+
+import sys
+from collections.abc import Callable, MutableSequence, Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Size, Tensor
+
+from transferable._core.errors import StructureError
+from transferable._core.formatting import brief
+from transferable._ops.rows.index import One, Picks, Span
+from transferable._ops.rows.roles import wrong_count
+from transferable._ops.rows.runs import Run
+
+
+class Writes(Run):
+    def __init__(self, picks: Picks) -> None:
+        self.picks = picks
+        self.count = len(picks.positions) if isinstance(picks, Span) else picks.indices.numel()
+        self._rows = None if type(picks) is One else self.count
+        self._tensors: list[tuple[Tensor, Tensor, int, Picks | None]] = []
+        self._others: list[Callable[[], object]] = []
+
+    def for_rows(self, picks: Picks) -> "Writes":
+        """A way to add writes to other rows."""
+        writes = Writes(picks)
+        writes.doubts, writes._tensors, writes._others = self.doubts, self._tensors, self._others
+        return writes
+
+    def add(self, write: Callable[[], object], *, first: bool = False) -> None:
+        """A write that can still refuse goes first, while nothing has changed."""
+        self._others.insert(0 if first else len(self._others), write)
+
+    def add_tensor(self, target: Tensor, source: Tensor, dim: int) -> None:
+        picks = self.picks
+        _check_writable(target)
+        _check_shapes(target.shape, source.shape, dim, picks.total, self._rows)
+        if source.layout is not torch.strided:
+            raise StructureError("a put needs dense tensors, and this one is not dense.")
+        if source.dtype is not target.dtype or not (source.is_cpu and target.is_cpu):
+            source = source.to(target.device, target.dtype)
+        self._tensors.append((target, source, dim, picks))
+
+    def add_whole(self, target: Tensor, source: Tensor) -> None:
+        _check_writable(target)
+        if source.shape != target.shape:
+            raise StructureError(f"a put cannot turn a {brief(target)} into a {brief(source)}.")
+        self._tensors.append((target, source, 0, None))
+
+    def add_items(self, target: MutableSequence[Any], source: Sequence[Any]) -> None:
+        if len(source) != self.count:
+            raise StructureError(f"the index picks {self.count} rows, but this has {len(source)}.")
+        positions, items = self.picks.positions, list(source)
+        self.add(lambda: list(map(target.__setitem__, positions, items)))
+
+    def add_array(self, target: Any, source: Sequence[Any]) -> None:
+        new, expected = _as_array(source, like=target), (self.count, *target.shape[1:])
+        if new.shape != expected:
+            raise StructureError(
+                f"the picked rows have the shape {list(expected)}, but got "
+                f"{list(new.shape)}. Nothing is broadcast."
+            )
+        if not target.flags.writeable:
+            raise StructureError("this array is read-only.")
+        positions = list(self.picks.positions)
+        self.add(lambda: target.__setitem__(positions, new))
+
+    def commit(self) -> None:
+        # A source that is a view of the buffer would change on the way.
+        memory = {write[0].untyped_storage() for write in self._tensors}
+        sources = [
+            source.clone() if source.untyped_storage() in memory else source
+            for _, source, _, _ in self._tensors
+        ]
+        for write in self._others:
+            write()
+        # Of two writes to one row, the last wins on one thread, and either on several.
+        is_in_order = torch.get_num_threads() == 1
+        for (target, _, dim, picks), source in zip(self._tensors, sources, strict=True):
+            if picks is None or type(picks) is not Picks:
+                (target if picks is None else picks.of_tensor(target, dim)).copy_(source)
+            elif (is_in_order and target.is_cpu) or (last := picks.last_of_each) is None:
+                target.index_copy_(dim, picks.beside(target), source)
+            else:
+                last = last.to(target.device)
+                target.index_copy_(dim, picks.beside(target)[last], source.index_select(dim, last))
+
+
+@lru_cache(maxsize=256)
+def _check_shapes(target: Size, source: Size, dim: int, total: int, rows: int | None) -> None:
+    if target[dim] != total:
+        raise wrong_count(target[dim], total)
+    expected = list(target)
+    if rows is None:
+        del expected[dim]
+    else:
+        expected[dim] = rows
+    if list(source) != expected:
+        raise StructureError(
+            f"the picked rows have the shape {expected}, but got {list(source)}. Nothing is "
+            "broadcast."
+        )
+
+
+def _as_array(source: Sequence[Any], like: Any) -> Any:
+    numpy = sys.modules["numpy"]
+    try:
+        new = numpy.array(source, dtype=like.dtype)
+    except (TypeError, ValueError) as problem:
+        raise StructureError(f"this does not fit an array of {like.dtype}: {problem}") from None
+    if like.dtype.kind in "SU" and not numpy.array_equal(new, numpy.array(source, like.dtype.kind)):
+        raise StructureError(f"an array of {like.dtype} would cut these strings short. Use a list.")
+    return new
+
+
+def _check_writable(tensor: Tensor) -> None:
+    problem = None
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        problem = "is not dense"
+    elif tensor.requires_grad and tensor.is_leaf and torch.is_grad_enabled():
+        problem = "is a leaf that requires grad"
+    elif not tensor.is_contiguous() and 0 in tensor.stride():
+        problem = "is expanded, so that its rows share their memory"
+    elif tensor.is_inference() and not torch.is_inference_mode_enabled():
+        problem = "was made in inference mode"
+    if problem is not None:
+        raise StructureError(f"this tensor cannot be written in place: it {problem}.")
