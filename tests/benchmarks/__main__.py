@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from tests.benchmarks import collectives, loading, scaling
+from tests.benchmarks import collectives, loading, rows, scaling
 from tests.support import ROOT
 
 PAGE, MARKER = ROOT / "docs/performance.md", "<!-- The benchmark writes the rest. -->\n"
@@ -31,6 +31,7 @@ def main():
     torch.set_num_threads(1)
     # Workers are forked before JAX is imported, since JAX is not safe across a fork.
     data = [*loading.through_a_worker(), *loading.collating(), *loading.on_cuda()]
+    data += [*rows.against_tensordict(), *rows.long_buffers()]
     data += [*collectives.gathering(), *scaling.growth(), *scaling.fixed_costs()]
     from tests.benchmarks import chart, engine, walks
 

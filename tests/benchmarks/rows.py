@@ -1,0 +1,69 @@
+"""The row functions against TensorDict, and how they grow."""
+
+import tracemalloc
+
+import torch
+from tensordict import TensorDict
+
+import transferable as tr
+from tests.benchmarks.timing import micros, race, table
+from tests.benchmarks.workloads import rollout
+
+
+def _jobs(rows, picked):
+    """Ours and TensorDict's, on a buffer of `rows` and a batch of `picked`."""
+    buffer, batch, index = rollout(rows), rollout(picked), torch.randperm(rows)[:picked]
+    their_buffer, theirs = TensorDict(buffer, [rows]), TensorDict(batch, [picked])
+    parts, their_parts = tr.split(batch, picked // 8), list(theirs.split(picked // 8))
+    return {
+        "`take`": (lambda: tr.take(buffer, index), lambda: their_buffer[index]),
+        "`put`": (
+            lambda: tr.put(buffer, index, batch),
+            lambda: their_buffer.__setitem__(index, theirs),
+        ),
+        "`split` in 8": (lambda: tr.split(batch, picked // 8), lambda: theirs.split(picked // 8)),
+        "`uncollate`": (lambda: tr.uncollate(batch), lambda: theirs.unbind(0)),
+        "`concat` of 8": (lambda: tr.concat(parts), lambda: torch.cat(their_parts)),
+    }
+
+
+def _peak(call):
+    tracemalloc.start()
+    call()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
+def against_tensordict():
+    small, large, rows = _jobs(8192, 256), _jobs(81920, 2560), []
+    for name, (ours, theirs) in small.items():
+        times = race({"ours": ours, "theirs": theirs, "large": large[name][0]})
+        growth = (
+            f"{times['large'] / times['ours']:.1f}x",
+            f"{_peak(large[name][0]) / _peak(ours):.1f}x",
+        )
+        rows.append(
+            [name, micros(times["ours"]), f"{times['theirs'] / times['ours']:.1f}x", *growth]
+        )
+    yield "## Rows: 256 of a nested dict of eight tensors, from a buffer of 8,192"
+    header = ["call", "microseconds", "speed against TensorDict"]
+    yield table([*header, "time at ten times the size", "Python memory at ten times"], rows)
+
+
+def long_buffers():
+    def jobs(rows):
+        buffer = {"x": torch.zeros(rows), "text": tr.Rows(["text"] * rows)}
+        index = torch.randperm(rows)[:256]
+        batch = tr.take(buffer, index)
+        return {
+            "`take`": lambda: tr.take(buffer, index),
+            "`put`": lambda: tr.put(buffer, index, batch),
+        }
+
+    short, long, rows = jobs(1000), jobs(1_000_000), []
+    for name in short:
+        times = race({"short": short[name], "long": long[name]})
+        rows.append([name, micros(times["short"]), micros(times["long"])])
+    yield "### 256 rows of a tensor and a `Rows`, in microseconds"
+    yield table(["call", "buffer of 1,000", "buffer of 1,000,000"], rows)
