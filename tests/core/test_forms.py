@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import make_dataclass, replace
 from functools import cached_property
 
 import pytest
@@ -63,7 +63,7 @@ def test_a_mapping_and_a_sequence_need_no_base_class():
 
 
 @pytest.mark.parametrize(
-    ("cls", "make"), [(Frozen, lambda cls: forms.record(cls, "xy"[:])), (int, forms.mapping)]
+    ("cls", "make"), [(Frozen, lambda cls: forms.record(cls, "xy")), (int, forms.mapping)]
 )
 def test_bad_arguments_of_the_builders(cls, make):
     with pytest.raises(RegistrationError):
@@ -217,3 +217,82 @@ def test_a_result_of_the_wrong_class_is_an_error(wrong):
     for call in (lambda: tr.concat([batch, batch]), lambda: tr.split(batch, 1)):
         with pytest.raises(RebuildError, match=r"At batch\['k'\]"):
             call()
+
+
+def test_structures_differ_if_their_frames_do():
+    cls = described(fresh(Box), written_by_hand)
+    first, same_unit, other_unit = (tr.flatten(cls(t(), unit))[1] for unit in (1, 1, 1000))
+    assert first == same_unit
+    assert first != other_unit
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        ({"close": lambda children, frame: None}, "returned a NoneType"),
+        ({"close": lambda children, frame: Box(1, 2)}, "returned a Box"),
+        ({"open": lambda box: {"x": box.x}}, "a dict of children and then a frame"),
+        ({"open": lambda box: ([box.x], None)}, "a dict of children and then a frame"),
+        ({"kind": "record"}, "takes a kind"),
+        ({"rules": {"x": "dtype"}}, "map names to"),
+        ({"rules": {0: Keep.DTYPE}}, "map names to"),
+    ],
+)
+def test_mistakes_in_a_form_are_explained(change, complaint):
+    cls = described(fresh(Box), lambda cls: replace(written_by_hand(cls), **change))
+    with pytest.raises(tr.TransferableError, match=complaint):
+        tr.transfer([cls(t(), 0)], "meta")
+
+
+def test_a_form_belongs_to_its_class_and_its_handler():
+    with pytest.raises(RegistrationError, match="another class"):
+        tr.leaves(described(fresh(Box), lambda cls: forms.record(Box))(1, 2))
+    with pytest.raises(RegistrationError, match="Return it from"):
+        tr.register_collection(Box)(forms.record(Box))
+
+
+@pytest.mark.parametrize("options", [{"is_transparent": True}, {"rules": {"typo": Keep.DTYPE}}])
+def test_check_collection_does_not_take_a_forms_word(options):
+    with pytest.raises(AssertionError, match="'complete form'"):
+        check_collection(described(fresh(Box), lambda c: written_by_hand(c, **options))(t(), t()))
+
+
+def pass_through(operation, cls):
+    base = operation.dispatch(cls)
+    operation.register(cls)(lambda *arguments: base(*arguments))
+
+
+STRUCTURAL = [ops.children, ops.rebuild, ops.map, ops.transfer]
+
+
+@pytest.mark.parametrize("operation", STRUCTURAL, ids=repr)
+def test_an_old_implementation_serves_subclasses(operation):
+    parent = make_dataclass("Parent", ["x"])
+    child = make_dataclass("Child", ["y"], bases=(parent,))
+    pass_through(operation, parent)
+    assert tr.collate([child(t(), 1), child(t(), 2)]).y.tolist() == [1, 2]
+    assert same(tr.transfer(child(t(), 1), torch.half), child(t().half(), 1))
+
+
+@pytest.mark.parametrize("operation", STRUCTURAL, ids=repr)
+def test_a_pass_through_keeps_the_own_to_and_the_target(operation):
+    own = make_dataclass("Own", ["x"], namespace={"to": lambda self, device: type(self)("own")})
+    aware = fresh(Box, __transfer__=lambda s, visit: type(s)(visit("x", s.x), visit.target))
+    pass_through(operation, own)
+    pass_through(operation, aware)
+    assert tr.transfer(own(t()), "meta").x == "own"
+    for batch in (aware(t(), None), tr.pack(aware(t(), None))):
+        moved = tr.transfer(batch, "meta")
+        assert getattr(moved, "unpack", lambda moved=moved: moved)().y.device.type == "meta"
+
+
+def test_a_mapping_whose_rebuild_needs_every_child_keeps_them():
+    cls = fresh(dict)
+    ops.children.register(cls)(lambda pair: dict(pair))
+    ops.rebuild.register(cls)(lambda pair, children: cls(x=children["x"]))
+    assert tr.apply_to_collection(cls(x=1), int, print, include_none=False) == {"x": 1}
+
+
+def test_a_named_child_of_a_list_reads_as_an_attribute():
+    batch = fresh(list, __transfer__=lambda self, visit: (visit("w", t()), self)[1])()
+    assert paths(batch) == [".w"]

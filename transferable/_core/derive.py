@@ -1,13 +1,17 @@
 """`children`, `rebuild`, `map` and a form, each from the others."""
 
 from collections.abc import Callable, Hashable, Mapping
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
+from torch.compiler import is_dynamo_compiling
+
 from transferable._core.errors import RebuildError, RegistrationError
-from transferable._core.form import RECORD, Children, Form
+from transferable._core.form import LEAF, RECORD, Children, Form
 from transferable._core.paths import StateName, is_state, name_of
-from transferable._core.protocols import Visitor
+from transferable._core.protocols import Target, Visitor
+from transferable._core.storage import storage_of
 
 GetChildren: TypeAlias = Callable[[Any], Mapping[Any, Any]]
 Rebuild: TypeAlias = Callable[[Any, Mapping[Any, Any]], Any]
@@ -29,6 +33,30 @@ def as_visitor(visit: Any, target: object = None) -> Visitor:
     visit.target = target
     visitor: Visitor = visit
     return visitor
+
+
+# The object that a derived `map` is rebuilding, and its visitor. A derived `rebuild` that is called
+# from there finds the target in it.
+_mapping: ContextVar[tuple[object, Visitor] | None] = ContextVar("mapping", default=None)
+_NO_TARGET = as_visitor(lambda key, child: child)
+
+
+def _visitor_of(obj: object) -> Visitor:
+    current = None if is_dynamo_compiling() else _mapping.get()
+    return current[1] if current is not None and current[0] is obj else _NO_TARGET
+
+
+class _Relay:
+    def __init__(self, visit: Callable[[Hashable, Any], Any], outer: Visitor) -> None:
+        self._visit = visit
+        self._outer = outer
+
+    @property
+    def target(self) -> Target | None:
+        return self._outer.target
+
+    def __call__(self, key: Hashable, child: Any, /, *others: Any) -> Any:
+        return self._visit(key, child)
 
 
 def check_rebuilt(old: object, new: Any) -> Any:
@@ -71,6 +99,34 @@ def to_form(shape: Shape, like: Form) -> Form:
     return replace(like, open=open_, close=close, is_transparent=False)
 
 
+def guarded(form: Form, cls: type) -> Form:
+    """A form from a user's handler, which explains the usual mistakes in `open` and `close`."""
+    storage = storage_of(form)
+    if storage is not None and getattr(storage, "cls", cls) is not cls:
+        raise RegistrationError(
+            f"the handler for {cls.__qualname__} returned the form of another class. Make it from "
+            "the class that `form` is given."
+        )
+
+    def open_(obj: object) -> tuple[Children, Any]:
+        opened = form.open(obj)
+        if type(opened) is tuple and len(opened) == 2 and isinstance(opened[0], Mapping):
+            return dict(opened[0]), opened[1]
+        raise RegistrationError(
+            f"the `open` of {cls.__qualname__} must return a dict of children and then a frame."
+        )
+
+    def close(children: Children, frame: object) -> object:
+        if isinstance(new := form.close(children, frame), cls):
+            return new
+        raise RebuildError(
+            f"the `close` of {cls.__qualname__} returned a {type(new).__qualname__}. Return a new "
+            "object of the class that `form` is given."
+        )
+
+    return form if form is LEAF or storage is not None else replace(form, open=open_, close=close)
+
+
 def from_form(form: Form, holds_tensors: Callable[[Any], bool]) -> Shape:
     is_record = form.kind == RECORD
     keeps_children = bool(form.kind & RECORD)
@@ -92,6 +148,8 @@ def from_form(form: Form, holds_tensors: Callable[[Any], bool]) -> Shape:
         }
         for key, child in children.items():
             new[keys.get(key, key)] = child
+        if form.on_transfer is not None and (target := _visitor_of(obj).target) is not None:
+            frame = form.on_transfer(frame, target)
         return form.close(new, frame)
 
     def map_(obj: Any, visit: Visitor) -> Any:
@@ -128,7 +186,7 @@ def from_map(map_: Map, collection: Shape | None = None) -> Shape:
             visited.add(key)
             return children.get(key, child)
 
-        new = map_(obj, as_visitor(put))
+        new = map_(obj, as_visitor(put) if is_dynamo_compiling() else _Relay(put, _visitor_of(obj)))
         if collection is None or new is None or visited == children.keys():
             return new
         items = collection.children(new)
@@ -145,7 +203,13 @@ def from_halves(children: GetChildren, rebuild: Rebuild) -> Shape:
         new = {}
         for key, child in children(obj).items():
             new[key] = visit(key, child)
-        return rebuild(obj, new)
+        if is_dynamo_compiling():
+            return rebuild(obj, new)
+        token = _mapping.set((obj, visit))
+        try:
+            return rebuild(obj, new)
+        finally:
+            _mapping.reset(token)
 
     return Shape(children, rebuild, map_)
 

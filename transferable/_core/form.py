@@ -5,7 +5,8 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, TypeAlias
 
-from transferable._core.keep import KeepRules, Rule
+from transferable._core.errors import RegistrationError
+from transferable._core.keep import KeepRules, Rule, mark_of
 from transferable._core.protocols import Target
 
 Children: TypeAlias = dict[Any, Any]
@@ -45,7 +46,7 @@ class Form:
         open: ``obj -> (children, frame)``. The children are a dict, which is only read. The frame
             is the rest of the object: picklable, and with no leaves.
         close: ``(children, frame) -> obj``. It may keep or change the dict, but not the frame.
-        rules: Rules by field name, which hold whatever the annotations say.
+        rules: Rules by field name, which hold besides those of the annotations.
         fields: The keys of a sequence whose items have names, in order.
         label: ``key -> str``: how a key reads in a path, if not as usual for the kind.
         is_transparent: A promise that `open` gives every tensor that is meant to move, and that
@@ -76,6 +77,18 @@ class Form:
     pads_children: bool = False
     row_state: tuple[str, ...] = ()
     stored_as: tuple[Any, ...] | None = None
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.kind, Kind) and callable(self.open) and callable(self.close)):
+            raise RegistrationError(
+                "a Form takes a kind, such as forms.Kind.RECORD, and the functions open and close."
+            )
+        for name, rule in self.rules.items():
+            if not isinstance(name, str) or mark_of(rule) is None:
+                raise RegistrationError(
+                    "the rules of a Form map names to a Keep, an Axis or a tuple of them, but got "
+                    f"{name!r}: {rule!r}."
+                )
 
 
 LEAF = Form(Kind(0), lambda obj: ({}, obj), lambda children, obj: obj)

@@ -5,7 +5,6 @@ from typing import Any
 
 from torch import Tensor
 
-from transferable._core.errors import RegistrationError
 from transferable._core.form import LEAF, MAPPING, ClassToken
 from transferable._core.keep import Mark, annotated_rules, mark_of
 from transferable._core.own_to import OwnTo
@@ -42,11 +41,7 @@ class Plan:
         if not self.is_leaf or self.moves_itself:
             self.rules = annotated_rules(cls)
         for name, rule in self.form.rules.items():
-            if (mark := mark_of(rule)) is None:
-                raise RegistrationError(
-                    f"the form of {cls.__qualname__} has {rule!r} among its rules, which take a "
-                    "Keep, an Axis or a tuple of them."
-                )
+            mark = mark_of(rule) or Mark()
             self.rules[name] = mark.over(self.rules.get(name, Mark()))
 
     @property
@@ -64,15 +59,15 @@ class Plan:
 
     @property
     def may_follow_target(self) -> bool:
-        return bool(self.form.on_transfer or self.form.own_keep or "map" in self.operations)
+        return bool(self.form.on_transfer or self.form.own_keep or self.is_opaque)
 
     def follows_target(self, obj: object) -> bool:
         """Whether `obj` asks where a transfer is going, and so may do more than move children."""
         if self.form.on_transfer is not None or self.form.own_keep is not None:
             return True
         spy = _TargetSpy()
-        if "map" in self.operations:
-            self.operations["map"](obj, spy)
+        if self.is_opaque:
+            self.shape.map(obj, spy)
         return spy.was_asked
 
 

@@ -23,6 +23,9 @@ class Source(NamedTuple):
     # The base class that they come from, or None for a family.
     base: type | None = None
     shipped: bool = False
+    # See `registry.Entry`.
+    serial: int = -1
+    extends: bool = False
 
 
 def delegates(function: F) -> F:
@@ -34,7 +37,7 @@ def delegates(function: F) -> F:
 def _real_bases(cls: type) -> Iterator[Source]:
     for base in cls.__mro__:
         for entry in registry.entries_for(base):
-            yield Source(entry.operations, base, entry.shipped)
+            yield Source(entry.operations, base, entry.shipped, entry.serial, entry.extends)
         if callable(vars(base).get("__transfer__")):
             yield Source({"map": vars(base)["__transfer__"]}, base)
         # An attribute that is no method still hides an inherited one, as it does in Python.
@@ -51,7 +54,7 @@ def _as_method(base: type, name: str) -> object:
 
 def _families(cls: type) -> Iterator[Source]:
     for entry in registry.families_of(cls):
-        yield Source(entry.operations, None, entry.shipped)
+        yield Source(entry.operations, None, entry.shipped, entry.serial)
 
 
 def _torch_pytree(cls: type) -> Iterator[Source]:
@@ -79,6 +82,15 @@ RANKS = (_real_bases, _families, _torch_pytree)
 def sources_for(cls: type) -> list[Source]:
     """Everything that describes `cls`, strongest first. With nothing, it is a leaf."""
     return [source for rank in RANKS for source in rank(cls)]
+
+
+def sources_as_for(subclass: type, cls: type, serial: int) -> list[Source]:
+    """What described `subclass` before `serial`, less what users said of it alone."""
+    return [
+        source
+        for source in sources_for(subclass)
+        if source.shipped or (source.serial < serial and source.base in (None, *cls.__mro__))
+    ]
 
 
 class Resolution:
@@ -110,21 +122,22 @@ class Resolution:
     def _apply(self, source: Source) -> None:
         given = source.operations
         if given.keys() & {"form", "map", *_HALVES}:
-            self._drop("map", "zip", *OWN_METHODS)
+            self._drop("map", "zip", *(() if source.extends else OWN_METHODS))
         if "form" in given:
-            self._use_form(given["form"](self.cls))
+            self._use_form(given["form"](self.cls), source)
         if given.keys() & {"map", *_HALVES}:
             self._use_shape(self._shape_from(source))
         self._choose_mover(source)
         ignored = {"form", *_HALVES, *(OWN_METHODS if self._family_transfers else ())}
         self.operations.update({name: given[name] for name in given.keys() - ignored})
 
-    def _use_form(self, form: Form) -> None:
+    def _use_form(self, form: Form, source: Source) -> None:
         if not isinstance(form, Form):
             raise RegistrationError(
                 f"the `form` of the handler for {self.cls.__qualname__} must return a "
                 f"transferable.forms.Form, not {form!r}."
             )
+        form = form if source.shipped else derive.guarded(form, self.cls)
         self.form, self.is_sealed = form, form is LEAF
         if form is LEAF:
             self.shape = derive.NO_SHAPE
@@ -157,7 +170,11 @@ class Resolution:
         """A transfer goes through the structure, a registered `transfer` or the own `.to`."""
         given, is_family = source.operations.keys(), source.base is None
         is_described_anew = bool(given & {"form", "map"}) or given >= set(_HALVES)
-        if is_described_anew and (is_family or source.base is not self._transfer_base):
+        if (
+            is_described_anew
+            and not source.extends
+            and (is_family or source.base is not self._transfer_base)
+        ):
             self._drop("transfer")
             self.is_users_choice = self.is_sealed and not source.shipped
             self._family_transfers = is_family and "form" in given and self.form.outranks_methods

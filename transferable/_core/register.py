@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeVar, overload
 from transferable._core import derive, registry
 from transferable._core.cache import plan_of
 from transferable._core.errors import RegistrationError
-from transferable._core.form import LEAF
+from transferable._core.form import LEAF, Form
 from transferable._core.handler import Handler
 from transferable._core.protocols import Visitor
 from transferable._core.registry import OPERATIONS
@@ -105,6 +105,10 @@ def check_class(cls: object) -> type | str:
 
 
 def _operations_of(handler: Any) -> dict[str, Any]:
+    if isinstance(handler, Form):
+        raise RegistrationError(
+            "a Form is not registered itself. Return it from a Handler's `form`."
+        )
     if not isinstance(handler, type | Handler):
         _check_arguments("map", handler)
         return {"map": handler}
@@ -154,8 +158,9 @@ def _check_arguments(name: str, function: Any) -> None:
     except ValueError:  # A built-in can have no signature.
         return
     except TypeError as problem:
+        model = "`form(self, cls)`" if name == "form" else f"transferable.ops.{name}"
         raise RegistrationError(
-            f"`{name}` must be a function of {count} argument(s), as in transferable.ops.{name}, "
+            f"`{name}` must be a function of {count} argument(s), as in {model}, "
             f"but {_owner(function)} is not: {problem}."
         ) from None
 

@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from transferable._core.depth import SHALLOW, Depth, deeper
 from transferable._core.derive import as_visitor, check_rebuilt, repeated_key
-from transferable._core.form import Children, Close, Open
+from transferable._core.form import Close, Open
 from transferable._core.plan import Plan
 from transferable._core.protocols import Target
 from transferable._core.storage import Keys, Positions, Slots, Storage
@@ -30,10 +30,13 @@ _Context = list[Any]
 def rebuilding(plan: Plan, lanes: Lanes, target: Target | None = None) -> Step:
     """The step that makes a new object from the results of its children."""
     form, storage = plan.form, direct_storage(plan)
-    if "map" in plan.operations:
+    # Only a map hears of a transfer's target.
+    if "map" in plan.operations or (plan.is_opaque and target is not None):
         return _through_map(plan, lanes, target)
-    if target is not None and form.on_transfer is not None:
-        return _by_key(plan, lanes, form.open, _closing_at(target, plan, form.on_transfer))
+    if target is not None and (at_target := form.on_transfer):
+        return _by_key(
+            plan, lanes, form.open, lambda new, old: form.close(new, at_target(old, target))
+        )
     if isinstance(storage, Positions):
         return _by_position(plan, lanes, storage, storage.make)
     if isinstance(storage, Slots):
@@ -53,16 +56,6 @@ def folding(plan: Plan, lanes: Lanes, finish: Close | None = None) -> Step:
 def direct_storage(plan: Plan) -> Storage | None:
     """The quick ways to allocate do not trace."""
     return None if is_dynamo_compiling() else plan.storage
-
-
-def _closing_at(target: Target, plan: Plan, on_transfer: Callable[[Any, Target], Any]) -> Close:
-    def close(children: Children, frame: object) -> object:
-        declared = plan.declared or plan.form
-        if plan.is_opaque:  # A `rebuild` is not told the target.
-            children, frame = declared.open(plan.form.close(children, frame))
-        return declared.close(dict(children), on_transfer(frame, target))
-
-    return close
 
 
 def _by_key(plan: Plan, lanes: Lanes, open_: Open | None, close: Close | None) -> Step:
@@ -148,7 +141,7 @@ def _by_slot(plan: Plan, lanes: Lanes, storage: Slots) -> Step:
 
 def _through_map(plan: Plan, lanes: Lanes, target: Target | None) -> Step:
     find, routes, usual, known, _ = lanes
-    cls, map_ = plan.cls, plan.operations["map"]
+    cls, map_ = plan.cls, plan.shape.map
 
     checked_keys: list[Any] = []
 

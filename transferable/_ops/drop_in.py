@@ -124,12 +124,21 @@ class _DropNone(_SparingDerivedFields):
 
         def step(obj: object, fn: object, depth: Depth) -> object:
             results, frame = loop(obj, fn, depth)
-            for key in [key for key, new in results.items() if new is None]:
-                if keeps_all or not _is_item(plan, obj, key):
-                    results[key] = plan.form.open(obj)[0][key]
-                else:
-                    del results[key]
-            return plan.form.close(results, frame)
+            emptied = [key for key, new in results.items() if new is None]
+            if emptied:
+                children = plan.form.open(obj)[0]
+                results.update({key: children[key] for key in emptied})
+            dropped = set() if keeps_all else {key for key in emptied if _is_item(plan, obj, key)}
+            try:
+                return plan.form.close(
+                    {k: v for k, v in results.items() if k not in dropped}, frame
+                )
+            except LookupError:
+                if not (dropped and plan.is_opaque):
+                    raise
+            return plan.form.close(
+                results, frame
+            )  # Its `rebuild` needs them all, as a record's does.
 
         return step
 

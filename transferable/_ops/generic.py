@@ -57,73 +57,73 @@ def _transfer_of(plan: Plan) -> Callable[[Any, Target], Any]:
 @operation(lambda plan: plan.shape.children)
 def children(obj: Any) -> Mapping[Any, Any]:
     """The children of `obj`, by key. A leaf has none."""
-    return children.dispatch(type(obj))(obj)
+    return children._call(obj)
 
 
 @operation(lambda plan: plan.shape.rebuild)
 def rebuild(obj: Any, children: Mapping[Any, Any]) -> Any:
     """A new object like `obj`, with these children."""
-    return _checked(obj, rebuild.dispatch(type(obj))(obj, children))
+    return _checked(obj, rebuild._call(obj, children))
 
 
 @operation(lambda plan: plan.shape.map)
 def map(obj: Any, visit: Callable[..., Any]) -> Any:
     """A new object like `obj`, with ``visit(key, child)`` for each child."""
-    return _checked(obj, map.dispatch(type(obj))(obj, _visitor(visit)))
+    return _checked(obj, map._call(obj, _visitor(visit)))
 
 
 @operation(_registered_or("zip", _derived_zip))
 def zip(obj: Any, others: Sequence[Any], visit: Callable[..., Any]) -> Any:
     """Like `map`, with ``visit(key, child, *other_children)``."""
-    return _checked(obj, zip.dispatch(type(obj))(obj, others, _visitor(visit)))
+    return _checked(obj, zip._call(obj, others, _visitor(visit)))
 
 
 @operation(_transfer_of)
 def transfer(obj: Any, target: Target) -> Any:
     """`obj` moved to a :class:`~transferable.Target`."""
-    return _checked(obj, transfer.dispatch(type(obj))(obj, target))
+    return _checked(obj, transfer._call(obj, target))
 
 
 @operation(_registered_or("batch_size", derived_batch_size))
 def batch_size(obj: Any) -> int:
     """The number of samples in `obj`."""
-    return batch_size.dispatch(type(obj))(obj)
+    return batch_size._call(obj)
 
 
 @operation(_registered_or("collate", derived_collate))
 def collate(obj: Any, others: Sequence[Any]) -> Any:
     """A batch of the samples ``[obj, *others]``."""
-    return collate.dispatch(type(obj))(obj, others)
+    return collate._call(obj, others)
 
 
 @operation(_registered_or("split", derived_split))
 def split(obj: Any, sizes: Sequence[int]) -> Sequence[Any]:
     """One smaller batch for each size. The sizes add up to the batch size."""
-    return split.dispatch(type(obj))(obj, sizes)
+    return split._call(obj, sizes)
 
 
 @operation(_registered_or("concat", derived_concat))
 def concat(obj: Any, others: Sequence[Any]) -> Any:
     """The batches ``[obj, *others]`` as one."""
-    return concat.dispatch(type(obj))(obj, others)
+    return concat._call(obj, others)
 
 
 @operation(_registered_or("uncollate", derived_uncollate))
 def uncollate(obj: Any) -> Sequence[Any]:
     """The samples of `obj`."""
-    return uncollate.dispatch(type(obj))(obj)
+    return uncollate._call(obj)
 
 
 @operation(_registered_or("take", derived_take))
 def take(obj: Any, indices: Index) -> Any:
     """A batch of those samples. A registered one gets a 1-D tensor of non-negative int64."""
-    return take.dispatch(type(obj))(obj, _as_given_to_own(obj, indices, "take"))
+    return take._call(obj, _as_given_to_own(obj, indices, "take"))
 
 
 @operation(_registered_or("put", derived_put))
 def put(obj: Any, indices: Index, other: Any) -> None:
     """Write the samples of `other` into those rows of `obj`. `indices` are as for `take`."""
-    put.dispatch(type(obj))(obj, _as_given_to_own(obj, indices, "put"), other)
+    put._call(obj, _as_given_to_own(obj, indices, "put"), other)
 
 
 def _as_given_to_own(obj: object, indices: Index, name: str) -> Index:

@@ -1,6 +1,7 @@
 """The laws that a type's description must obey."""
 
 import copy
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from transferable._core.cache import plan_of, refresh
 from transferable._core.equality import same_value
 from transferable._core.errors import LeftBehindError, RebuildError
 from transferable._core.hidden import search
+from transferable._core.paths import name_of
 from transferable._core.plan import Plan
 from transferable._engine.selector import TENSORS
 from transferable._ops.apply import apply
@@ -32,7 +34,7 @@ def check_collection(sample: Any) -> None:
     """
     refresh()
     if plan_of(type(sample)).is_leaf:
-        raise _broken(sample, "known type", "it has no handler, so every walk skips it")
+        raise _broken(sample, "known type", "it is a leaf or has no handler, so walks skip it")
     before = _Fingerprint(sample)
     for name, law in _LAWS.items():
         try:
@@ -58,7 +60,10 @@ def _tensors_inside(obj: Any) -> dict[str, Tensor]:
 
 def _attributes(obj: Any) -> dict[str, Any]:
     # A transparent form knows which attributes of its type are only bookkeeping.
-    return {} if plan_of(type(obj)).form.is_transparent else Layout(type(obj)).read(obj)
+    plan = plan_of(type(obj))
+    is_vouched_for = plan.declared is not None and plan.declared.is_transparent
+    state = {} if is_vouched_for and not plan.is_opaque else Layout(type(obj)).read(obj)
+    return {name: value for name, value in state.items() if not inspect.isroutine(value)}
 
 
 class _Fingerprint:
@@ -114,6 +119,20 @@ def _stable_keys(sample: Any) -> str | None:
     children = plan_of(type(sample)).shape.children
     first, second = list(children(sample)), list(children(sample))
     return None if first == second else f"its keys were {first}, and then {second}"
+
+
+def _complete_form(sample: Any) -> str | None:
+    plan = plan_of(type(sample))
+    if plan.is_opaque or all(
+        source.shipped for source in plan.sources if "form" in source.operations
+    ):
+        return None
+    children, frame = plan.form.open(sample)
+    if unused := plan.form.rules.keys() - set(map(name_of, children)):
+        return f"it has rules for {sorted(unused)}, which are not among its children"
+    if found := _tensors_inside([frame]):
+        return f"its frame holds a tensor, at frame{next(iter(found)).removeprefix('[0]')}"
+    return None
 
 
 def _identity(sample: Any) -> str | None:
@@ -175,6 +194,7 @@ def _batching(sample: Any) -> str | None:
 _LAWS: dict[str, Callable[[Any], str | None]] = {
     "stable keys": _stable_keys,
     "replacement": _replacement,
+    "complete form": _complete_form,
     "nothing left behind": _nothing_left_behind,
     "identity": _identity,
     "round trip": _round_trip,

@@ -18,7 +18,7 @@ from typing import Any, TypeAlias
 
 from transferable._core.cache import plan_of
 from transferable._core.equality import same_value
-from transferable._core.form import Form
+from transferable._core.form import Form, class_of
 from transferable._core.paths import name_of
 from transferable._types.builders import record
 
@@ -41,6 +41,9 @@ def same_node(first: Node, second: Node) -> bool:
     if tag not in (PARTS, CUSTOM):
         return first == second
     same_head = first[1] == second[1] if tag == PARTS else same_node(first[1], second[1])
+    # The frame of a transparent form is bookkeeping, such as a size, which may follow the leaves.
+    if same_head and tag == PARTS and not declared_form(class_of(first[1])).is_transparent:
+        same_head = same_value(first[2], second[2], loosely=True)
     if not same_head or _names(first) != _names(second):
         return False
     return all(map(same_node, first[-1].values(), second[-1].values()))

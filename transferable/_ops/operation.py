@@ -1,11 +1,14 @@
 """The generic functions in `transferable.ops`."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
-from transferable._core.cache import plan_of
+from transferable._core.cache import holds_tensors, plan_of
 from transferable._core.plan import Plan
+from transferable._core.precedence import sources_as_for
 from transferable._core.register import check_class, register_operation
+from transferable._core.registry import note_dispatch
 from transferable._engine.entry import entry_point
 
 P = ParamSpec("P")
@@ -34,7 +37,25 @@ class Operation(Generic[P, R]):
     @entry_point
     def dispatch(self, cls: type) -> Callable[..., R]:
         """The implementation for `cls`. One taken before an override can be called from it."""
-        return self._pick(plan_of(cls))
+        serial, own = note_dispatch(cls, self.__name__), self._pick(plan_of(cls))
+        if any(source.operations.get(self.__name__) is own for source in plan_of(cls).sources):
+            return own
+
+        # An override serves the subclasses too, and what is derived differs from class to class.
+        @lru_cache(maxsize=64)
+        def for_subclass(subclass: type) -> Callable[..., R]:
+            return self._pick(Plan(subclass, sources_as_for(subclass, cls, serial), holds_tensors))
+
+        def implementation(obj: object, *arguments: object) -> R:
+            found: Any = type(obj)
+            is_subclass = found is not cls and issubclass(found, cls)
+            return (for_subclass(found) if is_subclass else own)(obj, *arguments)
+
+        return implementation
+
+    def _call(self, obj: object, *arguments: object) -> R:
+        result: R = self._pick(plan_of(type(obj)))(obj, *arguments)
+        return result
 
     @overload
     def register(self, cls: type | str, *, replace: bool = False) -> Callable[[F], F]: ...

@@ -6,9 +6,11 @@ from collections.abc import Hashable, MutableMapping, MutableSequence, MutableSe
 from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any
 
+from torch.compiler import is_dynamo_compiling
+
 from transferable._core.cache import holds_tensors
 from transferable._core.form import Children, Form, Kind
-from transferable._core.paths import Attr, item_label
+from transferable._core.paths import Attr, field_label, item_label
 from transferable._core.storage import Storage
 from transferable._types.layout import Layout, declared_fields
 
@@ -26,6 +28,7 @@ class Container(Storage):
         self.layout = Layout(cls)
         self.declared = declared_fields(cls)
         self.attributes_are_fields = attributes_are_fields
+        self.is_sequence = bool(self.kind & Kind.SEQUENCE)
         self.may_be_own_dict = (
             self.layout.has_dict and issubclass(cls, dict) and cls is not OrderedDict
         )
@@ -47,7 +50,7 @@ class Container(Storage):
         raise NotImplementedError
 
     def label(self, key: Hashable) -> str:
-        return f".{key}" if key in self.declared else item_label(key)
+        return field_label(key) if key in self.declared or self.is_sequence else item_label(key)
 
     def open(self, obj: object) -> tuple[Children, Any]:
         items = self.items(obj)
@@ -111,6 +114,8 @@ def _unshared(attributes: dict[str, Any], owner: type, length: int) -> dict[str,
 def _is_bookkeeping(value: object, owner: type, length: int) -> bool:
     if type(value) in _BUILTINS:
         return True
+    if is_dynamo_compiling():  # It cannot copy one.
+        return False
     is_collection = isinstance(value, MutableSequence | MutableMapping | MutableSet)
     # One of the owner's own class is a link to its parent.
     is_apart = is_collection and not isinstance(value, owner) and not holds_tensors(value)

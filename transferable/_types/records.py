@@ -15,6 +15,7 @@ class Attributes(Storage):
     """Every attribute is a field."""
 
     def __init__(self, cls: type) -> None:
+        self.cls = cls
         self.layout = Layout(cls)
 
     def open(self, obj: object) -> tuple[Children, None]:

@@ -8,7 +8,6 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 
 from transferable._core.form import Children, Form, Kind
-from transferable._core.paths import field_label
 from transferable._core.storage import Positions
 from transferable._types.container import Container
 
@@ -95,7 +94,7 @@ class NamedTuple(BuiltinSequence):
         return None
 
     def form(self) -> Form:
-        return replace(super().form(), fields=self.fields, label=field_label)
+        return replace(super().form(), fields=self.fields)
 
     def items(self, obj: Any) -> Children:
         return dict(zip(self.fields, super().items(obj).values(), strict=True))

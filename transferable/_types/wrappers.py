@@ -20,8 +20,8 @@ class Wrapper(Container):
     """
 
     def __init__(self, cls: type, kind: Kind, *, attributes_are_fields: bool = False) -> None:
-        super().__init__(cls, attributes_are_fields=attributes_are_fields)
         self.kind = kind
+        super().__init__(cls, attributes_are_fields=attributes_are_fields)
         self.is_mapping = kind is Kind.MAPPING
         self.known_store = "data" if issubclass(cls, UserDict | UserList) else None
 
