@@ -16,6 +16,7 @@ from transferable._core.errors import (
 from transferable._core.handler import Handler
 from transferable._core.inlining import inline_only as _inline_only
 from transferable._core.keep import Axis, Keep
+from transferable._core.pad import Pad
 from transferable._core.paths import Path
 from transferable._core.protocols import Target, Transferable, Visitor
 from transferable._core.register import register_collection, register_leaf, unregister
@@ -53,6 +54,7 @@ __all__ = [
     "Keep",
     "LeftBehindError",
     "Packed",
+    "Pad",
     "Path",
     "RebuildError",
     "RegistrationError",
@@ -101,7 +103,7 @@ _inline_only(__name__, but=[globals()[_name] for _name in __all__])
 for _cls in (
     *(DepthError, LeftBehindError, RebuildError, RegistrationError, StructureError),
     *(TransferableError, Keep, Packed, Path, Structure, Target),
-    *(AmbiguityWarning, Axis),
+    *(AmbiguityWarning, Axis, Pad),
 ):
     _cls.__module__ = __name__
 forms.Attr.__module__ = forms.__name__

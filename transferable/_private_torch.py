@@ -1,6 +1,7 @@
 """Every use of a private torch API outside nn.Module's own hooks, each pinned by a test."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from math import prod
 from types import CodeType
 from typing import Any, TypeVar
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import _pytree as fx_pytree
 from torch.utils import _pytree
+from torch.utils.data._utils.collate import default_collate_fn_map
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -15,6 +17,7 @@ PYTREE_NODES = _pytree.SUPPORTED_NODES
 register_pytree_node = _pytree.register_pytree_node
 AttributeKey = _pytree.GetAttrKey
 SequenceKey = _pytree.SequenceKey
+COLLATE_FUNCTIONS = default_collate_fn_map
 
 
 def constant_when_compiled(function: F) -> F:
@@ -31,6 +34,12 @@ def skip_frames_of(code: CodeType) -> None:
         hook.set_code_exec_strategy(code, hook._FrameExecStrategy(actions.SKIP, actions.DEFAULT))
     elif hasattr(hook, "skip_code"):  # torch 2.6
         hook.skip_code(code)
+
+
+def shared_empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Unlike `share_memory_`, it copies nothing."""
+    storage = torch.UntypedStorage._new_shared(prod(shape) * dtype.itemsize)  # type: ignore[no-untyped-call]
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage).view(shape)
 
 
 def coo_components(tensor: Tensor) -> tuple[Tensor, Tensor]:

@@ -47,3 +47,14 @@ def test_moves_go_through_apply():
             self.seen = fn(t()).dtype
 
     assert nn.Sequential(Probe()).half()[0].seen == torch.half
+
+
+def test_shared_empty():
+    tensor = private.shared_empty((2, 3), torch.half)
+    assert (tensor.is_shared(), tensor.shape, tensor.dtype) == (True, (2, 3), torch.half)
+
+
+def test_collate_functions():
+    stack = private.COLLATE_FUNCTIONS[torch.Tensor]
+    assert stack([t()], collate_fn_map=private.COLLATE_FUNCTIONS).shape == (1, 2)
+    assert stack.__module__.startswith("torch.utils.")

@@ -133,3 +133,9 @@ def test_plain_entries_follow_the_rows():
     assert (list(buffer["names"]), buffer["inner", "ids"].tolist()) == (["c", "b", "a"], [2, 1, 0])
     with pytest.raises(tr.StructureError, match=r"Axis\(0\)"):
         tr.take(buffer, [0], keep=tr.Axis(1))
+
+
+def test_a_pad_reaches_the_entries():
+    samples = [TensorDict(ids=torch.ones(n)) for n in (1, 2)]
+    batch = tr.collate(samples, pad=tr.Pad(side="left", length=3))
+    assert batch["ids"].tolist() == [[0, 0, 1], [0, 1, 1]]

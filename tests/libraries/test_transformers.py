@@ -4,10 +4,12 @@ import pytest
 import torch
 import transformers as hf
 from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import DataCollatorForSeq2Seq, DataCollatorWithPadding
 from transformers.modeling_outputs import BaseModelOutput
 
 import transferable as tr
-from tests.support import t
+from tests import tokenizing
+from tests.support import same, t
 from transferable.testing import check_collection
 
 
@@ -98,3 +100,33 @@ def test_a_pretrained_tokenizer_and_model():
     assert len(tr.leaves(moved)) == 1 + 2 * model.config.n_layer
     assert {(x.device.type, x.dtype) for x in tr.leaves(moved)} == {("meta", torch.float)}
     assert {x.dtype for x in tr.leaves(output)} == {torch.double}
+
+
+TEXTS = ["the cat sat on a mat", "a cat", "the mat sat"]
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("sizing", [{}, {"multiple_of": 8}, {"length": 7}])
+def test_padding_agrees_with_the_collators(side, sizing):
+    words = tokenizing.tokenizer(side)
+    options = {"pad_to_multiple_of": sizing.get("multiple_of"), "max_length": sizing.get("length")}
+    options["padding"] = "max_length" if "length" in sizing else True
+    values = {"input_ids": words.pad_token_id, "attention_mask": 0, "labels": -100}
+    pad = {name: tr.Pad(value, side=side, **sizing) for name, value in values.items()}
+
+    encoded = [words(text) for text in TEXTS]
+    batch = tr.collate(encoded, pad=pad)
+    assert same(dict(batch), dict(DataCollatorWithPadding(words, **options)(encoded)))
+    assert type(batch) is type(encoded[0])
+
+    rows = [{**each, "labels": each["input_ids"][1:]} for each in encoded]
+    assert same(tr.collate(rows, pad=pad), dict(DataCollatorForSeq2Seq(words, **options)(rows)))
+
+
+def test_word_ids_follow_take_and_put():
+    batch = tokenizing.tokenizer()(TEXTS, padding=True, return_tensors="pt")
+    taken = tr.take(batch, [1, 0])
+    assert taken.word_ids(0) == batch.word_ids(1)
+    tr.put(taken, [0], tr.take(batch, [2]))
+    assert taken.word_ids(0) == batch.word_ids(2)
+    assert tr.batch_size(tokenizing.tokenizer()(TEXTS)) == 3

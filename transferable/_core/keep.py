@@ -12,6 +12,7 @@ from typing import Annotated, Any, ForwardRef, Literal, NamedTuple, TypeAlias, g
 from typing_extensions import Format, get_annotations
 
 from transferable._core.errors import RegistrationError
+from transferable._core.pad import Pad
 
 
 class Keep(enum.Flag):
@@ -67,6 +68,8 @@ DEVICE, DTYPE, AS_IS, WHOLE, LIST = (rule.value for rule in Keep)
 DECLARED = 32
 # Set on a type's private state, which may well differ between samples.
 BOOKKEEPING = 64
+# Set on a field that has a Pad of its own, and where `pad=` has spoken, which annotations yield to.
+PADDED, PAD_IS_GIVEN = 128, 256
 
 
 class Mark(NamedTuple):
@@ -74,9 +77,10 @@ class Mark(NamedTuple):
 
     flags: int = 0
     axis: Axis | None = None
+    pad: Pad | None = None
 
     def over(self, outer: "Mark") -> "Mark":
-        return Mark(self.flags | outer.flags, self.axis or outer.axis)
+        return Mark(self.flags | outer.flags, self.axis or outer.axis, self.pad or outer.pad)
 
 
 def mark_of(rule: object) -> Mark | None:
@@ -140,9 +144,9 @@ def _rules_in(annotation: Any, owner: type, open_aliases: frozenset[object]) -> 
 
 
 def _mark_in(metadata: object) -> Mark:
-    if metadata is Keep or metadata is Axis:
-        raise ValueError("that is the class. Write a rule, such as Keep.DEVICE or Axis(1).")
-    return mark_of(metadata) or Mark()
+    if metadata is Keep or metadata is Axis or metadata is Pad:
+        raise ValueError("that is the class. Write a rule, such as Keep.DEVICE, Axis(1) or Pad(0).")
+    return Mark(PADDED, pad=metadata) if isinstance(metadata, Pad) else mark_of(metadata) or Mark()
 
 
 def _resolve(annotation: Any, owner: type) -> object:
@@ -153,7 +157,7 @@ def _resolve(annotation: Any, owner: type) -> object:
         # The module's names come first, so that a field's default cannot hide a type.
         return eval(annotation, {owner.__name__: owner, **vars(owner)}, module)
     except Exception as problem:
-        if not re.search(r"\b(Keep|Axis)\b", str(annotation)):
+        if not re.search(r"\b(Keep|Axis|Pad)\b", str(annotation)):
             return typing.Any
         raise ValueError(
             f"{annotation!r} does not resolve ({problem}). Import its names at the top level of "

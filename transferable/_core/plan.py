@@ -80,5 +80,5 @@ class _TargetSpy:
     def target(self) -> None:
         self.was_asked = True
 
-    def __call__(self, key: Hashable, child: object, /) -> object:
+    def __call__(self, key: Hashable, child: Any, /, *others: object) -> Any:
         return child

@@ -4,12 +4,24 @@ from collections.abc import Hashable, Mapping
 from numbers import Number
 from typing import Any, NamedTuple, TypeAlias
 
+from torch.compiler import is_dynamo_compiling
+
 from transferable._core.form import SEQUENCE
-from transferable._core.keep import DECLARED, LIST, Axis, KeepRules, Mark, mark_of
+from transferable._core.keep import (
+    DECLARED,
+    LIST,
+    PAD_IS_GIVEN,
+    PADDED,
+    Axis,
+    KeepRules,
+    Mark,
+    mark_of,
+)
+from transferable._core.pad import Pad
 from transferable._core.paths import is_state, name_of
 from transferable._core.plan import Plan
 
-Padding: TypeAlias = float | Mapping[Any, float]
+Padding: TypeAlias = float | Pad | Mapping[Any, float | Pad]
 
 
 class Entry(NamedTuple):
@@ -37,7 +49,7 @@ class Rules(NamedTuple):
     # What the fields above this place have said.
     flags: int = 0
     axis: Axis | None = None
-    fill: float | None = None
+    fill: Pad | None = None
     in_state: bool = False
 
     @property
@@ -52,21 +64,30 @@ class Rules(NamedTuple):
 
     def below(self, plan: Plan | None, key: Hashable) -> "Rules":
         """The rules for a child. There is no plan for the inside of an unknown object."""
-        mark, fill, name = Mark(self.flags, self.axis), self.fill, name_of(key)
+        mark, name = Mark(self.flags, self.axis, self.fill), name_of(key)
         if plan is not None and isinstance(name, str) and name in plan.rules:
-            flags, axis = plan.rules[name]
-            mark = Mark(flags | DECLARED if flags & LIST else flags, axis).over(mark)
+            flags, axis, fill = plan.rules[name]
+            fill = None if self.flags & PAD_IS_GIVEN else fill
+            mark = Mark(flags | DECLARED if flags & LIST else flags, axis, fill).over(mark)
         keep, matched = advance(self.keep, plan, key)
         for entry in matched:
             mark = entry.value.over(mark)
         pad, matched = advance(self.pad, plan, key)
         for entry in matched:
-            fill = entry.value
-        return Rules(keep, pad, mark.flags, mark.axis, fill, self.in_state or is_state(key))
+            mark = Mark(PADDED | PAD_IS_GIVEN, pad=entry.value).over(mark)
+        return Rules(keep, pad, mark.flags, mark.axis, mark.pad, self.in_state or is_state(key))
 
     def limited_to(self, flags: int) -> "Rules":
         axis = self.axis if flags & LIST else None
-        return Rules(self.keep, self.pad, self.flags & flags, axis, self.fill, self.in_state)
+        fill = self.fill if flags & PADDED else None
+        return Rules(self.keep, self.pad, self.flags & flags, axis, fill, self.in_state)
+
+    def without_arguments(self) -> "Rules":
+        """What is left where `keep=` and `pad=` do not reach."""
+        rules = self._replace(keep=(), pad=())
+        if self.flags & PAD_IS_GIVEN:
+            return rules._replace(fill=None, flags=self.flags & ~(PADDED | PAD_IS_GIVEN))
+        return rules
 
     def keeping(self, keep: KeepRules) -> "Rules":
         """The same rules, under another `keep=`."""
@@ -81,6 +102,9 @@ class Rules(NamedTuple):
 
 
 NO_RULES = Rules()
+# Parsing the arguments costs more than walking a small batch.
+_known: dict[object, Rules] = {}
+_MAX_KNOWN = 256
 
 
 def advance(entries: Entries, plan: Plan | None, key: Hashable) -> tuple[Entries, list[Entry]]:
@@ -124,6 +148,20 @@ def _is_negative(entry: Entry) -> bool:
 def rules_for(keep: KeepRules | None, pad: Padding | None = None) -> Rules:
     if keep is None and pad is None:
         return NO_RULES
+    if is_dynamo_compiling():
+        return _parsed(keep, pad)
+    key = tuple(tuple(each.items()) if type(each) is dict else each for each in (keep, pad))
+    try:
+        return _known[key]
+    except TypeError:  # It is not hashable.
+        return _parsed(keep, pad)
+    except KeyError:
+        if len(_known) >= _MAX_KNOWN:
+            _known.clear()
+    return _known.setdefault(key, _parsed(keep, pad))
+
+
+def _parsed(keep: KeepRules | None, pad: Padding | None) -> Rules:
     mark = Mark() if keep is None else mark_of(keep)
     marks = _entries(keep, mark_of) if mark is None else ()
     if marks is None:
@@ -135,15 +173,17 @@ def rules_for(keep: KeepRules | None, pad: Padding | None = None) -> Rules:
     fills = _entries(pad, _fill_of) if fill is None and pad is not None else ()
     if fills is None:
         raise TypeError(
-            "pad= maps field names or positions to numbers, as in {'labels': -100}, or is one "
-            f"number for the whole batch, but got {pad!r}."
+            "pad= maps field names or positions to numbers or Pads, as in {'labels': -100}, or is "
+            f"one of those for the whole batch, but got {pad!r}."
         )
-    flags, axis = Mark() if mark is None else mark
-    return Rules(marks, fills, flags, axis, fill)
+    flags, axis, _ = Mark() if mark is None else mark
+    return Rules(marks, fills, flags if fill is None else flags | PAD_IS_GIVEN, axis, fill)
 
 
-def _fill_of(value: Any) -> Any:
-    return value if isinstance(value, Number) else None
+def _fill_of(value: Any) -> Pad | None:
+    if isinstance(value, Pad):
+        return value
+    return Pad(value) if isinstance(value, Number) else None  # type: ignore[arg-type]
 
 
 def _entries(given: object, parse: Any) -> Entries | None:

@@ -60,11 +60,16 @@ def _alike_rows(plan: Plan, children: Children, others: Sequence[Any]) -> Iterab
     count, size, storage = len(others), len(children), plan.storage
     if storage is None or size < 2 or is_dynamo_compiling():
         return None
-    if countOf(map(type, others), plan.cls) < count:
-        return None
-    rows = others if type(storage) in (Keys, Positions) else list(map(storage.peek(), others))
-    if countOf(map(len, rows), size) < count:
-        return None
+    cls: Any = plan.cls
+    if type(storage) is Keys or type(storage) is Positions:
+        rows = others
+        for row in rows:
+            if type(row) is not cls or len(row) != size:
+                return None
+    else:
+        rows = list(map(storage.peek(), others)) if countOf(map(type, others), cls) == count else ()
+        if countOf(map(len, rows), size) < count:
+            return None
     return rows if type(storage) is Positions else map(itemgetter(*children), rows)
 
 

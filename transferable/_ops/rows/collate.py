@@ -1,27 +1,30 @@
 """`collate`."""
 
 import sys
-from collections.abc import Iterable, Mapping, Sequence
-from numbers import Number
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import countOf
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import default_collate, get_worker_info
+from torch.compiler import is_dynamo_compiling
+from torch.utils.data import get_worker_info
 
 from transferable._core.cache import plan_of
 from transferable._core.depth import Depth
 from transferable._core.derive import check_rebuilt
 from transferable._core.errors import StructureError
 from transferable._core.form import MAPPING, SEQUENCE, Children
-from transferable._core.keep import AS_IS, DECLARED, LIST, WHOLE, KeepRules
+from transferable._core.keep import AS_IS, DECLARED, LIST, PADDED, WHOLE, KeepRules
+from transferable._core.pad import Pad
 from transferable._core.paths import Attr
 from transferable._core.plan import Plan
 from transferable._core.rules import Padding, Rules, rules_for
 from transferable._core.storage import Keys
 from transferable._engine.entry import entry_point
+from transferable._engine.pairing import columns
 from transferable._engine.walk import Lanes, Step
+from transferable._engine.zip_loops import Pair
 from transferable._ops.apply import apply
 from transferable._ops.rows.concat import by_counts
 from transferable._ops.rows.items import (
@@ -33,12 +36,23 @@ from transferable._ops.rows.items import (
     refuse_unknown_tensors,
 )
 from transferable._ops.rows.join import Column, Join, listed, require_all
+from transferable._ops.rows.numbers import (
+    from_array,
+    from_lists,
+    is_numeric_array,
+    stack_like_arrays,
+    stack_numbers,
+)
 from transferable._ops.rows.own import enclosing
+from transferable._ops.rows.padding import Padder
 from transferable._ops.rows.runs import QUIET, Doubts, Run, warning_of_doubts
+from transferable._ops.rows.sharing import Sharing
 from transferable._ops.typos import check_keys
+from transferable._private_torch import COLLATE_FUNCTIONS
 from transferable._types.rows import Rows
 
 _NUMBERS = (int, float, complex)
+_USUAL = (Tensor, type(None), bool, *_NUMBERS, *TEXT)
 
 
 @entry_point
@@ -53,29 +67,36 @@ def collate(
 
     Args:
         samples: One or more samples of the same structure.
-        pad: What to fill ragged tensors with, at the end of each ragged dimension: a number, or
-            a number for each field name.
-        keep: :class:`Keep` rules, as for :func:`transfer`.
+        pad: What to fill ragged tensors with: a number or a :class:`Pad`, for the whole batch or
+            by key, as for `keep`. It wins over an annotation.
+        keep: Rules, as for :func:`transfer`.
     """
-    column, rules = listed(samples, "collate", "samples"), rules_for(keep, pad)
-    if keep is not None:
-        check_keys(column[0], rules)
-    walk = _Collate.of(None, rules)
-    return warning_of_doubts(lambda doubts: walk.walk(column[0], column, _Gathering(doubts)))
+    column = samples if type(samples) is list and samples else listed(samples, "collate", "samples")
+    first, walk = column[0], _PLAIN
+    if keep is not None or pad is not None or is_dynamo_compiling():
+        walk = _Collate.of(None, rules_for(keep, pad))
+        check_keys(first, walk.rules)
+    step = walk.steps.get(type(first)) or walk.step(type(first))
+    return warning_of_doubts(lambda doubts: step(first, column, _Gathering(first, doubts), 0))
 
 
 def derived_collate(obj: object, others: Sequence[Any]) -> Any:
     call = enclosing(obj, _Collate)
     step = _Collate.of(None, call.rules).derived_step(type(obj))
-    return step(obj, [obj, *others], call.run or _Gathering(), 0)
+    return step(obj, [obj, *others], call.run or _Gathering(obj), 0)
 
 
 class _Gathering(Run):
-    def __init__(self, doubts: Doubts = QUIET) -> None:
+    # The class of the lists that it gathers, and how many there have been.
+    cls: type[list[Any]] = list
+    count = 0
+
+    def __init__(self, sample: object, doubts: Doubts = QUIET) -> None:
         self.doubts = doubts
-        self.in_worker = get_worker_info() is not None
-        self.cls: type[list[Any]] = list
-        self.count = 0
+        self.sharing = None if get_worker_info() is None else Sharing(sample)
+
+    def allocate(self, tensors: Column, shape: Sequence[int]) -> Tensor | None:
+        return None if self.sharing is None else self.sharing.allocate(tensors, shape)
 
     def gather(self, values: Column) -> list[Any]:
         self.count += 1
@@ -92,7 +113,33 @@ class _Collate(Join):
         is_counted = self.rules.axis is not None and self.rules.axis.counts is not None
         if self.rules.flags & (LIST | WHOLE | AS_IS) == LIST and not is_counted:
             return self.items(plan)
-        return super().role(plan, by_own=by_own)
+        step = super().role(plan, by_own=by_own)
+        if self.rules.flags & (WHOLE | AS_IS) or self.rules.in_state or is_counted:
+            return step
+        if plan.cls is list and self.rules.fill is not None and self.rules.flags & PADDED:
+            return self._as_one_tensor(plan, self.rules.fill, step)
+        is_ours = plan.is_users_choice or "collate" in plan.operations or plan.cls in _USUAL
+        if not plan.is_leaf or is_ours or is_numpy(plan.cls, "ndarray", "generic"):
+            return step
+
+        def by_torch(first: object, column: Column, run: _Gathering, depth: Depth) -> object:
+            function = _torchs_function_for(plan.cls)  # The map can change at any time.
+            if function is None:
+                return step(first, column, run, depth)
+            return function(list(column), collate_fn_map=COLLATE_FUNCTIONS)
+
+        return by_torch
+
+    def _as_one_tensor(self, plan: Plan, pad: Pad, otherwise: Step) -> Step:
+        stack = self.tensor(plan)
+
+        def step(first: object, column: Column, run: _Gathering, depth: Depth) -> object:
+            tensors = from_lists(column, pad)
+            if tensors is None:
+                return otherwise(first, column, run, depth)
+            return stack(first, tensors, run, depth)
+
+        return step
 
     def has_rows(self, obj: object, *context: object) -> bool:
         return False
@@ -100,12 +147,33 @@ class _Collate(Join):
     def checked(self, first: object, joined: object) -> object:
         return check_rebuilt(first, joined)  # A batch may well have a class of its own.
 
-    def join_tensors(self, tensors: Any, run: _Gathering) -> Tensor:
-        if run.in_worker and not self.rules.dim and _fit_shared_memory(tensors):
-            # It stacks straight into shared memory, which saves the worker a copy.
-            stacked: Tensor = default_collate(tensors)
-            return stacked
-        return torch.stack(tensors, self.rules.dim)
+    def tensor(self, plan: Plan) -> Step:
+        general = super().tensor(plan)
+
+        def usual(first: Tensor, tensors: Any, run: _Gathering, depth: Depth) -> object:
+            if run.sharing is None:
+                try:
+                    return torch.stack(tensors)
+                except (RuntimeError, TypeError):
+                    pass  # The general way explains it.
+            return general(first, tensors, run, depth)
+
+        return general if self.rules.dim or self.rules.fill else usual
+
+    def joining(self) -> Callable[[Any, _Gathering], Tensor]:
+        dim = self.rules.dim
+
+        def join(tensors: Any, run: _Gathering) -> Tensor:
+            if run.sharing is None or dim or tensors[0].is_nested:
+                return torch.stack(tensors, dim)
+            return torch.stack(
+                tensors, out=run.allocate(tensors, (len(tensors), *tensors[0].shape))
+            )
+
+        return join
+
+    def join_padded(self, padder: Padder, run: _Gathering) -> Tensor:
+        return padder.stack(self.rules.dim, run.allocate)
 
     def items(self, plan: Plan) -> Step:
         is_declared = self.rules.flags & DECLARED
@@ -126,36 +194,44 @@ class _Collate(Join):
         return step
 
     def plain(self, plan: Plan) -> Step:
-        cls, stack = plan.cls, self.tensor(plan)
+        cls, stack, rules = plan.cls, self.tensor(plan), self.rules
+        is_array = is_numpy(cls, "ndarray")
         if issubclass(cls, _NUMBERS) or is_numpy(cls, "number", "bool_"):
-            return lambda first, column, run, depth: _numbers(column)
+            return lambda first, column, run, depth: stack_numbers(column)
+
+        def arrays(first: Any, column: Column, run: _Gathering, depth: Depth) -> object:
+            is_shared = run.sharing is not None and run.sharing.wants(first.nbytes * len(column))
+            is_plain = not (is_shared or rules.dim or rules.fill)
+            if is_plain and (stacked := stack_like_arrays(column)) is not None:
+                return stacked
+            require_all(column, lambda obj: obj is not None and not isinstance(obj, TEXT))
+            return stack(first, list(map(from_array, column)), run, depth)
+
+        def texts(first: object, column: Column, run: _Gathering, depth: Depth) -> object:
+            try:
+                may_have_none = not all(column)
+            except (RuntimeError, ValueError):  # An array among them has no truth value.
+                may_have_none = True
+            if may_have_none:
+                require_all(column, lambda obj: obj is not None)
+            return run.gather(column)
 
         def step(first: Any, column: Column, run: _Gathering, depth: Depth) -> object:
+            if is_array and first.dtype.kind in "biufc":
+                return arrays(first, column, run, depth)
             if countOf(map(type, column), cls) < len(column):
                 require_all(column, lambda obj: (obj is None) == (first is None))
-            if first is None or isinstance(first, TEXT):
-                return None if first is None else run.gather(column)
-            if is_numpy(cls, "ndarray") and first.dtype.kind in "biufc":
-                return stack(first, [torch.as_tensor(obj) for obj in column], run, depth)
+            if first is None:
+                return None
             if isinstance(first, Sequence):  # A torch.Size or a range, to `default_collate` a list.
                 return self._as(list, column, run, depth)
             refuse_unknown_tensors(first, plan)
             return run.gather(column)
 
-        return step
+        return texts if issubclass(cls, TEXT) else step
 
-    def pair(self, plan: Plan, children: Children, column: Column) -> Mapping[Any, Column]:
-        try:
-            return super().pair(plan, children, column)
-        except StructureError:
-            lists = [items_of(obj) for obj in column if plan_of(type(obj)).kind == SEQUENCE]
-            lengths = {len(items) for items in lists if items is not None}
-            if plan.kind != SEQUENCE or len(lengths) < 2:
-                raise
-        raise StructureError(
-            f"the lengths differ, from {min(lengths)} to {max(lengths)}. A list is read as "
-            "separate fields: mark it Keep.LIST, or make it a tensor and pass pad=."
-        )
+    def pairing(self, plan: Plan) -> Pair:
+        return _columns_of_lists if plan.kind == SEQUENCE else columns
 
     def fields(self, plan: Plan, lanes: Lanes) -> Step:
         loop = super().fields(plan, lanes)
@@ -184,6 +260,23 @@ class _Collate(Join):
         return self.step(cls)(converted[0], converted, run, depth)
 
 
+_PLAIN = _Collate.of(None)
+
+
+def _columns_of_lists(plan: Plan, children: Children, column: Column) -> Mapping[Any, Column]:
+    try:
+        return columns(plan, children, column)
+    except StructureError:
+        lists = [items_of(obj) for obj in column if plan_of(type(obj)).kind == SEQUENCE]
+        lengths = {len(items) for items in lists if items is not None}
+        if len(lengths) < 2:
+            raise
+    raise StructureError(
+        f"the lengths differ, from {min(lengths)} to {max(lengths)}. A list is read as "
+        "separate fields: name it in pad= if it holds numbers, or mark it Keep.LIST."
+    )
+
+
 def _would_be_misread(items: list[Any]) -> bool:
     """Whether a plain list could be taken for fields: at any size, or once a gap is filled."""
     if any(item is None or (type(item) in (list, tuple, dict) and not item) for item in items):
@@ -195,9 +288,7 @@ def _arrays_as_tensors(sample: object) -> object:
     numpy = sys.modules.get("numpy")
     if numpy is None:
         return sample
-    return apply(
-        lambda x: torch.as_tensor(x) if x.dtype.kind in "biufc" else x, sample, on=numpy.ndarray
-    )
+    return apply(lambda x: from_array(x) if is_numeric_array(x) else x, sample, on=numpy.ndarray)
 
 
 def _computes_its_items(obj: object, plan: Plan) -> bool:
@@ -207,20 +298,11 @@ def _computes_its_items(obj: object, plan: Plan) -> bool:
     return all(type(key) is Attr for key in plan.form.open(obj)[0])
 
 
-def _numbers(values: Sequence[Any]) -> Tensor:
-    dtype = torch.float64 if isinstance(values[0], float) else None
-    if countOf(map(type, values), int) == len(values):
-        dtype = torch.int64  # torch would find the same, in twice the time.
-    try:
-        return torch.tensor(values, dtype=dtype)
-    except (TypeError, ValueError, RuntimeError):
-        require_all(values, lambda value: isinstance(value, Number))
-        raise
-
-
-def _fit_shared_memory(tensors: Sequence[Tensor]) -> bool:
-    first = tensors[0]
-    if not (type(first) is Tensor and first.is_cpu and first.layout is torch.strided):
-        return False
-    shape, dtype = first.shape, first.dtype
-    return all(t.dtype is dtype and t.shape == shape and not t.requires_grad for t in tensors)
+def _torchs_function_for(cls: type) -> Callable[..., Any] | None:
+    """What a user has added to `default_collate_fn_map` for a class."""
+    for base in (cls, *COLLATE_FUNCTIONS):
+        function = COLLATE_FUNCTIONS.get(base)
+        is_added = not str(getattr(function, "__module__", "")).startswith("torch.utils.")
+        if function is not None and is_added and issubclass(cls, base):
+            return function
+    return None

@@ -1,7 +1,8 @@
 """`concat`."""
 
 import reprlib
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -29,6 +30,7 @@ from transferable._ops.rows.items import (
 )
 from transferable._ops.rows.join import Column, Join, listed, require_all
 from transferable._ops.rows.own import checked_batch, enclosing
+from transferable._ops.rows.padding import Padder, padded_arrays
 from transferable._ops.rows.runs import QUIET, Doubts, Run, warning_of_doubts
 from transferable._ops.rows.size import Sizes, Tally, check_counts, size_of
 from transferable._ops.typos import check_keys
@@ -98,20 +100,50 @@ class Concat(Join):
     def checked(self, first: object, joined: object) -> object:
         return checked_batch("concat", first, joined)
 
-    def join_tensors(self, tensors: Any, run: Batches) -> Tensor:
-        # 0-dim tensors are stacked, also onto those that an earlier concat has stacked.
-        if tensors[0].ndim < 2 and not all(map(Tensor.dim, tensors)):
-            return torch.hstack(tensors)
-        return torch.cat(tensors, self.rules.dim)
+    def joining(self) -> Callable[[Any, Batches], Tensor]:
+        dim = self.rules.dim
+
+        def join(tensors: Any, run: Batches) -> Tensor:
+            # 0-dim tensors are stacked, also onto those that an earlier concat has stacked.
+            if tensors[0].ndim < 2 and not all(map(Tensor.dim, tensors)):
+                return torch.hstack(tensors)
+            return torch.cat(tensors, dim)
+
+        return join
+
+    def tensor(self, plan: Plan) -> Step:
+        step, unpadded = super().tensor(plan), self.under(self.rules._replace(fill=None))
+        if self.rules.fill is None:
+            return step
+        losses = unpadded.tensor(plan)
+        return lambda first, column, *rest: (
+            losses if any(getattr(each, "ndim", 1) == 0 for each in column) else step
+        )(first, column, *rest)
+
+    def join_padded(self, padder: Padder, run: Batches) -> Tensor:
+        return padder.cat(self.rules.dim)
 
     def items(self, plan: Plan) -> Step:
         def step(first: object, column: Column, run: Batches, depth: Depth) -> object:
             require_all(column, lambda obj: items_of(obj, dim) is not None)
             like = Rows() if type(first) is list and Rows in map(type, column) else first
-            return chained(like, [sure_items_of(obj, dim) for obj in column], dim)
+            groups = [sure_items_of(obj, dim) for obj in column]
+            return chained(like, self._evened_out(groups) if plan.is_leaf else groups, dim)
 
         dim = self.rules.dim
         return step
+
+    def _evened_out(self, groups: Column) -> Column:
+        arrays = list(map(sys.modules["numpy"].asanyarray, groups))
+        shapes = {each.shape[1:] for each in arrays}
+        if self.rules.fill is not None and len(set(map(len, shapes))) == 1:
+            return padded_arrays(arrays, self.rules.fill, self.rules)
+        if len(shapes) > 1:
+            raise StructureError(
+                f"the arrays are ragged: their rows have the shapes {sorted(shapes)}. Pass pad= to "
+                "fill them out, or reshape them."
+            )
+        return arrays
 
     def counted(self, plan: Plan, name: str, rules: Rules) -> Step:
         return by_counts(name, rules)

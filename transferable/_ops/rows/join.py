@@ -3,22 +3,22 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor
 
 from transferable._core.depth import Depth
 from transferable._core.equality import same_value
 from transferable._core.errors import StructureError
-from transferable._core.form import SEQUENCE, Children
+from transferable._core.form import SEQUENCE
 from transferable._core.formatting import brief
-from transferable._core.keep import BOOKKEEPING, DECLARED
+from transferable._core.keep import BOOKKEEPING, DECLARED, PAD_IS_GIVEN, PADDED
 from transferable._core.paths import is_state, name_of
 from transferable._core.plan import Plan
 from transferable._core.rules import Rules
 from transferable._engine.pairing import columns, different_kinds
 from transferable._engine.walk import Lanes, Step, Walk
-from transferable._engine.zip_loops import zip_folding, zipping
+from transferable._engine.zip_loops import Pair, zip_folding, zipping
 from transferable._ops.rows.own import OwnCall
+from transferable._ops.rows.padding import Padder
 from transferable._ops.rows.roles import RowWalk, row_count
 from transferable._ops.rows.runs import Run
 
@@ -41,19 +41,23 @@ def listed(objs: Iterable[Any], function: str, noun: str) -> Sequence[Any]:
 class Join(RowWalk[None]):
     """A step gets the first object, and as its companion the column of all of them."""
 
-    obeys = RowWalk.obeys | DECLARED | BOOKKEEPING
+    obeys = RowWalk.obeys | DECLARED | BOOKKEEPING | PADDED | PAD_IS_GIVEN
     # Whether its tensors have a dimension of rows already, which padding must leave alone.
     has_row_dimension: ClassVar[bool]
 
-    def join_tensors(self, tensors: Sequence[Tensor], run: Any) -> Tensor:
+    def joining(self) -> Callable[[Any, Any], Tensor]:
+        """`(tensors, run) -> tensor`, for tensors that need no padding."""
+        raise NotImplementedError
+
+    def join_padded(self, padder: Padder, run: Any) -> Tensor:
         raise NotImplementedError
 
     def checked(self, first: object, joined: object) -> object:
         """The result of a type's own operation."""
         raise NotImplementedError
 
-    def pair(self, plan: Plan, children: Children, column: Column) -> Mapping[Any, Column]:
-        return columns(plan, children, column)
+    def pairing(self, plan: Plan) -> Pair:
+        return columns
 
     def row_dimension(self) -> int | None:
         return self.rules.dim if self.has_row_dimension else None
@@ -88,12 +92,19 @@ class Join(RowWalk[None]):
         return step
 
     def tensor(self, plan: Plan) -> Step:
-        rows, rules, join = self.row_dimension(), self.rules, self.join_tensors
+        rows, rules, join = self.row_dimension(), self.rules, self.joining()
 
         def step(first: Tensor, tensors: Sequence[Tensor], run: object, depth: Depth) -> Tensor:
             try:
-                return join(tensors if rules.fill is None else _pad(tensors, rows, rules.fill), run)
-            except (RuntimeError, TypeError, AttributeError, IndexError):
+                if rules.fill is None:
+                    return join(tensors, run)
+                padder = Padder(tensors, rules.fill, rules, rows)
+                return (
+                    self.join_padded(padder, run) if padder.is_needed else join(padder.tensors, run)
+                )
+            except StructureError:
+                raise
+            except (RuntimeError, TypeError, AttributeError, IndexError, ValueError):
                 # Looking for the reason only after a failure keeps good batches fast.
                 _explain(tensors, rows, rules)
                 raise
@@ -101,7 +112,7 @@ class Join(RowWalk[None]):
         return step
 
     def fields(self, plan: Plan, lanes: Lanes) -> Step:
-        loop = zipping(plan, lanes, self.pair)
+        loop = zipping(plan, lanes, self.pairing(plan))
 
         def with_row_state(first: object, column: Column, run: object, depth: Depth) -> object:
             joined: object = loop(first, column, run, depth)
@@ -116,6 +127,8 @@ class Join(RowWalk[None]):
 class _EvenOut(Walk[int | None]):
     """Each step returns its column with the tensors padded, ready for a type's own operation."""
 
+    obeys = Join.obeys
+
     def untouched(self) -> Step:
         return lambda first, column, run, depth: column
 
@@ -124,7 +137,10 @@ class _EvenOut(Walk[int | None]):
 
         def at_tensor(first: Tensor, tensors: Column, run: None, depth: Depth) -> Column:
             _explain(tensors, rows, rules)
-            return tensors if rules.fill is None else _pad(tensors, rows, rules.fill)
+            if rules.fill is None:
+                return tensors
+            padder = Padder(tensors, rules.fill, rules, rows)
+            return padder.each() if padder.is_needed else padder.tensors
 
         if plan.is_leaf or plan.kind == SEQUENCE:  # A lazy stack may be ragged by design.
             return at_tensor if plan.is_tensor else self.untouched()
@@ -132,7 +148,7 @@ class _EvenOut(Walk[int | None]):
 
         def step(first: object, column: Column, run: None, depth: Depth) -> Column:
             evened = loop(first, column, run, depth)
-            if rules.fill is None and not rules.pad:
+            if rules.fill is None and not (rules.pad or plan.rules):
                 return column
             frames = [plan.form.open(obj)[1] for obj in column]
             return [
@@ -141,31 +157,6 @@ class _EvenOut(Walk[int | None]):
             ]
 
         return step
-
-
-def _pad(tensors: Sequence[Tensor], rows: int | None, fill: float) -> Sequence[Tensor]:
-    shapes = {_sample_shape(tensor, rows) for tensor in tensors}
-    if len(shapes) == 1 or len({tensor.ndim for tensor in tensors}) > 1:
-        return tensors
-    dtype = tensors[0].dtype
-    if (
-        not (dtype.is_floating_point or dtype.is_complex)
-        and torch.tensor(fill).to(dtype).item() != fill
-    ):
-        raise StructureError(
-            f"a tensor of {dtype} cannot be padded with {fill}. Give pad= a value for each "
-            "field, as in {'labels': -100, 'mask': 0}."
-        )
-    longest = [max(sizes) for sizes in zip(*shapes, strict=True)]
-    padded = []
-    for tensor in tensors:
-        shape = list(longest)
-        if rows is not None:
-            shape[rows] = tensor.size(rows)
-        padded.append(tensor.new_full(shape, fill))
-    for canvas, tensor in zip(padded, tensors, strict=True):
-        canvas[tuple(map(slice, tensor.shape))] = tensor
-    return padded
 
 
 def _sample_shape(tensor: Tensor, rows: int | None) -> tuple[int, ...]:
@@ -179,6 +170,8 @@ def _sample_shape(tensor: Tensor, rows: int | None) -> tuple[int, ...]:
 
 def _explain(tensors: Sequence[Tensor], rows: int | None, rules: Rules) -> None:
     require_all(tensors, lambda obj: isinstance(obj, Tensor))
+    if rules.fill is not None:  # An empty sample fits any other.
+        tensors = [each for each in tensors if each.is_nested or each.shape != (0,)] or tensors
     first = tensors[0]
     for other in tensors:
         if other.ndim != first.ndim:

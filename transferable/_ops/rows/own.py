@@ -45,8 +45,7 @@ class OwnCall:
 
     @property
     def rules(self) -> Rules:
-        """`keep=` and `pad=` stop at a type's own operation."""
-        return self.walk.rules._replace(keep=(), pad=(), fill=None) if self.walk else NO_RULES
+        return self.walk.rules.without_arguments() if self.walk else NO_RULES
 
 
 _current: ContextVar[OwnCall | None] = ContextVar("transferable", default=None)

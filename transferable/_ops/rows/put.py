@@ -31,6 +31,7 @@ from transferable._ops.rows.items import (
     refuse_unknown_tensors,
     sure_items_of,
 )
+from transferable._ops.rows.numbers import from_array
 from transferable._ops.rows.own import OwnCall, are_related, enclosing
 from transferable._ops.rows.roles import RowWalk
 from transferable._ops.rows.runs import QUIET, Doubts, warning_of_doubts
@@ -187,7 +188,7 @@ def _as_tensor(source: object, target: Tensor) -> Tensor:
     if isinstance(source, int | float | complex):
         return torch.tensor(source, dtype=torch.double if isinstance(source, float) else None)
     if is_numpy(type(source), "ndarray", "number", "bool_"):
-        return torch.as_tensor(source.copy())  # type: ignore[attr-defined]
+        return from_array(source)
     raise different_kinds(type(target), source)
 
 

@@ -29,14 +29,14 @@ class Doubt(TransferableError):
     pass
 
 
-QUIET = Doubts(float("inf"))
+QUIET, _AT_ONCE = Doubts(float("inf")), Doubts(0)
 
 
 def warning_of_doubts(attempt: Callable[[Doubts], R]) -> R:
     """`attempt` must change nothing, since it runs again after each warning."""
     for passed in range(_MAX_WARNINGS):
         try:
-            return attempt(Doubts(passed))
+            return attempt(Doubts(passed) if passed else _AT_ONCE)
         except Doubt as doubt:
             locate(doubt)
             message = str(doubt)

@@ -1,0 +1,202 @@
+from dataclasses import dataclass
+from typing import Annotated
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import Tensor
+from torch.nn.functional import pad as pad_by_torch
+from torch.utils.data import DataLoader
+from torch.utils.data._utils.collate import default_collate_fn_map
+
+import transferable as tr
+from tests.samples import Box, Plain
+from tests.support import same, t
+from transferable import Axis, Keep, Pad, StructureError, collate, concat
+
+
+@dataclass
+class Example:
+    ids: Annotated[Tensor, Pad(0, side="left")]
+    labels: Annotated[Tensor | None, Pad(-100, multiple_of=4)]
+
+
+EXAMPLES = [Example([5, 6], t(1, 2)), Example([7], t(3))]
+
+
+def test_annotations_make_plain_collate_enough():
+    batch = next(iter(DataLoader(EXAMPLES, 2, collate_fn=collate)))
+    assert batch.ids.tolist() == [[5, 6], [0, 7]]
+    assert batch.labels.tolist() == [[1, 2, -100, -100], [3, -100, -100, -100]]
+    assert concat([collate(EXAMPLES[:1]), collate(EXAMPLES[1:])]).ids.tolist() == [[5, 6], [0, 7]]
+
+
+def test_the_argument_wins_over_an_annotation():
+    assert collate(EXAMPLES, pad={"ids": 9}).ids.tolist() == [[5, 6], [7, 9]]
+    assert same(collate(EXAMPLES, pad=9), Example(t([5, 6], [7, 9]), t([1, 2], [3, 9])))
+
+
+@given(
+    st.integers(1, 3).flatmap(
+        lambda ndim: st.lists(st.tuples(*[st.integers(0, 3)] * ndim), min_size=1, max_size=4)
+    ),
+    st.sampled_from(["left", "right"]),
+    st.integers(1, 3),
+    st.sampled_from([None, 4]),
+    st.sampled_from([0, -1, (0, -1)]),
+    st.sampled_from([0, 1]),
+)
+def test_it_agrees_with_padding_each_sample(shapes, side, multiple_of, length, dim, axis):
+    pad = Pad(-1, side=side, multiple_of=multiple_of, length=length, dim=dim)
+    samples, goal = [torch.rand(shape) for shape in shapes], np.max(shapes, 0)
+    for each in np.atleast_1d(dim):
+        goal[each] = -(-(length or goal[each]) // multiple_of) * multiple_of
+
+    def padded(sample):
+        gaps = [(gap, 0) if side == "left" else (0, gap) for gap in (goal - sample.shape).tolist()]
+        return pad_by_torch(sample, sum(reversed(gaps), ()), value=-1)
+
+    expected, keep = torch.stack(list(map(padded, samples)), axis), Axis(axis)
+    batches = [sample.unsqueeze(axis) for sample in samples]
+    assert same(collate(samples, pad=pad, keep=keep), expected)
+    assert same(collate([sample.numpy() for sample in samples], pad=pad, keep=keep), expected)
+    assert same(concat(batches, pad=pad, keep=keep), expected)
+    assert same(concat([each.numpy() for each in batches], pad=pad, keep=keep), expected.numpy())
+
+
+@pytest.mark.parametrize(
+    ("lists", "expected"),
+    [
+        ([[1, 2], [3, 4]], t([1, 2], [3, 4])),
+        ([[], [1], []], t([0], [1], [0])),
+        ([[], []], torch.zeros(2, 0, dtype=torch.long)),
+        ([[0.5], [1, 2]], t([0.5, 0], [1, 2])),
+        ([[1, 2], [0.5]], t([1, 2], [0.5, 0])),
+        ([[True], []], t([True], [False])),
+        ([[np.int8(1)], [np.int8(2)]], t([1], [2])),
+        ([[np.float64(1)], []], t([1.0], [0.0])),
+        ([[], [[1, 2]]], t([[0, 0]], [[1, 2]])),
+        ([[1], np.array([2, 3])], t([1, 0], [2, 3])),
+    ],
+    ids=str,
+)
+def test_a_named_list_of_numbers_is_one_tensor(lists, expected):
+    assert same(collate([{"ids": each} for each in lists], pad={"ids": 0})["ids"], expected)
+
+
+def test_other_lists_are_still_fields():
+    assert same(collate([[1, 2], [3, 4]], pad=0), [t(1, 3), t(2, 4)])
+    assert same(collate([{"x": [t(1)]}], pad={"x": 0}), {"x": [t([1])]})
+    assert collate([{"x": [1]}], pad={"x": 0}, keep={"x": Keep.LIST}) == {"x": [[1]]}
+
+
+def test_the_dtype_is_that_of_the_result():
+    for samples in ([t(30521, 2), torch.tensor([])], [torch.tensor([]), t(30521, 2)]):
+        assert collate(samples, pad=0).dtype == torch.long
+    assert collate([t(1, 2), t(3).byte()], pad=-100).tolist() == [[1, 2], [3, -100]]
+    assert collate([torch.ones(1, 4), torch.tensor([])], pad=0).shape == (2, 1, 4)
+    assert concat([t([1, 2]).byte(), t([3])], pad=-1).tolist() == [[1, 2], [3, -1]]
+    assert collate([t(1.0), t()], pad=float("-inf"))[0, 1].isinf()
+
+
+@pytest.mark.parametrize(
+    ("samples", "pad", "complaint"),
+    [
+        ([t(1, 2, 3)], Pad(length=2), "length 3 does not fit"),
+        ([t(1), t(1, 2)], 0.5, "cannot be padded with 0.5"),
+        ([t(1.0).half(), t().half()], -1e9, "cannot be padded"),
+        ([t()], Pad(multiple_of=2, dim=1), "does not have"),
+        ([t(), torch.ones(2, 2)], 0, "number of dimensions"),
+        ([[[1], [2, 3]]], 0, "no tensor of numbers"),
+        *[([first, None], 0, "None") for first in ([1], t(), np.ones(1))],
+    ],
+)
+def test_errors_name_the_path(samples, pad, complaint):
+    with pytest.raises(StructureError, match=rf"At batch\['x'\]: .*{complaint}"):
+        collate([{"x": sample} for sample in samples], pad={"x": pad})
+
+
+@pytest.mark.parametrize(
+    "options", [{"value": "0"}, {"side": "top"}, {"multiple_of": 0}, {"length": -1}, {"dim": [0]}]
+)
+def test_bad_pads(options):
+    with pytest.raises((TypeError, ValueError), match=r"must|takes"):
+        Pad(**options)
+
+
+def test_a_pad_for_the_whole_batch_passes_over_labels_and_losses():
+    batch = collate([{"x": t(), "y": torch.tensor(1), "n": 2}], pad=Pad(multiple_of=4))
+    assert [each.shape for each in batch.values()] == [(1, 4), (1,), (1,)]
+    assert concat([t(), torch.tensor(3.0)], pad=0).tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("shapes", [[(1,), (3,)], [(1, 2), (3, 2)], [(1, 2), (2, 1)]])
+def test_gradients_flow(shapes):
+    samples = [torch.rand(shape, requires_grad=True) for shape in shapes]
+    with torch.inference_mode():
+        collate([t(1.0), t()], pad=7)
+    (
+        collate(samples, pad=7).sum() + concat([each[None] for each in samples], pad=7).sum()
+    ).backward()
+    assert all((sample.grad == 2).all() for sample in samples)
+
+
+def test_ragged_arrays_need_a_value():
+    with pytest.raises(StructureError, match="arrays are ragged"):
+        concat([np.ones((2, 3)), np.ones((1, 5))])
+    with pytest.raises(StructureError, match="cannot be padded"):
+        concat([np.array([["a"]]), np.array([["a", "b"]])], pad=0)
+
+
+@pytest.mark.parametrize(
+    "array",
+    [
+        np.arange(3)[::-1],
+        np.arange(3, dtype=">i4"),
+        np.broadcast_to(np.float32(1), 3),
+        np.arange(6.0).reshape(2, 3).T,
+        np.zeros(3, dtype=[("a", "i1"), ("b", "i4")])["b"],
+        np.array(2),
+    ],
+    ids=["reversed", "big-endian", "read-only", "transposed", "field", "0-dim"],
+)
+@pytest.mark.parametrize("pad", [None, 0])
+def test_any_array_that_stacks(array, pad):
+    batch = collate([array, array], pad=pad)
+    assert (batch.tolist(), batch.itemsize) == ([array.tolist()] * 2, array.itemsize)
+
+
+def test_arrays_of_two_dtypes_are_promoted_as_tensors_are():
+    assert collate([np.ones(1, np.int64), np.ones(1, np.float32)]).dtype == torch.float32
+
+
+def test_torchs_own_map_is_used_unless_there_is_a_handler(monkeypatch):
+    assert collate([Box(1, 2)])[0].x == 1
+    for cls in (Box, Plain):
+        monkeypatch.setitem(default_collate_fn_map, cls, lambda batch, collate_fn_map: len(batch))
+    assert collate([{"box": Box(t(), 2), "plain": Plain(1, 2)}] * 3)["box"] == 3
+    assert collate([Plain(1, 2)]).x.tolist() == [1]
+
+
+def report_sharing(samples):
+    batch = collate(samples, pad=0)
+    return [name for name, tensor in batch.items() if tensor.is_shared()], tr.pack(batch)
+
+
+def test_a_worker_shares_only_what_is_large_among_many():
+    def sample(n):
+        large = {
+            "image": torch.rand(1 << 16),
+            "array": np.ones(1 << 16),
+            "audio": torch.rand(n << 16),
+        }
+        return {**large, **{f"small {at}": torch.ones(2) for at in range(1100)}}
+
+    samples = [sample(1), sample(2)]
+    ((shared, packed),) = DataLoader(
+        samples, 2, collate_fn=report_sharing, num_workers=1, timeout=120
+    )
+    assert shared == ["image", "array", "audio"]
+    assert same(packed.unpack(), collate(samples, pad=0))

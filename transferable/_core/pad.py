@@ -1,0 +1,41 @@
+"""`Pad`."""
+
+from dataclasses import KW_ONLY, dataclass
+from numbers import Number
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Pad:
+    """How to fill out ragged tensors, in ``pad=`` or as ``Annotated[Tensor, Pad(-100)]``.
+
+    Every ragged dimension is filled to the longest. In a field that has the annotation, or that
+    ``pad=`` names, a list of numbers is one tensor.
+
+    Attributes:
+        value: What to fill with. It must fit the result's dtype.
+        side: Where the filling goes, ``"right"`` or ``"left"``.
+        multiple_of: The size is rounded up to a multiple of this, even where all samples agree.
+        length: A fixed size, before any rounding. A longer sample is an error.
+        dim: The dimensions that `multiple_of` and `length` size, counted within a sample.
+    """
+
+    value: complex = 0
+    _: KW_ONLY
+    side: Literal["right", "left"] = "right"
+    multiple_of: int = 1
+    length: int | None = None
+    dim: int | tuple[int, ...] = 0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.value, Number):
+            raise TypeError(f"Pad takes a number to fill with, not {self.value!r}.")
+        if self.side not in ("right", "left"):
+            raise ValueError(f"side must be 'right' or 'left', not {self.side!r}.")
+        for name, size, least in (("multiple_of", self.multiple_of, 1), ("length", self.length, 0)):
+            if not (type(size) is int and size >= least) and (least or size is not None):
+                raise ValueError(f"{name} must be an int of at least {least}, not {size!r}.")
+        if not all(
+            type(dim) is int for dim in (self.dim if type(self.dim) is tuple else [self.dim])
+        ):
+            raise TypeError(f"dim must be an int or a tuple of ints, not {self.dim!r}.")

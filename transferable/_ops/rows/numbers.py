@@ -1,0 +1,100 @@
+"""Turning numbers, lists of numbers and arrays into tensors."""
+
+import array
+import sys
+from collections.abc import Sequence
+from numbers import Number
+from operator import attrgetter, countOf
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from transferable._core.errors import StructureError
+from transferable._core.pad import Pad
+from transferable._ops.rows.items import is_numpy
+from transferable._ops.rows.join import require_all
+
+_dtype_of = attrgetter("dtype")
+
+
+def stack_numbers(values: Sequence[Any]) -> Tensor:
+    dtype = torch.float64 if isinstance(values[0], float) else None
+    if countOf(map(type, values), int) == len(values):
+        dtype = torch.int64  # torch would find the same, in twice the time.
+    try:
+        return torch.tensor(values, dtype=dtype)
+    except (TypeError, ValueError, RuntimeError):
+        require_all(values, lambda value: isinstance(value, Number))
+        raise
+
+
+def is_numeric_array(obj: Any) -> bool:
+    return is_numpy(type(obj), "ndarray") and obj.dtype.kind in "biufc"
+
+
+def from_array(obj: Any) -> Tensor:
+    """It shares the array's memory where torch can."""
+    if not is_numeric_array(obj):
+        return torch.as_tensor(obj)
+    is_shareable = obj.flags.writeable and obj.dtype.isnative
+    if not is_shareable or any(stride < 0 or stride % obj.itemsize for stride in obj.strides):
+        obj = obj.astype(obj.dtype.newbyteorder("="), order="C")
+    return torch.from_numpy(obj)
+
+
+def stack_like_arrays(arrays: Sequence[Any]) -> Tensor | None:
+    """In one call, if they agree in class, dtype and shape."""
+    first, count, numpy = arrays[0], len(arrays), sys.modules["numpy"]
+    if countOf(map(type, arrays), numpy.ndarray) < count:
+        return None
+    if countOf(map(_dtype_of, arrays), first.dtype) < count or not first.dtype.isnative:
+        return None
+    try:
+        return torch.from_numpy(numpy.array(arrays))
+    except ValueError:
+        return None
+
+
+def from_lists(samples: Sequence[Any], pad: Pad) -> Sequence[Tensor] | None:
+    """A tensor for each list, unless they hold something other than numbers."""
+    first: Any
+    sample = first = next(filter(len, (each for each in samples if type(each) is list)), None)
+    while type(first) is list:
+        first = next((item for item in first if type(item) is not list or item), 0)
+    if first is not None and not isinstance(first, Number) and not is_numpy(type(first), "bool_"):
+        return None
+    if sample is not None and type(sample[0]) is int and (flat := _flat_ints(samples)) is not None:
+        return flat.split_with_sizes(list(map(len, samples)))
+    require_all(samples, lambda each: type(each) is list or hasattr(each, "shape"))
+    empty = torch.tensor([], dtype=torch.int64 if pad.value.real % 1 == 0 else None)
+    return [
+        _from_list(each) if type(each) is list and each else _or(each, empty) for each in samples
+    ]
+
+
+def _or(sample: Any, empty: Tensor) -> Tensor:
+    return empty if type(sample) is list else from_array(sample)
+
+
+def _flat_ints(samples: Sequence[Any]) -> Tensor | None:
+    flat = array.array("q")
+    try:
+        for sample in samples:
+            flat.fromlist(sample)
+    except (TypeError, OverflowError):
+        return None
+    return torch.frombuffer(flat, dtype=torch.int64)
+
+
+def _from_list(sample: list[Any]) -> Tensor:
+    try:
+        tensor = torch.tensor(sample)
+    except (TypeError, ValueError, RuntimeError) as problem:
+        raise StructureError(
+            f"this list is under a Pad, but is no tensor of numbers: {problem}. Make its inner "
+            "lists equal in length, or mark the field Keep.LIST."
+        ) from None
+    if tensor.is_floating_point():
+        return tensor.to(torch.get_default_dtype())
+    return tensor if tensor.is_complex() or tensor.dtype is torch.bool else tensor.long()
