@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from tests.benchmarks import collectives, loading, rows, scaling
+from tests.benchmarks import collectives, loading, padding, rows, scaling
 from tests.support import ROOT
 
 PAGE, MARKER = ROOT / "docs/performance.md", "<!-- The benchmark writes the rest. -->\n"
@@ -30,7 +30,12 @@ def main():
     publish = parser.parse_args().publish
     torch.set_num_threads(1)
     # Workers are forked before JAX is imported, since JAX is not safe across a fork.
-    data = [*loading.through_a_worker(), *loading.collating(), *loading.on_cuda()]
+    data = [
+        *loading.through_a_worker(),
+        *loading.collating(),
+        *padding.against_peers(),
+        *loading.on_cuda(),
+    ]
     data += [*rows.against_tensordict(), *rows.long_buffers()]
     data += [*collectives.gathering(), *scaling.growth(), *scaling.fixed_costs()]
     from tests.benchmarks import chart, engine, walks

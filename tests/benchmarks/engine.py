@@ -9,8 +9,9 @@ from jax import tree_util as jax_tree
 from torch import Tensor
 
 import transferable as tr
+from tests.benchmarks.rollouts import rollout
 from tests.benchmarks.timing import micros, race, table
-from tests.benchmarks.workloads import rollout, tensors
+from tests.benchmarks.workloads import tensors
 from transferable import Keep, transfer
 
 CPU = torch.device("cpu")

@@ -7,9 +7,10 @@ import torch
 from tensordict import TensorDict
 from torch.utils.data import DataLoader, default_collate
 
+from tests.benchmarks.rollouts import rollout
 from tests.benchmarks.timing import ROUNDS, micros, race, table
 from tests.support import same
-from transferable import collate, pack, pin_memory, prefetch, transfer
+from transferable import apply, collate, pack, pin_memory, prefetch, transfer, uncollate
 
 
 def small_tensors():
@@ -21,24 +22,27 @@ def small_tensors():
     return batch
 
 
-# What the worker does to a batch, and what the main process does to get it back.
+SAMPLES, PACKED = 4, "`pack(collate(samples))`"
+# A `collate_fn` for the worker, and what the main process does to get the batch back.
 ROUTES = {
-    "plain": (lambda batch: batch, lambda batch: batch),
-    "`TensorDict.consolidate`": (lambda batch: TensorDict(batch).consolidate(), dict),
-    "`pack`": (pack, lambda packed: packed.unpack()),
+    "`default_collate`": (default_collate, lambda batch: batch),
+    "`torch.stack`, then `TensorDict.consolidate`": (
+        lambda samples: TensorDict(
+            {key: torch.stack([each[key] for each in samples]) for key in samples[0]}
+        ).consolidate(),
+        dict,
+    ),
+    PACKED: (lambda samples: pack(collate(samples)), lambda packed: packed.unpack()),
 }
 
 
-def _seconds_per_batch(send, receive, count):
-    batch = small_tensors()
-
-    def fresh(_):
-        return send({key: tensor.clone() for key, tensor in batch.items()})
-
+def _seconds_per_batch(collate_fn, receive, count):
+    sample = small_tensors()
     options = {"num_workers": 1, "prefetch_factor": 1, "multiprocessing_context": "fork"}
-    batches = iter(DataLoader(range(count + 1), None, collate_fn=fresh, timeout=60, **options))
+    data = [sample] * (SAMPLES * (count + 1))
+    batches = iter(DataLoader(data, SAMPLES, collate_fn=collate_fn, timeout=60, **options))
     first = receive(next(batches))
-    assert all(torch.equal(first[key], batch[key]) for key in batch)
+    assert all(torch.equal(first[key][-1], sample[key]) for key in sample)
     del first
     start = time.perf_counter()
     for _ in range(count):
@@ -50,11 +54,13 @@ def through_a_worker():
     samples = {name: [] for name in ROUTES}
     for _ in range(ROUNDS):
         for name, route in ROUTES.items():
-            samples[name].append(_seconds_per_batch(*route, 4 if name == "plain" else 40))
+            samples[name].append(
+                _seconds_per_batch(*route, 4 if route[0] is default_collate else 30)
+            )
     times = {name: statistics.median(each) for name, each in samples.items()}
-    rows = [[n, f"{t * 1e3:.1f}", f"{t / times['`pack`']:.1f}x"] for n, t in times.items()]
-    yield "## 528 small tensors through a DataLoader worker"
-    yield table(["route", "ms for each batch", "against `pack`"], rows)
+    rows = [[n, f"{t * 1e3:.1f}", f"{t / times[PACKED]:.1f}x"] for n, t in times.items()]
+    yield "## Batches of 4 samples of 528 small tensors, through a DataLoader worker"
+    yield table(["`collate_fn`", "ms for each batch", "time against `pack`"], rows)
 
 
 def collating():
@@ -64,6 +70,9 @@ def collating():
         "32 dicts of ids, mask, name": [
             {"ids": torch.arange(128), "mask": torch.ones(128), "name": str(n)} for n in range(32)
         ],
+        "8 dicts of a tensor and a name": [{"x": torch.rand(4), "name": str(n)} for n in range(8)],
+        "64 samples of eight small tensors": uncollate(rollout(64)),
+        "64 samples of eight small arrays": apply(torch.Tensor.numpy, uncollate(rollout(64))),
     }
     rows = []
     for name, samples in workloads.items():

@@ -6,8 +6,8 @@ import torch
 from tensordict import TensorDict
 
 import transferable as tr
+from tests.benchmarks.rollouts import rollout
 from tests.benchmarks.timing import micros, race, table
-from tests.benchmarks.workloads import rollout
 
 
 def _jobs(rows, picked):
