@@ -23,8 +23,8 @@ from transferable._engine.walk import Lanes, Step
 LONG = 4
 
 Run = Callable[[Any], Any]
-# The object, `run` and the depth, and then each key that has been visited.
-_Context = list[Any]
+# The object, `run`, the depth, and the keys that have been visited.
+_Context = tuple[object, Run, Depth, list[Hashable]]
 
 
 def rebuilding(plan: Plan, lanes: Lanes, target: Target | None = None) -> Step:
@@ -146,14 +146,15 @@ def _through_map(plan: Plan, lanes: Lanes, target: Target | None) -> Step:
     checked_keys: list[Any] = []
 
     def visit(context: _Context, key: Hashable, child: object) -> object:
-        context.append(key)
+        obj, run, depth, keys = context
+        keys.append(key)
         try:
             if type(child) is usual:
-                return context[1](child)
+                return run(child)
             step = type(key) is str and key not in routes and known(type(child))
-            return (step or find(key, child))(child, context[1], context[2] + 1)
+            return (step or find(key, child))(child, run, depth + 1)
         except Exception as error:
-            passed(error, context[0], key, plan.label(key))
+            passed(error, obj, key, plan.label(key))
             raise
 
     bind = binder(visit, target)
@@ -162,10 +163,10 @@ def _through_map(plan: Plan, lanes: Lanes, target: Target | None) -> Step:
         nonlocal checked_keys
         if depth >= SHALLOW:
             depth = deeper(obj, depth)
-        context = [obj, run, depth]
-        new = map_(obj, bind(visit, context))
-        if context[3:] != checked_keys:
-            checked_keys = _distinct(obj, context[3:])
+        keys: list[Hashable] = []
+        new = map_(obj, bind(visit, (obj, run, depth, keys)))
+        if keys != checked_keys:
+            checked_keys = _distinct(obj, keys)
         return new if type(new) is cls else check_rebuilt(obj, new)
 
     return through_map
