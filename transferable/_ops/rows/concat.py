@@ -3,7 +3,6 @@
 import reprlib
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -62,16 +61,19 @@ def derived_concat(obj: object, others: Sequence[Any]) -> Any:
 
 
 class Batches(Run):
+    known_sizes: list[int] | None = None
+
     def __init__(self, batches: Column, rules: Rules, doubts: Doubts = QUIET) -> None:
         self.doubts = doubts
         self.batches = batches
         self.rules = rules
 
-    @cached_property
     def sizes(self) -> list[int]:
         """Only plain lists need these, so batches without any can have tensors of any length."""
         try:
-            return _sizes_of(self.batches, self.rules)
+            if self.known_sizes is None:
+                self.known_sizes = _sizes_of(self.batches, self.rules)
+            return self.known_sizes
         except DepthError:
             return []  # The join runs into it too, and then has the right path.
         except StructureError as error:
@@ -173,13 +175,13 @@ class Concat(Join):
                 break
             groups.append(items)
         else:
-            is_in_step = any(map(len, groups)) and list(map(len, groups)) == run.sizes
-            if is_in_step and not all(map(looks_collated, groups, run.sizes)):
+            is_in_step = any(map(len, groups)) and list(map(len, groups)) == run.sizes()
+            if is_in_step and not all(map(looks_collated, groups, run.sizes())):
                 return True
             if is_in_step:
-                question_length(obj, run.sizes[0], self.rules, run)
+                question_length(obj, run.sizes()[0], self.rules, run)
             return False
-        question_join(column, self.rules, run, lambda: run.sizes)
+        question_join(column, self.rules, run, run.sizes)
         return False
 
 
@@ -190,11 +192,11 @@ def by_counts(name: str, rules: Rules) -> Step:
     def step(first: object, column: Column, run: Run, depth: Depth) -> object:
         parents = run.parent[1] if run.parent else [None]
         rows = Batches(column, rules, run.doubts)
-        rows.sizes = []
+        rows.known_sizes = []
         for parent, each in zip(parents, column, strict=False):
             counts = read_counts(parent, name)
             check_counts(each, counts, name, rules)
-            rows.sizes.append(sum(counts))
+            rows.known_sizes.append(sum(counts))
         return walk.step(type(first))(first, column, rows, depth)
 
     return step

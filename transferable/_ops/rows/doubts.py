@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from transferable._core.cache import plan_of
 from transferable._core.errors import StructureError
@@ -28,7 +29,7 @@ def is_per_sample(obj: object, size: int, rules: Rules, run: Run) -> bool:
 
 def question_length(obj: object, size: int, rules: Rules, run: Run) -> None:
     """For a sequence that is not read as samples, and has just as many items."""
-    items = None if size < 2 or plan_of(type(obj)).is_leaf else items_of(obj)
+    items = None if size < 2 else _open_to_doubt(obj)
     if items is None or len(items) != size or not _are_alike(items) or items[0] is None:
         return
     if all(is_text_tuple(item) and len(item) == size for item in items):
@@ -50,7 +51,7 @@ def question_join(
 ) -> None:
     """For the sequences that `concat` reads as fields. Those of one batch have the same rows."""
     for index, obj in enumerate(column):
-        items = items_of(obj) if plan_of(type(obj)).kind == SEQUENCE else None
+        items = _open_to_doubt(obj)
         if items is None or len(items) < 2 or not _are_alike(items):
             return
         rows = [each for each in _sizes_in(obj, rules, counts_lists=False) if each is not None]
@@ -66,6 +67,12 @@ def question_join(
                 "For fields, give it Axis(0)."
             )
             return
+
+
+def _open_to_doubt(obj: object) -> Sequence[Any] | None:
+    """The items of a sequence. Compiled code cannot warn, and so has no doubts."""
+    is_asked = plan_of(type(obj)).kind == SEQUENCE and not is_dynamo_compiling()
+    return items_of(obj) if is_asked else None
 
 
 def _sizes_in(obj: object, rules: Rules, *, counts_lists: bool) -> list[int | None]:

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from torch.compiler import is_dynamo_compiling
+
 from transferable._core.errors import TransferableError, warn_of_ambiguity
 from transferable._core.trail import locate
 
@@ -20,6 +22,8 @@ class Doubts:
         self.to_pass = to_pass
 
     def meet(self, message: str) -> None:
+        if is_dynamo_compiling():
+            return
         if not self.to_pass:
             raise Doubt(message)
         self.to_pass -= 1

@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from transferable._core.depth import Depth
 from transferable._core.errors import StructureError, show, warn_of_ambiguity
@@ -51,7 +52,7 @@ def measure(batch: object, keep: KeepRules | None) -> tuple[int, Rules]:
     size = tally.agreed()
     if size is None:
         return size_of(batch, rules), rules
-    if len(tally.lists) > 1:
+    if len(tally.lists) > 1 and not is_dynamo_compiling():
         _question_lists(tally, size)
     return size, rules
 

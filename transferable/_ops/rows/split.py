@@ -8,9 +8,11 @@ from operator import setitem
 from typing import Any, TypeVar
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from transferable._core.depth import Depth
 from transferable._core.errors import StructureError
+from transferable._core.form import Children
 from transferable._core.keep import KeepRules
 from transferable._core.plan import Plan
 from transferable._core.rules import Rules
@@ -148,9 +150,7 @@ class Split(RowWalk[None]):
 
         def step(obj: object, cuts: Cuts, depth: Depth) -> list[object]:
             columns, frame = loop(obj, cuts, depth)
-            parts: list[Any] = list(map(dict.copy, repeat(dict.fromkeys(columns), len(cuts.sizes))))
-            for key, column in columns.items():
-                deque(map(setitem, parts, repeat(key), column), maxlen=0)  # A loop, run in C.
+            parts: list[Any] = _transposed(columns, len(cuts.sizes))
             if close is not None:
                 parts = [close(children, frame) for children in parts]
             for name in plan.form.row_state:
@@ -163,6 +163,15 @@ class Split(RowWalk[None]):
 
     def has_rows(self, obj: object, *context: Any) -> bool:
         return is_per_sample(obj, context[0].total, self.rules, context[0])
+
+
+def _transposed(columns: Children, count: int) -> list[Children]:
+    if is_dynamo_compiling():
+        return [{key: column[index] for key, column in columns.items()} for index in range(count)]
+    parts = list(map(dict.copy, repeat(dict.fromkeys(columns), count)))
+    for key, column in columns.items():
+        deque(map(setitem, parts, repeat(key), column), maxlen=0)  # A loop, run in C.
+    return parts
 
 
 class Uncollate(Split):
