@@ -42,6 +42,10 @@ def shared_empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage).view(shape)
 
 
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
 def coo_components(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """The public accessors refuse a sparse tensor that is not coalesced."""
     return tensor._indices(), tensor._values()

@@ -37,6 +37,8 @@ DOUBTFUL = {
     "as many images as channels": (cut, {"it": images(3), "label": list("abc")}),
     "pairs": (cut, {"x": t(), "it": [("q0", "a0"), ("q1", "a1")]}),
     "labels": (cut, {"x": torch.ones(5), "it": (0, 1, 2, 3, 4)}),
+    "mixed labels": (cut, {"x": torch.ones(3), "it": (1, 0.5, None)}),
+    "token lists": (cut, {"x": t(), "it": ([1], [2, 3])}),
     "scalars": (lambda b, **k: tr.take(b, [0], **k), {"x": t(), "it": [*t()]}),
     "labels to join": (lambda b, **k: concat([b, b], **k), {"x": t(), "it": (0, 1)}),
     "scalars to join": (lambda b, **k: concat([b, b], **k), {"x": t(), "it": [*t()]}),
@@ -55,6 +57,20 @@ def test_it_warns_once_at_the_callers_line_until_it_is_settled(call, batch):
     call(batch, keep={"it": Keep.LIST})
 
 
+@pytest.mark.parametrize(
+    ("batch", "keep"),
+    [
+        ({"it": [["a", "b"], ["c", "d"]], "x": torch.ones(2, 2)}, Axis(1)),
+        ({"it": images(3), "n": t(2, 1)}, {"it": Axis(counts="n")}),
+        ({"it": default_collate([("q", "a")] * 3)}, None),
+    ],
+)
+def test_other_doubts(batch, keep):
+    with pytest.warns(AmbiguityWarning, match=r"At batch\['it'\]"):
+        cut(batch, keep=keep)
+    cut({**batch, "it": Rows(batch["it"])}, keep=keep)
+
+
 def test_the_released_reading_stands():
     with pytest.warns(AmbiguityWarning):
         parts = cut({"x": t(), "a": (0, 1), "b": (2, 3)})
@@ -63,6 +79,7 @@ def test_the_released_reading_stands():
 
 def test_the_other_reading_can_be_settled_too():
     assert cut({"x": t(), "size": (4, 4)}, keep={"size": Keep.WHOLE})[0]["size"] == (4, 4)
+    assert concat([{"x": t(), "it": [*t()]}] * 2, keep={"it": Axis(0)})["it"][1].tolist() == [2, 2]
     assert len(concat([detections(1, 2)] * 2, keep=Axis(0))) == 2
     assert tr.batch_size({"it": images(4), "names": list("abcd")}, keep={"it": Axis(0)}) == 3
 

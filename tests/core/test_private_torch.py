@@ -49,6 +49,10 @@ def test_moves_go_through_apply():
     assert nn.Sequential(Probe()).half()[0].seen == torch.half
 
 
+def test_is_view():
+    assert (private.is_view(t()[0]), private.is_view(t())) == (True, False)
+
+
 def test_shared_empty():
     tensor = private.shared_empty((2, 3), torch.half)
     assert (tensor.is_shared(), tensor.shape, tensor.dtype) == (True, (2, 3), torch.half)

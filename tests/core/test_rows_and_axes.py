@@ -54,6 +54,26 @@ def test_rows_must_have_one_item_per_sample():
         split({"x": t(), "y": Rows("a")}, 1)
 
 
+def test_rows_stay_rows_as_a_list():
+    rows = Rows("ab")
+    assert {type(x) for x in (rows[:1], rows + rows, [1] + rows, rows * 2, rows.copy())} == {Rows}  # noqa: RUF005
+
+
+def test_collated_batches_collate_as_fields():
+    batches = [collate([t(n), t(n + 1)], keep=Keep.LIST) for n in (0, 10)]
+    assert same(collate(batches), [t([0], [10]), t([1], [11])])
+
+
+def test_an_array_must_fit_its_axis():
+    for array in (np.ones(2), np.ones((2, 3))):
+        with pytest.raises(StructureError, match=r"\['array'\]"):
+            take({"x": torch.ones(3, 2), "array": array}, [0], keep=Axis(1))
+
+
+def test_a_negative_position_in_a_dotted_key():
+    assert [len(x) for x in take({"l": [t(), t()]}, [0], keep={"l.-1": Keep.WHOLE})["l"]] == [1, 2]
+
+
 def test_rows_join_with_a_plain_list():
     assert same(concat([[None], Rows([t()])]), Rows([None, t()]))
 

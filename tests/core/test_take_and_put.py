@@ -87,7 +87,10 @@ def test_an_index_on_a_device_is_not_read():
     ("index", "error"),
     [
         *[(index, IndexError) for index in (4, [0, -5], [True], torch.tensor([4]))],
-        *[(index, TypeError) for index in ("x", 1.0, [0.5], [[0]], True, None, {0}, t())],
+        *[
+            (index, TypeError)
+            for index in ("x", 1.0, [0.5], [[0]], True, None, {0}, t(), t(1).byte())
+        ],
     ],
     ids=str,
 )
@@ -122,6 +125,9 @@ def test_a_buffer_can_be_put_into_itself():
         (torch.zeros(3, 2), torch.ones(2), "Nothing is broadcast"),
         (torch.zeros(3), None, "None"),
         (None, t(), "None"),
+        ("text", ["d", "e"], "cannot be paired"),
+        (torch.tensor(0.0), t(), "0-dim"),
+        (torch.zeros(2, 3).unbind()[0], t().requires_grad_(), "is a view"),
         ("text", t(), "cannot be paired"),
         ({"a": torch.zeros(3)}, {"b": t()}, "keys differ"),
         (["a", "b", "c"], ["d"], "picks 2 rows"),
@@ -142,6 +148,39 @@ def test_a_refused_put_names_the_path_and_writes_nothing(target, source, complai
     with pytest.raises(StructureError, match=rf"At batch\['bad'\]: .*{complaint}"):
         put(buffer, [0, 1], {"x": t(), "names": ["d", "e"], "bad": source})
     assert (buffer["x"].tolist(), buffer["names"]) == ([0, 0, 0], ["a", "b", "c"])
+
+
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.float8_e5m2, torch.bool])
+def test_dtypes_that_torch_cannot_index(dtype):
+    buffer = [t(0, 1).to(dtype)]
+    put(buffer, [0], take(buffer, [1]))
+    assert (buffer[0].dtype, buffer[0].float().tolist()) == (dtype, [1, 1])
+
+
+def test_the_index_may_be_in_the_buffer():
+    buffer = {"order": t(2, 0, 1), "x": torch.zeros(3)}
+    put(buffer, buffer["order"], {"order": t(0, 1, 2), "x": t(0, 1, 2)})
+    assert buffer["order"].tolist() == buffer["x"].tolist() == [1, 2, 0]
+
+
+def test_one_tensor_in_two_fields_takes_one_value():
+    x = torch.zeros(2)
+    put([x, x], [0], [t(1.0), t(1.0)])
+    with pytest.raises(StructureError, match="two fields"):
+        put([x, x], [0], [t(2.0), t(3.0)])
+    assert x.tolist() == [1, 0]
+
+
+def test_arrays_take_what_collate_made():
+    buffer = {"x": np.zeros((2, 2))}
+    put(buffer, [1], tr.collate([{"x": np.ones(2)}]))
+    assert buffer["x"].tolist() == [[0, 0], [1, 1]]
+
+
+def test_a_selection_is_never_less_clear_than_its_batch():
+    batch = {"x": torch.ones(3), "qa": [(f"q{n}", f"a{n}") for n in range(3)]}
+    for pair in (take(batch, [0, 1]), tr.split(batch, 2)[0]):
+        assert take(pair, [1])["qa"] == [("q1", "a1")]
 
 
 def test_a_bounded_deque_never_drops_rows():

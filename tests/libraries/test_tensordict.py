@@ -131,6 +131,8 @@ def test_plain_entries_follow_the_rows():
     buffer = tr.take(plain(), [2, 2, 0])
     tr.put(buffer, [1], tr.take(plain(), [1]))
     assert (list(buffer["names"]), buffer["inner", "ids"].tolist()) == (["c", "b", "a"], [2, 1, 0])
+    tr.put(buffer, 0, tr.take(buffer, 2))
+    assert list(buffer["names"]) == ["a", "b", "a"]
     with pytest.raises(tr.StructureError, match=r"Axis\(0\)"):
         tr.take(buffer, [0], keep=tr.Axis(1))
 

@@ -155,7 +155,9 @@ class LazyStacks(_Batched):
         return ops.rebuild(obj, dict(enumerate(members)))
 
     def put(self, obj: Any, indices: torch.Tensor, other: Any) -> None:
-        obj[indices.cpu()] = other.clone()
+        from tensordict import NonTensorStack
+
+        obj[indices.cpu()] = NonTensorStack(*other) if type(other) is list else other.clone()
 
 
 @register_collection(when=lambda cls: getattr(cls, "_is_tensorclass", False) is True)

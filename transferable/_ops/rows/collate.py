@@ -234,6 +234,8 @@ class _Collate(Join):
         return _columns_of_lists if plan.kind == SEQUENCE else columns
 
     def fields(self, plan: Plan, lanes: Lanes) -> Step:
+        if issubclass(plan.cls, Rows):  # The rows of a sample are not those of the batch.
+            return lambda first, column, run, depth: self._as(list, column, run, depth)
         loop = super().fields(plan, lanes)
 
         def sequence(first: object, column: Column, run: _Gathering, depth: Depth) -> object:

@@ -97,7 +97,6 @@ def _sizes_of(batches: Column, rules: Rules) -> list[int]:
 
 class Concat(Join):
     operations = ("concat",)
-    has_row_dimension = True
 
     def checked(self, first: object, joined: object) -> object:
         return checked_batch("concat", first, joined)

@@ -2,47 +2,73 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from numbers import Number
 from typing import Any
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from transferable._core.cache import plan_of
+from transferable._core.cache import holds_tensors, plan_of
 from transferable._core.errors import StructureError
 from transferable._core.form import SEQUENCE
+from transferable._core.keep import LIST
 from transferable._core.rules import Rules
 from transferable._ops.rows.items import is_text_tuple, items_of
 from transferable._ops.rows.roles import rows_in
 from transferable._ops.rows.runs import Run
 from transferable._ops.rows.size import Sizes, Tally
+from transferable._types.rows import Rows
 
 _FOR_SAMPLES = "For samples, make it Rows or mark it Keep.LIST."
 
 
 def is_per_sample(obj: object, size: int, rules: Rules, run: Run) -> bool:
     """`RowWalk.has_rows`, for a batch of a known size."""
-    if rows_in(obj, size, rules.dim) is not None:
-        return True
-    question_length(obj, size, rules, run)
-    return False
+    if rows_in(obj, size, rules.dim) is None:
+        question_length(obj, size, rules, run)
+        return False
+    items = _open_to_doubt(obj) if rules.dim and size > 1 else None
+    if items and all(type(item) in (list, tuple) and len(item) == size for item in items):
+        run.doubts.meet(
+            f"this list was read as {size} samples, but under Axis({rules.dim}) it could hold "
+            f"{size} lists of samples. {_FOR_SAMPLES} Otherwise, make each inner list Rows."
+        )
+    return True
+
+
+def question_counted(obj: object, counts: list[int], rules: Rules, run: Run) -> None:
+    """For a field with counts, if it is a list of tensors that is as long as their sum."""
+    items = None if rules.flags & LIST or isinstance(obj, Rows) else _open_to_doubt(obj)
+    if items and len(items) == sum(counts) > 1 and isinstance(obj, list) and holds_tensors(obj):
+        run.doubts.meet(
+            f"this list was read as {len(items)} fields, but could be the {len(items)} rows that "
+            "are counted. For rows, make it Rows or mark it Keep.LIST. For fields, make it a tuple."
+        )
 
 
 def question_length(obj: object, size: int, rules: Rules, run: Run) -> None:
     """For a sequence that is not read as samples, and has just as many items."""
     items = None if size < 2 else _open_to_doubt(obj)
-    if items is None or len(items) != size or not _are_alike(items) or items[0] is None:
+    if items is None or len(items) != size or not _are_alike(items):
         return
+    sizes = _sizes_in(obj, rules, counts_lists=True)
     if all(is_text_tuple(item) and len(item) == size for item in items):
-        if rules.axis is None:
-            run.doubts.meet(
-                f"this list was read as {size} fields that `default_collate` gathered, but could "
-                f"be {size} samples. {_FOR_SAMPLES} For fields, give it Axis(0)."
-            )
-    elif size not in _sizes_in(obj, rules, counts_lists=True):
+        reading = "fields that `default_collate` gathered"
+    elif set(sizes) - {None} == {size} or size in _sizes_in(obj, rules, counts_lists=False):
+        return
+    elif None in sizes:
+        reading = "fields of 0-dim tensors"
+    else:
         run.doubts.meet(
             f"this {type(obj).__qualname__} was read as a constant of the whole batch, but could "
             f"hold one item for each of its {size} samples. {_FOR_SAMPLES} For a constant, mark "
             "it Keep.WHOLE."
+        )
+        return
+    if rules.axis is None:
+        run.doubts.meet(
+            f"this list was read as {size} {reading}, but could be {size} samples. {_FOR_SAMPLES} "
+            "For fields, give it Axis(0)."
         )
 
 
@@ -81,9 +107,13 @@ def _sizes_in(obj: object, rules: Rules, *, counts_lists: bool) -> list[int | No
 
 
 def _are_alike(items: Sequence[Any]) -> bool:
-    first, plan = items[0], plan_of(type(items[0]))
-    if any(type(item) is not plan.cls for item in items):
+    """Whether they could be one field of several samples, in some of which it is None."""
+    items = [item for item in items if item is not None]
+    if len({Number if isinstance(item, Number) else type(item) for item in items}) != 1:
         return False
+    first, plan = items[0], plan_of(type(items[0]))
     if isinstance(first, Tensor):
         return all((x.dtype, x.ndim) == (first.dtype, first.ndim) for x in items)
-    return plan.is_leaf or len({frozenset(plan.form.open(item)[0]) for item in items}) == 1
+    if plan.is_leaf or plan.kind == SEQUENCE:
+        return True
+    return len({frozenset(plan.form.open(item)[0]) for item in items}) == 1

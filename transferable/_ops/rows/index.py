@@ -15,6 +15,14 @@ from transferable._ops.rows.runs import Run
 
 Index: TypeAlias = int | slice | Sequence[int] | Sequence[bool] | Tensor | Any
 
+# torch cannot index every dtype, but can index the same bits as another.
+INDEXED_AS = {
+    torch.uint16: torch.int16,
+    torch.uint32: torch.int32,
+    torch.uint64: torch.int64,
+    **dict.fromkeys([torch.float8_e4m3fn, torch.float8_e5m2], torch.int8),
+}
+
 
 class Picks(Run):
     """Any rows of a batch of `total`, in any order. None of `indices` is negative."""
@@ -47,7 +55,13 @@ class Picks(Run):
 
     def of_tensor(self, tensor: Tensor, dim: int) -> Tensor:
         is_beside = self.is_on_host and tensor.is_cpu
-        return tensor.index_select(dim, self.indices if is_beside else self.beside(tensor))
+        indices = self.indices if is_beside else self.beside(tensor)
+        try:
+            return tensor.index_select(dim, indices)
+        except RuntimeError:
+            if tensor.dtype not in INDEXED_AS:
+                raise
+        return tensor.view(INDEXED_AS[tensor.dtype]).index_select(dim, indices).view(tensor.dtype)
 
     def of_items(self, items: Any) -> Any:
         if is_numpy(type(items), "ndarray"):
@@ -109,6 +123,8 @@ def picks_for(index: Index, total: int) -> Picks:
     dtype = indices.dtype
     if dtype is not torch.long or indices.ndim != 1:
         is_mask = dtype is torch.bool
+        if dtype is torch.uint8:
+            raise TypeError("a uint8 index could be a mask or positions. Call .bool() or .long().")
         if (
             indices.ndim > 1
             or dtype.is_floating_point

@@ -41,7 +41,8 @@ def items_of(obj: Any, dim: int = 0) -> Sequence[Any] | None:
 def sure_items_of(obj: object, dim: int, size: int | None = None) -> Sequence[Any]:
     items = items_of(obj, dim)
     if items is None or size not in (None, len(items)):
-        found = "is no list" if items is None else f"has {len(items)} items in a batch of {size}"
+        lack = f"has no dimension {dim}" if hasattr(obj, "ndim") else "is no list"
+        found = lack if items is None else f"has {len(items)} items in a batch of {size}"
         raise StructureError(
             f"this {type(obj).__qualname__} should have one item per sample, but {found}."
         )
@@ -82,6 +83,8 @@ def with_items(like: Any, items: Sequence[Any], dim: int = 0) -> Any:
     plan = plan_of(type(like))
     if plan.is_leaf:
         return sys.modules["numpy"].moveaxis(items, 0, dim) if dim else items
+    if plan.cls is list and items and type(items[0]) is tuple and looks_collated(items, len(items)):
+        return Rows(items)  # At this size, a plain list would read as fields.
     if isinstance(plan.storage, Positions):
         return list(items) if plan.storage.make is None else plan.storage.make(list(items))
     children, frame = plan.form.open(like)

@@ -1,7 +1,7 @@
 """What `collate` and `concat` share: walking many objects in step to make one."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import Tensor
 
@@ -42,8 +42,6 @@ class Join(RowWalk[None]):
     """A step gets the first object, and as its companion the column of all of them."""
 
     obeys = RowWalk.obeys | DECLARED | BOOKKEEPING | PADDED | PAD_IS_GIVEN
-    # Whether its tensors have a dimension of rows already, which padding must leave alone.
-    has_row_dimension: ClassVar[bool]
 
     def joining(self) -> Callable[[Any, Any], Tensor]:
         """`(tensors, run) -> tensor`, for tensors that need no padding."""

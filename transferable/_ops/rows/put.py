@@ -88,6 +88,10 @@ class _Put(RowWalk[None]):
             if target.ndim:
                 source = source if isinstance(source, Tensor) else _as_tensor(source, target)
                 writes.add_tensor(target, source, dim)
+            elif getattr(source, "ndim", 0):
+                raise StructureError(
+                    "the buffer has a 0-dim tensor here, and so no rows for these."
+                )
 
         return step
 
@@ -96,6 +100,8 @@ class _Put(RowWalk[None]):
 
         def step(target: Any, source: Any, writes: Writes, depth: Depth) -> None:
             rows = sure_items_of(target, dim, writes.picks.total)
+            if plan.is_leaf and isinstance(source, Tensor):
+                source = source.numpy(force=True)
             new = [source] if type(writes.picks) is One else items_of(source, dim)
             if new is None:
                 raise different_kinds(plan.cls, source)
@@ -119,7 +125,8 @@ class _Put(RowWalk[None]):
         def step(target: object, source: object, writes: Writes, depth: Depth) -> None:
             refuse_unknown_tensors(target, plan)
             if (target is None) != (source is None) or (
-                type(source) is not plan.cls and any(leaf.ndim for leaf in leaves(source))
+                type(source) is not plan.cls
+                and (items_of(source) is not None or any(leaf.ndim for leaf in leaves(source)))
             ):
                 raise different_kinds(plan.cls, source)
 
@@ -195,13 +202,13 @@ def _as_tensor(source: object, target: Tensor) -> Tensor:
 def _as_batch(target: object, source: object, writes: Writes, rules: Rules) -> object:
     """`source` as a batch for a type's own operation."""
     operations = plan_of(type(target)).operations
-    if not are_related(target, source):
-        shared_kinds(plan_of(type(target)), source)
     # The samples of a type with only its own `split` are batches already.
     is_sample = type(writes.picks) is One and (
         "uncollate" in operations or "split" not in operations
     )
     batch = collate([source]) if is_sample else source
+    if not are_related(target, batch):
+        shared_kinds(plan_of(type(target)), batch)
     if (size := size_of(batch, rules._replace(keep=()))) != writes.count:
         raise StructureError(f"the index picks {writes.count} rows, but this has {size}.")
     return batch

@@ -23,6 +23,8 @@ class RowWalk(Walk[Setting]):
     obeys = AS_IS | WHOLE | LIST
     # The operations of a type, any of which takes the place of this walk.
     operations: tuple[str, ...]
+    # Whether it is given batches, and not samples.
+    has_row_dimension = True
 
     def by_own_operation(self, plan: Plan) -> Step:
         raise NotImplementedError
@@ -66,10 +68,12 @@ class RowWalk(Walk[Setting]):
             return self.untouched()
         if axis is not None and axis.counts is not None and plan.cls is not type(None):
             return self.counted(plan, axis.counts, self.rules._replace(axis=Axis(axis.dim)))
-        if issubclass(plan.cls, Rows):
+        if issubclass(plan.cls, Rows) and self.has_row_dimension:
             return self.items(plan)
         if flags & LIST and plan.is_leaf and plan.cls is not type(None):
             return _refuse_as_list
+        if self.rules.dim and self.has_row_dimension and is_numpy(plan.cls, "ndarray"):
+            return _either(lambda array, *_: array.ndim, self.items(plan), self.plain(plan))
         if flags & LIST and plan.kind == SEQUENCE:
             return _either(_is_listed, self.items(plan), self.container(plan))
         if by_own and any(name in plan.operations for name in self.operations):

@@ -16,7 +16,7 @@ from transferable._engine.entry import entry_point
 from transferable._engine.map_loops import folding
 from transferable._engine.walk import Lanes, Step, leave
 from transferable._ops.rows.counts import counts_in
-from transferable._ops.rows.items import items_of, plain_items_of, sure_items_of
+from transferable._ops.rows.items import is_text_tuple, items_of, plain_items_of, sure_items_of
 from transferable._ops.rows.own import OwnCall, checked_size, enclosing
 from transferable._ops.rows.roles import RowWalk, row_count, rows_in
 from transferable._ops.rows.runs import Run
@@ -51,7 +51,10 @@ def measure(batch: object, keep: KeepRules | None) -> tuple[int, Rules]:
     tally = Tally.of(step, batch)
     size = tally.agreed()
     if size is None:
-        return size_of(batch, rules), rules
+        size = size_of(batch, rules)
+        if not is_dynamo_compiling():
+            _question_texts(tally, size)
+        return size, rules
     if len(tally.lists) > 1 and not is_dynamo_compiling():
         _question_lists(tally, size)
     return size, rules
@@ -221,6 +224,19 @@ def _question_lists(tally: Tally, size: int) -> None:
                 f"fields of a batch of {size}, but could be {length} samples, like the plain list "
                 "beside it. For samples, make it Rows or mark it Keep.LIST. For fields, give it "
                 "Axis(0)."
+            )
+
+
+def _question_texts(tally: Tally, size: int) -> None:
+    """Warn if a batch is nothing but what `default_collate` makes of tuples of strings."""
+    tables = [(at, obj) for at, (obj, _, _) in enumerate(tally.lists) if not is_text_tuple(obj)]
+    if len(tables) == 1 and type(table := tables[0][1]) is list and all(map(is_text_tuple, table)):
+        lengths = set(map(len, table))
+        if len(lengths) == 1 and lengths != {size} and len(tally.lists) == size + 1:
+            warn_of_ambiguity(
+                f"At {tally.place_of('lists', tables[0][0])}: this list was read as {size} "
+                f"samples, but could be {size} fields of {min(lengths)} samples, as from "
+                "`default_collate`. For samples, make it Rows. For fields, make each tuple Rows."
             )
 
 

@@ -21,7 +21,7 @@ from transferable._engine.entry import entry_point
 from transferable._engine.map_loops import folding
 from transferable._engine.walk import Lanes, Step
 from transferable._ops.rows.counts import counts_in
-from transferable._ops.rows.doubts import is_per_sample
+from transferable._ops.rows.doubts import is_per_sample, question_counted
 from transferable._ops.rows.items import refuse_unknown_tensors, sure_items_of, with_items
 from transferable._ops.rows.own import OwnCall, checked_batch, checked_parts, enclosing
 from transferable._ops.rows.roles import RowWalk, wrong_count
@@ -139,7 +139,9 @@ class Split(RowWalk[None]):
         inner = Split.of(None, rules).step(plan.cls)
 
         def step(obj: object, cuts: Cuts, depth: Depth) -> object:
-            sizes = list(map(sum, cuts.slices_of(counts_in(cuts.parent, name))))
+            counts = counts_in(cuts.parent, name)
+            question_counted(obj, counts, rules, cuts)
+            sizes = list(map(sum, cuts.slices_of(counts)))
             return inner(obj, Cuts(sizes, cuts.doubts), depth)
 
         return step

@@ -16,7 +16,7 @@ from transferable._engine.map_loops import rebuilding
 from transferable._engine.walk import Lanes, Step
 from transferable._ops.rows.concat import Concat
 from transferable._ops.rows.counts import counts_in
-from transferable._ops.rows.doubts import is_per_sample
+from transferable._ops.rows.doubts import is_per_sample, question_counted
 from transferable._ops.rows.index import Index, One, Picks, Span, picks_for
 from transferable._ops.rows.items import refuse_unknown_tensors, sure_items_of, with_items
 from transferable._ops.rows.own import OwnCall, checked_batch, enclosing
@@ -99,10 +99,16 @@ class Take(RowWalk[None]):
         return with_row_state if plan.form.row_state else loop
 
     def counted(self, plan: Plan, name: str, rules: Rules) -> Step:
-        step = self.under(rules).step(plan.cls)
-        return lambda obj, picks, depth: step(
-            obj, picks.within(counts_in(picks.parent, name)), depth
-        )
+        inner = self.under(rules).step(plan.cls)
+
+        def step(obj: object, picks: Picks, depth: Depth) -> object:
+            counts = counts_in(picks.parent, name)
+            question_counted(obj, counts, rules, picks)
+            rows = picks.within(counts)
+            rows.doubts = picks.doubts
+            return inner(obj, rows, depth)
+
+        return step
 
     def has_rows(self, obj: object, *context: Any) -> bool:
         return is_per_sample(obj, context[0].total, self.rules, context[0])

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import Size, Tensor
 
+from transferable._core.equality import same_value
 from transferable._core.errors import StructureError
 from transferable._core.formatting import brief
-from transferable._ops.rows.index import One, Picks, Span
+from transferable._ops.rows.index import INDEXED_AS, One, Picks, Span
 from transferable._ops.rows.roles import wrong_count
 from transferable._ops.rows.runs import Run
+from transferable._private_torch import is_view
 
 
 class Writes(Run):
@@ -21,6 +23,7 @@ class Writes(Run):
         self.count = len(picks.positions) if isinstance(picks, Span) else picks.indices.numel()
         self._rows = None if type(picks) is One else self.count
         self._tensors: list[tuple[Tensor, Tensor, int, Picks | None]] = []
+        self._sources: dict[int, Tensor] = {}
         self._others: list[Callable[[], object]] = []
 
     def for_rows(self, picks: Picks) -> "Writes":
@@ -41,7 +44,20 @@ class Writes(Run):
             raise StructureError("a put needs dense tensors, and this one is not dense.")
         if source.dtype is not target.dtype or not (source.is_cpu and target.is_cpu):
             source = source.to(target.device, target.dtype)
+        if source.requires_grad or target.requires_grad:
+            _check_recordable(target)
+        elif target.dtype in INDEXED_AS:
+            target, source = (each.view(INDEXED_AS[target.dtype]) for each in (target, source))
+        if self._sources.setdefault(id(target), source) is not source:
+            self._check_twin(target, source)
         self._tensors.append((target, source, dim, picks))
+
+    def _check_twin(self, target: Tensor, source: Tensor) -> None:
+        if not same_value(self._sources[id(target)], source):
+            raise StructureError(
+                "the buffer holds this tensor in two fields, and the batch has different values "
+                "for them. Clone it."
+            )
 
     def add_whole(self, target: Tensor, source: Tensor) -> None:
         _check_writable(target)
@@ -74,6 +90,8 @@ class Writes(Run):
             source.clone() if source.untyped_storage() in memory else source
             for _, source, _, _ in self._tensors
         ]
+        if type(self.picks) is Picks and self.picks.indices.untyped_storage() in memory:
+            self.picks.indices = self.picks.indices.clone()
         for write in self._others:
             write()
         # Of two writes to one row, the last wins on one thread, and either on several.
@@ -113,6 +131,13 @@ def _as_array(source: Sequence[Any], like: Any) -> Any:
     if like.dtype.kind in "SU" and not numpy.array_equal(new, numpy.array(source, like.dtype.kind)):
         raise StructureError(f"an array of {like.dtype} would cut these strings short. Use a list.")
     return new
+
+
+def _check_recordable(tensor: Tensor) -> None:
+    if torch.is_grad_enabled() and is_view(tensor):
+        raise StructureError(
+            "this tensor is a view, and autograd may refuse a write to it. Detach the batch."
+        )
 
 
 def _check_writable(tensor: Tensor) -> None:
