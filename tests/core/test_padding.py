@@ -7,7 +7,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import Tensor
-from torch.nn.functional import pad as pad_by_torch
 from torch.utils.data import DataLoader
 from torch.utils.data._utils.collate import default_collate_fn_map
 
@@ -56,7 +55,7 @@ def test_it_agrees_with_padding_each_sample(shapes, side, multiple_of, length, d
 
     def padded(sample):
         gaps = [(gap, 0) if side == "left" else (0, gap) for gap in (goal - sample.shape).tolist()]
-        return pad_by_torch(sample, sum(reversed(gaps), ()), value=-1)
+        return torch.tensor(np.pad(sample.numpy(), gaps, constant_values=-1))
 
     expected, keep = torch.stack(list(map(padded, samples)), axis), Axis(axis)
     batches = [sample.unsqueeze(axis) for sample in samples]
@@ -78,6 +77,8 @@ def test_it_agrees_with_padding_each_sample(shapes, side, multiple_of, length, d
         ([[np.int8(1)], [np.int8(2)]], t([1], [2])),
         ([[np.float64(1)], []], t([1.0], [0.0])),
         ([[], [[1, 2]]], t([[0, 0]], [[1, 2]])),
+        ([t(1), []], t([1], [0])),
+        ([[(0, 1)], []], t([[0, 1]], [[0, 0]])),
         ([[1], np.array([2, 3])], t([1, 0], [2, 3])),
     ],
     ids=str,
@@ -92,11 +93,22 @@ def test_other_lists_are_still_fields():
     assert collate([{"x": [1]}], pad={"x": 0}, keep={"x": Keep.LIST}) == {"x": [[1]]}
 
 
+@pytest.mark.parametrize("other", [t(2), t(0.5), "a", None], ids=str)
+def test_a_list_that_only_begins_with_a_number_is_fields(other):
+    assert same(collate([{"x": [1, other]}], pad={"x": 0}), collate([{"x": [1, other]}]))
+
+
+def test_a_misspelt_key_warns():
+    with pytest.warns(tr.AmbiguityWarning, match=r"pad= has 'input_id'.*'input_ids'"):
+        collate([{"input_ids": [1, 2]}], pad={"input_id": 0})
+
+
 def test_the_dtype_is_that_of_the_result():
     for samples in ([t(30521, 2), torch.tensor([])], [torch.tensor([]), t(30521, 2)]):
         assert collate(samples, pad=0).dtype == torch.long
     assert collate([t(1, 2), t(3).byte()], pad=-100).tolist() == [[1, 2], [3, -100]]
     assert collate([torch.ones(1, 4), torch.tensor([])], pad=0).shape == (2, 1, 4)
+    assert concat([torch.ones(1, 0), torch.ones(1, 1, 4)], pad=0).shape == (2, 1, 4)
     assert concat([t([1, 2]).byte(), t([3])], pad=-1).tolist() == [[1, 2], [3, -1]]
     assert collate([t(1.0), t()], pad=float("-inf"))[0, 1].isinf()
 
@@ -132,7 +144,7 @@ def test_a_pad_for_the_whole_batch_passes_over_labels_and_losses():
     assert concat([t(), torch.tensor(3.0)], pad=0).tolist() == [1, 2, 3]
 
 
-@pytest.mark.parametrize("shapes", [[(1,), (3,)], [(1, 2), (3, 2)], [(1, 2), (2, 1)]])
+@pytest.mark.parametrize("shapes", [[(1,), (3,)], [(0,), (2,)], [(1, 2), (3, 2)], [(1, 2), (2, 1)]])
 def test_gradients_flow(shapes):
     samples = [torch.rand(shape, requires_grad=True) for shape in shapes]
     with torch.inference_mode():

@@ -105,7 +105,7 @@ def annotated_rules(cls: type) -> dict[str, Mark]:
                 rules[name] = _rules_in(annotation, owner, frozenset())
             except ValueError as problem:
                 raise RegistrationError(
-                    f"the Keep rule on {owner.__qualname__}.{name} cannot be read: {problem}"
+                    f"the rule on {owner.__qualname__}.{name} cannot be read: {problem}"
                 ) from problem
     return {name: mark for name, mark in rules.items() if mark != Mark()}
 

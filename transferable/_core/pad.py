@@ -1,7 +1,7 @@
 """`Pad`."""
 
 from dataclasses import KW_ONLY, dataclass
-from numbers import Number
+from numbers import Integral, Number
 from typing import Literal
 
 
@@ -33,7 +33,7 @@ class Pad:
         if self.side not in ("right", "left"):
             raise ValueError(f"side must be 'right' or 'left', not {self.side!r}.")
         for name, size, least in (("multiple_of", self.multiple_of, 1), ("length", self.length, 0)):
-            if not (type(size) is int and size >= least) and (least or size is not None):
+            if not (isinstance(size, Integral) and size >= least) and (least or size is not None):
                 raise ValueError(f"{name} must be an int of at least {least}, not {size!r}.")
         if not all(
             type(dim) is int for dim in (self.dim if type(self.dim) is tuple else [self.dim])

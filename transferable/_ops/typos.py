@@ -1,4 +1,4 @@
-"""Noticing a key of `keep=` that matches nothing."""
+"""Noticing a key of `keep=` or `pad=` that matches nothing."""
 
 import difflib
 from collections import deque
@@ -28,24 +28,27 @@ _SIMILAR = 0.8
 
 def check_keys(batch: object, rules: Rules, *, strict: bool = False) -> None:
     """Warn of a key that is like a field's name or, with `strict`, of any that is absent."""
-    for entry in () if is_dynamo_compiling() else rules.keep:
+    for entry in () if is_dynamo_compiling() else rules.keep + rules.pad:
         if not _exists(batch, _last_found.get(entry.key)):
-            break
-    else:
-        return
-    missing, names = _search(batch, rules.keep, look_inside=strict)
-    given = {entry.key for entry in rules.keep}
+            _question("keep", batch, rules.keep, strict=strict)
+            _question("pad", batch, rules.pad, strict=False)
+            return
+
+
+def _question(argument: str, batch: object, entries: Entries, *, strict: bool) -> None:
+    missing, names = _search(batch, entries, look_inside=strict)
+    given = {entry.key for entry in entries}
     for key in missing:
         alike = _alike(key, frozenset(names), frozenset(given)) if isinstance(key, str) else None
         if alike is not None:
             warn_of_ambiguity(
-                f"keep= has {key!r}, which matches nothing. It was read as an absent field, but "
-                f"could be meant for {alike!r}. Correct it, or leave it out."
+                f"{argument}= has {key!r}, which matches nothing. It was read as an absent field, "
+                f"but could be meant for {alike!r}. Correct it, or leave it out."
             )
         elif strict:
             warn_of_ambiguity(
-                f"keep= has {key!r}, which matches nothing. It was read as an absent field, but "
-                "could be misspelt. Correct it, or leave it out."
+                f"{argument}= has {key!r}, which matches nothing. It was read as an absent field, "
+                "but could be misspelt. Correct it, or leave it out."
             )
 
 

@@ -116,8 +116,9 @@ class _Collate(Join):
         step = super().role(plan, by_own=by_own)
         if self.rules.flags & (WHOLE | AS_IS) or self.rules.in_state or is_counted:
             return step
-        if plan.cls is list and self.rules.fill is not None and self.rules.flags & PADDED:
-            return self._as_one_tensor(plan, self.rules.fill, step)
+        may_be_numbers = plan.cls in (list, Tensor) or is_numpy(plan.cls, "ndarray")
+        if may_be_numbers and self.rules.fill is not None and self.rules.flags & PADDED:
+            return self._as_one_tensor(self.rules.fill, step)
         is_ours = plan.is_users_choice or "collate" in plan.operations or plan.cls in _USUAL
         if not plan.is_leaf or is_ours or is_numpy(plan.cls, "ndarray", "generic"):
             return step
@@ -130,11 +131,11 @@ class _Collate(Join):
 
         return by_torch
 
-    def _as_one_tensor(self, plan: Plan, pad: Pad, otherwise: Step) -> Step:
-        stack = self.tensor(plan)
+    def _as_one_tensor(self, pad: Pad, otherwise: Step) -> Step:
+        stack = self.tensor(plan_of(Tensor))
 
         def step(first: object, column: Column, run: _Gathering, depth: Depth) -> object:
-            tensors = from_lists(column, pad)
+            tensors = from_lists(column, pad) if list in map(type, column) else None
             if tensors is None:
                 return otherwise(first, column, run, depth)
             return stack(first, tensors, run, depth)
@@ -275,7 +276,7 @@ def _columns_of_lists(plan: Plan, children: Children, column: Column) -> Mapping
             raise
     raise StructureError(
         f"the lengths differ, from {min(lengths)} to {max(lengths)}. A list is read as "
-        "separate fields: name it in pad= if it holds numbers, or mark it Keep.LIST."
+        "separate fields: name it in pad= if it is a list of numbers, or mark it Keep.LIST."
     )
 
 

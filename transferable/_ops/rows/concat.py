@@ -46,7 +46,7 @@ def concat(batches: Iterable[T], *, pad: Padding | None = None, keep: KeepRules 
     values must be equal. `pad` and `keep` are as for :func:`collate`.
     """
     column, rules = listed(batches, "concat", "batches"), rules_for(keep, pad)
-    if keep is not None:
+    if keep is not None or pad is not None:
         check_keys(column[0], rules)
     walk = Concat.of(None, rules)
     joined: T = warning_of_doubts(lambda d: walk.walk(column[0], column, Batches(column, rules, d)))

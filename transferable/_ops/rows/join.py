@@ -169,7 +169,7 @@ def _sample_shape(tensor: Tensor, rows: int | None) -> tuple[int, ...]:
 def _explain(tensors: Sequence[Tensor], rows: int | None, rules: Rules) -> None:
     require_all(tensors, lambda obj: isinstance(obj, Tensor))
     if rules.fill is not None:  # An empty sample fits any other.
-        tensors = [each for each in tensors if each.is_nested or each.shape != (0,)] or tensors
+        tensors = [each for each in tensors if each.is_nested or each.numel()] or tensors
     first = tensors[0]
     for other in tensors:
         if other.ndim != first.ndim:
@@ -179,7 +179,7 @@ def _explain(tensors: Sequence[Tensor], rows: int | None, rules: Rules) -> None:
             ) from None
     for other in () if first.is_nested or rules.fill is not None else tensors:
         if _sample_shape(other, rows) != _sample_shape(first, rows):
-            add = "Add this field to pad=" if rules.pad else "Pass pad= to fill them out"
+            add = "Add this field to pad=" if rules.pad else "Pass pad= for this field"
             raise StructureError(
                 f"the tensors are ragged: {brief(first)} against {brief(other)}. {add}, or "
                 "mark the field Keep.LIST to hold them in a list."

@@ -58,14 +58,10 @@ def stack_like_arrays(arrays: Sequence[Any]) -> Tensor | None:
 
 def from_lists(samples: Sequence[Any], pad: Pad) -> Sequence[Tensor] | None:
     """A tensor for each list, unless they hold something other than numbers."""
-    first: Any
-    sample = first = next(filter(len, (each for each in samples if type(each) is list)), None)
-    while type(first) is list:
-        first = next((item for item in first if type(item) is not list or item), 0)
-    if first is not None and not isinstance(first, Number) and not is_numpy(type(first), "bool_"):
-        return None
-    if sample is not None and type(sample[0]) is int and (flat := _flat_ints(samples)) is not None:
+    if (flat := _flat_ints(samples)) is not None:
         return flat.split_with_sizes(list(map(len, samples)))
+    if not all(_holds_numbers(each) for each in samples if type(each) is list):
+        return None
     require_all(samples, lambda each: type(each) is list or hasattr(each, "shape"))
     empty = torch.tensor([], dtype=torch.int64 if pad.value.real % 1 == 0 else None)
     return [
@@ -77,14 +73,26 @@ def _or(sample: Any, empty: Tensor) -> Tensor:
     return empty if type(sample) is list else from_array(sample)
 
 
+def _holds_numbers(items: Sequence[Any]) -> bool:
+    classes = set(map(type, items))
+    if classes <= {list, tuple}:
+        return all(map(_holds_numbers, items))
+    return all(issubclass(cls, Number) or is_numpy(cls, "bool_") for cls in classes)
+
+
 def _flat_ints(samples: Sequence[Any]) -> Tensor | None:
     flat = array.array("q")
     try:
         for sample in samples:
+            # The sum tells Python's ints from what only converts to one, such as a tensor.
+            if type(sample) is not list or type(sum(sample)) is not int:
+                return None
+            if sample and type(sample[0]) is bool:
+                return None
             flat.fromlist(sample)
-    except (TypeError, OverflowError):
+    except (TypeError, OverflowError, RuntimeError, ValueError):
         return None
-    return torch.frombuffer(flat, dtype=torch.int64)
+    return torch.frombuffer(flat, dtype=torch.int64) if flat else None
 
 
 def _from_list(sample: list[Any]) -> Tensor:

@@ -100,6 +100,8 @@ class Padder:
         pieces[at::2], pieces[1 - at :: 2] = tensors, fillings
         if length:  # One empty piece would take `cat` off its fast path.
             sizes[at::2], sizes[1 - at :: 2] = lengths, gaps
+            if 0 in lengths:  # An empty sample still gets its gradient.
+                sizes[at::2] = [len(tensor) + tensor.requires_grad for tensor in tensors]
             pieces = list(compress(pieces, sizes))
         shape = [len(tensors), length, *trailing]
         if (memory := allocate(tensors, shape)) is None:
@@ -127,8 +129,11 @@ def _made_alike(tensors: Sequence[Tensor]) -> list[Tensor]:
     """One dtype for all. An empty sample, such as `tensor([])`, has no say in it or the shape."""
     full = [tensor for tensor in tensors if tensor.numel()] or tensors
     dtype = reduce(torch.promote_types, map(_dtype_of, full))
-    empty = [0, *max(map(_shape_of, full), key=len)[1:]]
-    return [(each.view(empty) if each.shape == (0,) else each).to(dtype) for each in tensors]
+    shape = max(map(_shape_of, full), key=len)
+    return [
+        (each if each.numel() else each.view(*each.shape, *shape[each.ndim :])).to(dtype)
+        for each in tensors
+    ]
 
 
 def padded_arrays(arrays: Sequence[Any], pad: Pad, rules: Rules) -> Sequence[Any]:

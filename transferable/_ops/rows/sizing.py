@@ -37,7 +37,7 @@ def padded_size(longest: int, pad: Pad) -> int:
             f"a sample of length {longest} does not fit Pad(length={pad.length}). Truncate it."
         )
     size = longest if pad.length is None else pad.length
-    return size + -size % pad.multiple_of
+    return int(size + -size % pad.multiple_of)
 
 
 def region(shape: Shape, goal: Shape, pad: Pad) -> tuple[slice, ...]:
