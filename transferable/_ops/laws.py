@@ -14,6 +14,7 @@ from transferable._core.errors import LeftBehindError, RebuildError
 from transferable._core.hidden import search
 from transferable._core.paths import name_of
 from transferable._core.plan import Plan
+from transferable._core.registry import BATCHING
 from transferable._engine.selector import TENSORS
 from transferable._ops.apply import apply
 from transferable._ops.devices.transfer import transfer
@@ -33,10 +34,12 @@ def check_collection(sample: Any) -> None:
         AssertionError: It names the law that is broken, and says how.
     """
     refresh()
-    if plan_of(type(sample)).is_leaf:
+    plan = plan_of(type(sample))
+    is_batched_tensor = plan.is_tensor and not plan.operations.keys().isdisjoint(BATCHING)
+    if plan.is_leaf and not is_batched_tensor:
         raise _broken(sample, "known type", "it is a leaf or has no handler, so walks skip it")
     before = _Fingerprint(sample)
-    for name, law in _LAWS.items():
+    for name, law in ({"batching": _batching} if is_batched_tensor else _LAWS).items():
         try:
             complaint = law(sample)
         except RebuildError as error:
@@ -188,7 +191,9 @@ def _zip(sample: Any) -> str | None:
 
 
 def _batching(sample: Any) -> str | None:
-    return broken_batching(sample, _marked(sample)[0])
+    return broken_batching(
+        sample, sample.clone() if isinstance(sample, Tensor) else _marked(sample)[0]
+    )
 
 
 _LAWS: dict[str, Callable[[Any], str | None]] = {

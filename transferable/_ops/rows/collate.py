@@ -146,7 +146,8 @@ class _Collate(Join):
         return False
 
     def checked(self, first: object, joined: object) -> object:
-        return check_rebuilt(first, joined)  # A batch may well have a class of its own.
+        # A batch may well have a class of its own.
+        return joined if isinstance(joined, Tensor) else check_rebuilt(first, joined)
 
     def tensor(self, plan: Plan) -> Step:
         general = super().tensor(plan)
@@ -159,7 +160,7 @@ class _Collate(Join):
                     pass  # The general way explains it.
             return general(first, tensors, run, depth)
 
-        return general if self.rules.dim or self.rules.fill else usual
+        return general if self.rules.dim or self.rules.fill or plan.cls is not Tensor else usual
 
     def joining(self) -> Callable[[Any, _Gathering], Tensor]:
         dim = self.rules.dim

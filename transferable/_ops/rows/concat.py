@@ -28,6 +28,7 @@ from transferable._ops.rows.items import (
     sure_items_of,
 )
 from transferable._ops.rows.join import Column, Join, listed, require_all
+from transferable._ops.rows.layouts import is_unusual, join_rows
 from transferable._ops.rows.own import checked_batch, enclosing
 from transferable._ops.rows.padding import Padder, padded_arrays
 from transferable._ops.rows.runs import QUIET, Doubts, Run, warning_of_doubts
@@ -108,7 +109,7 @@ class Concat(Join):
             # 0-dim tensors are stacked, also onto those that an earlier concat has stacked.
             if tensors[0].ndim < 2 and not all(map(Tensor.dim, tensors)):
                 return torch.hstack(tensors)
-            return torch.cat(tensors, dim)
+            return join_rows(tensors, dim) if is_unusual(tensors[0]) else torch.cat(tensors, dim)
 
         return join
 

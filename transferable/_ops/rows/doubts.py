@@ -9,12 +9,15 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from transferable._core.cache import holds_tensors, plan_of
+from transferable._core.depth import Depth
 from transferable._core.errors import StructureError
 from transferable._core.form import SEQUENCE
 from transferable._core.keep import LIST
+from transferable._core.plan import Plan
 from transferable._core.rules import Rules
+from transferable._engine.walk import Step
 from transferable._ops.rows.items import is_text_tuple, items_of
-from transferable._ops.rows.roles import rows_in
+from transferable._ops.rows.roles import public_attributes, rows_in
 from transferable._ops.rows.runs import Run
 from transferable._ops.rows.size import Sizes, Tally
 from transferable._types.rows import Rows
@@ -34,6 +37,22 @@ def is_per_sample(obj: object, size: int, rules: Rules, run: Run) -> bool:
             f"{size} lists of samples. {_FOR_SAMPLES} Otherwise, make each inner list Rows."
         )
     return True
+
+
+def questioning_attributes(plan: Plan, step: Step) -> Step:
+    """For cutting a tensor subclass that has no operations of its own. Its run has a `total`."""
+
+    def subclass(tensor: Tensor, run: Any, depth: Depth) -> object:
+        for name, value in public_attributes(tensor).items() if run.total > 1 else ():
+            is_row = isinstance(value, list) or getattr(value, "ndim", 0) > 0
+            if is_row and len(value) == run.total:
+                run.doubts.meet(
+                    f"this {plan.cls.__qualname__} was read as a plain tensor, but its attribute "
+                    f"{name!r} could have one item per sample. Register its batching operations."
+                )
+        return step(tensor, run, depth)
+
+    return step if plan.cls is Tensor else subclass
 
 
 def question_counted(obj: object, counts: list[int], rules: Rules, run: Run) -> None:

@@ -19,7 +19,7 @@ from transferable._engine.walk import Lanes, Step, Walk
 from transferable._engine.zip_loops import Pair, zip_folding, zipping
 from transferable._ops.rows.own import OwnCall
 from transferable._ops.rows.padding import Padder
-from transferable._ops.rows.roles import RowWalk, row_count
+from transferable._ops.rows.roles import RowWalk, public_attributes, row_count
 from transferable._ops.rows.runs import Run
 
 Column = Sequence[Any]
@@ -107,7 +107,18 @@ class Join(RowWalk[None]):
                 _explain(tensors, rows, rules)
                 raise
 
-        return step
+        def subclass(first: Tensor, tensors: Sequence[Tensor], run: Run, depth: Depth) -> Tensor:
+            joined = step(first, tensors, run, depth)
+            notes = list(map(public_attributes, tensors))
+            if not all(same_value(notes[0], each, loosely=True) for each in notes):
+                run.doubts.meet(
+                    f"this {plan.cls.__qualname__} was read as a plain tensor, but its attributes "
+                    "differ between samples and could belong to them. Register its batching "
+                    "operations, or mark the field Keep.LIST."
+                )
+            return joined
+
+        return step if plan.cls is Tensor or not plan.is_tensor else subclass
 
     def fields(self, plan: Plan, lanes: Lanes) -> Step:
         loop = zipping(plan, lanes, self.pairing(plan))

@@ -23,7 +23,8 @@ def broken_batching(sample: object, other: object) -> str | None:
         return name not in own or _unless_refused(own[name], sample, *arguments) is not _REFUSED
 
     size = None
-    if own.keys() & set(BATCHING) - {"collate"} and works("batch_size"):
+    has_size = "batch_size" not in own or _unless_refused(own["batch_size"], sample) not in _NO_SIZE
+    if own.keys() & set(BATCHING) - {"collate"} and has_size:
         size = batch_size(sample)
     if "collate" in own and works("collate", [other, other]):
         found = _unless_refused(batch_size, collate([sample, other, other]))
@@ -42,12 +43,15 @@ def broken_batching(sample: object, other: object) -> str | None:
         return None
     if (found := batch_size(joined)) != 2 * size:
         return f"two batches of {size} were joined into one of {found}"
-    if can_split and not same_value(_floats(split(joined, size)), _floats([sample, other])):
+    # Each goes through `split`, which may spell out what was only broadcast.
+    halves = [split(each, size)[0] for each in (sample, other)] if can_split else None
+    if halves and not same_value(_floats(split(joined, size)), _floats(halves)):
         return "`split` does not undo `concat`"
     return None
 
 
 _REFUSED = object()
+_NO_SIZE = (_REFUSED, NotImplemented)
 
 
 def _unless_refused(function: Callable[..., object], *arguments: object) -> object:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from transferable._core.cache import plan_of
@@ -45,7 +46,12 @@ class OwnCall:
 
     @property
     def rules(self) -> Rules:
-        return self.walk.rules.without_arguments() if self.walk else NO_RULES
+        if self.walk is None:
+            return NO_RULES
+        # A tensor has no inside, so what was said of it holds.
+        return (
+            self.walk.rules if isinstance(self.obj, Tensor) else self.walk.rules.without_arguments()
+        )
 
 
 _current: ContextVar[OwnCall | None] = ContextVar("transferable", default=None)
@@ -54,7 +60,10 @@ _current: ContextVar[OwnCall | None] = ContextVar("transferable", default=None)
 def enclosing(obj: object, walk: type[Walk[Any]]) -> OwnCall:
     """For a derived implementation: the call by such a walk that led to it, or else a blank."""
     call = None if is_dynamo_compiling() else _current.get()
-    if call is None or call.obj is not obj or not isinstance(call.walk, walk):
+    if call is None or not isinstance(call.walk, walk):
+        return OwnCall(obj, None)
+    # The operation of a tensor subclass goes on with the same data as a plain tensor.
+    if call.obj is not obj and not (isinstance(call.obj, Tensor) and type(obj) is Tensor):
         return OwnCall(obj, None)
     call.was_derived = True
     return call
@@ -62,6 +71,8 @@ def enclosing(obj: object, walk: type[Walk[Any]]) -> OwnCall:
 
 def checked_batch(name: str, obj: object, new: Any) -> Any:
     """`new` must be of `obj`'s class, or of a related one."""
+    if isinstance(obj, Tensor) and isinstance(new, Tensor):
+        return new
     check_rebuilt(obj, new)
     if are_related(obj, new):
         return new

@@ -9,7 +9,7 @@ from torch import Tensor
 from transferable._core.cache import holds_tensors, plan_of
 from transferable._core.depth import Depth
 from transferable._core.errors import StructureError
-from transferable._core.keep import LIST, KeepRules
+from transferable._core.keep import LIST, Axis, KeepRules
 from transferable._core.plan import Plan
 from transferable._core.rules import Rules
 from transferable._engine.entry import entry_point
@@ -166,6 +166,9 @@ class _Put(RowWalk[None]):
     def by_own_operation(self, plan: Plan) -> Step:
         def step(target: object, source: object, writes: Writes, depth: Depth) -> None:
             batch = _as_batch(target, source, writes, self.rules)
+            if plan.is_tensor:  # Its shapes can be checked now, while nothing is written.
+                trial = Writes(Picks(writes.picks.indices, writes.picks.total))
+                self.tensor(plan)(target, batch, trial, depth)
             call = OwnCall(target, self, writes)
             writes.add(
                 lambda: call(plan.operations["put"], writes.picks.indices, batch), first=True
@@ -183,11 +186,16 @@ class _Put(RowWalk[None]):
             Split.own_parts(plan, call)
             if call.was_derived:
                 derived(target, source, writes, depth)
-            elif writes.count:
+            elif writes.count and _has_rows(target, plan):
                 _put_by_taking(target, _as_batch(target, source, writes, self.rules), writes)
 
         has_plain_rows = plan.form.pads_children and not self.rules.dim
         return step if "split" in plan.operations and not has_plain_rows else derived
+
+
+def _has_rows(obj: object, plan: Plan) -> bool:
+    own = plan.operations.get("batch_size")
+    return own is None or own(obj) is not NotImplemented
 
 
 def _as_tensor(source: object, target: Tensor) -> Tensor:
@@ -206,8 +214,10 @@ def _as_batch(target: object, source: object, writes: Writes, rules: Rules) -> o
     is_sample = type(writes.picks) is One and (
         "uncollate" in operations or "split" not in operations
     )
-    batch = collate([source]) if is_sample else source
-    if not are_related(target, batch):
+    batch = collate([source], keep=Axis(rules.dim)) if is_sample else source
+    if not (
+        are_related(target, batch) or (isinstance(target, Tensor) and isinstance(batch, Tensor))
+    ):
         shared_kinds(plan_of(type(target)), batch)
     if (size := size_of(batch, rules._replace(keep=()))) != writes.count:
         raise StructureError(f"the index picks {writes.count} rows, but this has {size}.")

@@ -123,6 +123,10 @@ def row_count(tensor: Tensor, dim: int) -> int:
     return tensor.size(dim)
 
 
+def public_attributes(tensor: Tensor) -> dict[str, Any]:
+    return {name: value for name, value in vars(tensor).items() if not name.startswith("_")}
+
+
 def wrong_count(found: int, size: int) -> StructureError:
     return StructureError(
         f"this has {found} rows in a batch of {size}. Register a `split` operation for the type "

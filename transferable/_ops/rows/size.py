@@ -141,7 +141,8 @@ class Sizes(RowWalk[bool]):
                 if call.was_derived and error.args == (_UNKNOWN,):
                     return  # The rest of the batch may know.
                 raise
-            tally.sizes.append(checked_size(obj, size))
+            if size is not NotImplemented:
+                tally.sizes.append(checked_size(obj, size))
 
         return step
 

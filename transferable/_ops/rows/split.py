@@ -21,8 +21,9 @@ from transferable._engine.entry import entry_point
 from transferable._engine.map_loops import folding
 from transferable._engine.walk import Lanes, Step
 from transferable._ops.rows.counts import counts_in
-from transferable._ops.rows.doubts import is_per_sample, question_counted
+from transferable._ops.rows.doubts import is_per_sample, question_counted, questioning_attributes
 from transferable._ops.rows.items import refuse_unknown_tensors, sure_items_of, with_items
+from transferable._ops.rows.layouts import is_unusual, split_rows, unbind_rows
 from transferable._ops.rows.own import OwnCall, checked_batch, checked_parts, enclosing
 from transferable._ops.rows.roles import RowWalk, wrong_count
 from transferable._ops.rows.runs import QUIET, Doubts, Run, warning_of_doubts
@@ -120,10 +121,14 @@ class Split(RowWalk[None]):
                 raise wrong_count(tensor.size(dim), cuts.total)
             return cut(tensor, cuts.sizes, dim)
 
-        return step
+        return questioning_attributes(plan, step)
 
     def _cut(self, tensor: Tensor, sizes: list[int], dim: int) -> Sequence[Tensor]:
-        return tensor.split_with_sizes(sizes, dim)
+        return (
+            split_rows(tensor, sizes, dim)
+            if is_unusual(tensor)
+            else tensor.split_with_sizes(sizes, dim)
+        )
 
     def items(self, plan: Plan) -> Step:
         def step(obj: object, cuts: Cuts, depth: Depth) -> list[object]:
@@ -203,7 +208,7 @@ class Uncollate(Split):
         return step if "split" in plan.operations else self.derive(plan)
 
     def _cut(self, tensor: Tensor, sizes: list[int], dim: int) -> Sequence[Tensor]:
-        return tensor.unbind(dim)
+        return unbind_rows(tensor, dim) if is_unusual(tensor) else tensor.unbind(dim)
 
     def items(self, plan: Plan) -> Step:
         return lambda obj, cuts, depth: list(sure_items_of(obj, self.rules.dim, cuts.total))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, TypeVar
 
-from torch import Tensor
+from torch import Tensor, strided
 
 from transferable._core.depth import Depth
 from transferable._core.errors import StructureError
@@ -16,9 +16,10 @@ from transferable._engine.map_loops import rebuilding
 from transferable._engine.walk import Lanes, Step
 from transferable._ops.rows.concat import Concat
 from transferable._ops.rows.counts import counts_in
-from transferable._ops.rows.doubts import is_per_sample, question_counted
+from transferable._ops.rows.doubts import is_per_sample, question_counted, questioning_attributes
 from transferable._ops.rows.index import Index, One, Picks, Span, picks_for
 from transferable._ops.rows.items import refuse_unknown_tensors, sure_items_of, with_items
+from transferable._ops.rows.layouts import select_rows, unbind_rows
 from transferable._ops.rows.own import OwnCall, checked_batch, enclosing
 from transferable._ops.rows.roles import RowWalk, wrong_count
 from transferable._ops.rows.runs import Doubts, warning_of_doubts
@@ -69,9 +70,12 @@ class Take(RowWalk[None]):
                 return tensor
             if (rows := tensor.size(dim)) != picks.total:
                 raise wrong_count(rows, picks.total)
-            return picks.of_tensor(tensor, dim)
+            if tensor.layout is strided and not tensor.is_nested:
+                return picks.of_tensor(tensor, dim)
+            taken = select_rows(tensor, dim, picks.positions)
+            return unbind_rows(taken, dim)[0] if type(picks) is One else taken
 
-        return step
+        return questioning_attributes(plan, step)
 
     def items(self, plan: Plan) -> Step:
         dim = self.rules.dim
