@@ -230,10 +230,10 @@ def test_an_empty_batch_splits_as_in_torch():
 
 
 @pytest.mark.parametrize(
-    "value", [Box(t(), 0), torch.nn.Linear(2, 2), torch.distributions.Normal(t(), t()), pack([t()])]
+    "value", [Box(t(), 0), torch.nn.Linear(2, 2), torch.distributions.ExpTransform(), pack([t()])]
 )
 def test_a_type_that_cannot_be_split_says_so(value):
-    with pytest.raises(StructureError, match=r"At batch\[1\]: a \w+ (holds|cannot|has no)"):
+    with pytest.raises(StructureError, match=r"At batch\[1\]: a \w+ (holds|cannot|has no|alone)"):
         split([t(), value], 1)
 
 

@@ -1,31 +1,38 @@
 """torch.distributions and their transforms. Their attributes are searched for tensors only."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import accumulate, pairwise
+from operator import itemgetter
 from typing import Any, NoReturn
 
+import torch
 from torch import Size, Tensor
 from torch.distributions import Distribution, Transform
 from torch.distributions.utils import lazy_property
 
-from transferable import Handler, StructureError, forms, register_collection
+from transferable import (
+    Handler,
+    Path,
+    StructureError,
+    apply,
+    apply_with_path,
+    flatten,
+    forms,
+    leaves,
+    ops,
+    register_collection,
+)
 from transferable.forms import Attr, Form
 
 Children = dict[Any, Any]
 
-
-class _Indivisible(Handler[Any]):
-    def split(self, obj: object, _: Sequence[Any], /) -> NoReturn:
-        raise StructureError(
-            f"a {type(obj).__qualname__} cannot be split or joined by sample. Mark its field "
-            "Keep.WHOLE or Keep.LIST, or batch the tensors that it is made from."
-        )
-
-    collate = concat = split
+# The parameters of transforms that broadcast against a sample.
+_ELEMENTWISE = ("loc", "scale", "exponent")
 
 
 @register_collection(Distribution)
-class Distributions(_Indivisible):
+class Distributions(Handler[Any]):
     def form(self, cls: type) -> Form:
         attributes = forms.record(cls)
         lazy = frozenset(
@@ -65,9 +72,27 @@ class Distributions(_Indivisible):
             raise StructureError("this distribution has no batch shape. Mark its field Keep.WHOLE.")
         return obj.batch_shape[0]
 
+    def take(self, obj: Distribution, indices: Tensor) -> Distribution:
+        return _by_rows(lambda rows: ops.take(rows, indices), [obj], (len(indices),))
+
+    def split(self, obj: Distribution, sizes: Sequence[int]) -> list[Distribution]:
+        edges = pairwise([0, *accumulate(sizes)])
+        return [_by_rows(itemgetter(slice(a, b)), [obj], (b - a,)) for a, b in edges]
+
+    def uncollate(self, obj: Distribution) -> list[Distribution]:
+        return [_by_rows(itemgetter(row), [obj], ()) for row in range(self.batch_size(obj))]
+
+    def concat(self, obj: Distribution, others: Sequence[Distribution]) -> Distribution:
+        total = sum(map(self.batch_size, _of_one_class([obj, *others])))
+        return _by_rows(lambda *each: torch.cat(each), [obj, *others], (total,))
+
+    def collate(self, obj: Distribution, others: Sequence[Distribution]) -> Distribution:
+        leading = (1 + len(others), *obj.batch_shape[:1])
+        return _by_rows(lambda *each: torch.stack(each), _of_one_class([obj, *others]), leading)
+
 
 @register_collection(Transform)
-class Transforms(_Indivisible):
+class Transforms(Handler[Any]):
     def form(self, cls: type) -> Form:
         state_only = forms.record(cls, ())
         caches: Children = {Attr("_cached_x_y"): (None, None)}
@@ -80,6 +105,79 @@ class Transforms(_Indivisible):
             return {key: caches.get(key, value) for key, value in state.items()}, ()
 
         return replace(state_only, open=open_, close=lambda state, _: state_only.close(state, ()))
+
+    def split(self, obj: object, _: Sequence[Any], /) -> NoReturn:
+        raise StructureError(
+            f"a {type(obj).__qualname__} alone cannot tell which of its dimensions are samples. "
+            "Mark its field Keep.WHOLE or Keep.LIST, or batch the distribution that uses it."
+        )
+
+    collate = concat = split
+
+
+def _by_rows(fn: Callable[..., Tensor], objs: list[Any], leading: tuple[int, ...]) -> Distribution:
+    """Call `fn` on the parameters that have rows. It turns the first dimension into `leading`."""
+    first, *others = map(_broadcast, objs)
+    rows = first.batch_shape[:1]
+    if any(other.batch_shape[1:] != first.batch_shape[1:] for other in others):
+        raise StructureError("the distributions differ in their batch shape. Expand them to one.")
+    if any(_settings(other) != _settings(first) for other in others):
+        raise StructureError(
+            "the distributions differ in more than their tensors. Give them the same parameters, "
+            "as tensors, or mark the field Keep.LIST."
+        )
+
+    def at_parameter(path: Path, parameter: Tensor, *twins: Tensor) -> Tensor:
+        if path[-1] != "temperature" and parameter.shape[: len(rows)] == rows:
+            return fn(parameter, *twins)
+        if not all(parameter.equal(twin) for twin in twins):
+            raise StructureError("this has no rows, and differs. Mark the field Keep.LIST.")
+        return parameter
+
+    new: Distribution = apply_with_path(at_parameter, first, *others)
+    if new.batch_shape != (*leading, *first.batch_shape[1:]):
+        raise StructureError(
+            f"the parameters of this {type(first).__qualname__} do not show its batch shape. "
+            "Register its batching operations, or mark its field Keep.WHOLE."
+        )
+    return new
+
+
+def _of_one_class(objs: list[Any]) -> list[Any]:
+    if len(classes := {type(each).__qualname__ for each in objs}) > 1:
+        raise StructureError(f"{sorted(classes)} cannot be joined. Mark the field Keep.LIST.")
+    return objs
+
+
+def _settings(obj: Distribution) -> object:
+    """Its structure, as it would be with one row."""
+    rows = obj.batch_shape[:1]
+    one = apply(lambda x: x.new_empty(1, *x.shape[1:]) if rows and x.shape[:1] == rows else x, obj)
+    return flatten(one)[1]
+
+
+def _broadcast(obj: Distribution) -> Any:
+    """The same distribution, with the batch shape spelt out in what only broadcasts to it."""
+    batch, rank = obj.batch_shape, len(obj.batch_shape) + len(obj.event_shape)
+
+    def in_transform(path: Path, parameter: Tensor) -> Tensor:
+        base = getattr(obj, "base_dist", obj)
+        if path[-1] not in _ELEMENTWISE or len(base.batch_shape + base.event_shape) != rank:
+            raise StructureError(
+                "which dimensions of this transform are samples is unknown. Batch the tensors that "
+                "the distribution is made from, or mark its field Keep.WHOLE."
+            )
+        shape = (1,) * (rank - parameter.ndim) + parameter.shape
+        return parameter.expand((*batch[:1], *shape[len(batch[:1]) :]))
+
+    def at_attribute(name: str, value: Any) -> object:
+        if isinstance(value, Distribution):
+            return _broadcast(value.expand(batch) if len(value.batch_shape) < len(batch) else value)
+        if name.startswith(("_unbroadcasted", "_capacitance")):
+            return value.expand(*batch, *value.shape[-1 if name.endswith("diag") else -2 :])
+        return apply_with_path(in_transform, value) if leaves(value, on=Transform) else value
+
+    return ops.map(obj, at_attribute)
 
 
 def _as_state(attributes: Children) -> Children:
