@@ -3,16 +3,32 @@
 `ModelOutput` needs nothing here: it is an OrderedDict whose attributes mirror its items.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NoReturn
+from itertools import accumulate, pairwise
+from operator import itemgetter
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from transferable import Handler, StructureError, forms, register_collection
+from transferable import (
+    Handler,
+    Keep,
+    StructureError,
+    apply,
+    flatten,
+    forms,
+    leaves,
+    ops,
+    register_collection,
+)
 from transferable.forms import Form
 
 Children = dict[Any, Any]
+
+_COUNTERS = ("cumulative_length", "cumulative_length_linear")
+_HALVES = ("self_attention_cache", "cross_attention_cache")
 
 
 # Registered although they are UserDicts, since their own `.to` works in place and goes no deeper.
@@ -40,6 +56,10 @@ class Caches(Handler[Any]):
                 for name in ("device", "dtype")
                 if tensor is not None and children.get(name) == getattr(tensor, name)
             ]
+            # A static layer counts in place, so a copy of the layer needs a counter of its own.
+            for name in filter(children.__contains__, _COUNTERS):
+                if isinstance(children[name], Tensor):
+                    children[name] = children[name].clone()
             return children, {name: children.pop(name) for name in notes}
 
         def close(children: Children, frame: Children) -> object:
@@ -47,20 +67,61 @@ class Caches(Handler[Any]):
             notes = {name: getattr(tensor, name, old) for name, old in frame.items()}
             return attributes.close({**children, **notes}, None)
 
-        return replace(attributes, open=open_, close=close, is_updated_in_place=True)
+        rules = dict.fromkeys(("_quantized_keys", "_quantized_values"), Keep.DTYPE)
+        return replace(attributes, open=open_, close=close, rules=rules, is_updated_in_place=True)
 
-    def split(self, obj: object, _: Sequence[Any], /) -> NoReturn:
+    def batch_size(self, obj: object) -> Any:
+        """An empty cache fits a batch of any size."""
+        return next((len(state) for state in leaves(obj) if state.ndim > 1), NotImplemented)
+
+    def take(self, obj: object, indices: Tensor) -> object:
+        return _by_rows(lambda state: ops.take(state, indices), obj)
+
+    def split(self, obj: object, sizes: Sequence[int]) -> list[object]:
+        edges = pairwise([0, *accumulate(sizes)])
+        return [_by_rows(itemgetter(slice(start, stop)), obj) for start, stop in edges]
+
+    def concat(self, obj: object, others: Sequence[Any]) -> object:
+        # What is left of a cache without its rows says how far it has got.
+        first, *rest = (_by_rows(itemgetter(slice(0)), each) for each in (obj, *others))
+        if any(_outline(each) != _outline(first) for each in rest):
+            raise StructureError(
+                "the caches differ in their length or their layers. Join those of equal length, or "
+                "mark the field Keep.WHOLE to take the first."
+            )
+        return _by_rows(lambda *states: torch.cat(states), obj, *others)
+
+    collate = concat  # A sample is a cache of one row.
+
+
+def _by_rows(fn: Callable[..., Tensor], cache: object, *others: object) -> object:
+    """Call `fn` on each tensor that has rows, which counters and placeholders do not."""
+    from transformers.cache_utils import QuantizedLayer
+
+    if leaves(cache, on=QuantizedLayer):
         raise StructureError(
-            f"a {type(obj).__qualname__} cannot be split or joined by sample. Mark its field "
-            "Keep.WHOLE or Keep.LIST, or batch the tensors that it is made from."
+            "a cache that is quantized in groups has no rows. Mark its field Keep.WHOLE."
         )
+    new = apply(lambda *each: fn(*each) if each[0].ndim > 1 else each[0], cache, *others)
+    for layer in _layers_of(new):
+        if "batch_size" in vars(layer) and (state := _first_state(vars(layer))) is not None:
+            layer.batch_size = len(state)
+    return new
 
-    collate = concat = split
+
+def _layers_of(cache: Any) -> list[Any]:
+    parts = [vars(cache)[name] for name in _HALVES if name in vars(cache)]
+    return [layer for part in parts for layer in part.layers] or vars(cache).get("layers", [cache])
 
 
-def _first_state(children: Children) -> torch.Tensor | None:
+def _outline(cache: object) -> object:
+    found, structure = flatten(cache)
+    return [x.shape if x.ndim or x.is_meta else x.item() for x in found], structure
+
+
+def _first_state(children: Children) -> Tensor | None:
     for child in children.values():
         for value in child.values() if isinstance(child, dict) else (child,):
-            if isinstance(value, torch.Tensor) and value.ndim > 0:
+            if isinstance(value, Tensor) and value.ndim > 0:
                 return value
     return None
