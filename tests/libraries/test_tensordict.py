@@ -7,6 +7,8 @@ from tensordict import (
     TensorClass,
     TensorDict,
     TensorDictParams,
+    TypedTensorDict,
+    UnbatchedTensor,
     lazy_stack,
     tensorclass,
 )
@@ -37,7 +39,13 @@ class Subclassed(TensorClass):
     inner: TensorDict
 
 
+class Typed(TypedTensorDict):
+    x: torch.Tensor
+    ids: torch.Tensor
+
+
 MAKERS = {
+    "typed": lambda: Typed(x=torch.rand(3), ids=torch.arange(3), batch_size=[3]),
     "plain": plain,
     "locked on a device": lambda: plain().to("cpu").lock_(),
     "lazy": lazy,
@@ -141,3 +149,25 @@ def test_a_pad_reaches_the_entries():
     samples = [TensorDict(ids=torch.ones(n)) for n in (1, 2)]
     batch = tr.collate(samples, pad=tr.Pad(side="left", length=3))
     assert batch["ids"].tolist() == [[0, 0, 1], [0, 1, 1]]
+
+
+def test_an_unbatched_tensor_has_no_say_in_the_batch_size():
+    data = TensorDict(x=torch.ones(3), shared=UnbatchedTensor(torch.ones(5)), batch_size=[3])
+    moved = tr.transfer(data, torch.half)
+    assert (moved.batch_size, moved.get("shared").dtype) == ((3,), torch.half)
+    tr.put(data, [0], tr.take(data, [1]))
+    assert data.get("shared").shape == (5,)
+
+
+def test_features_never_become_batch_dimensions():
+    data = TensorDict(x=torch.rand(5, 3, 4), batch_size=[5, 3])
+    assert tr.apply(lambda x: x[0], data).batch_size == (3,)
+    assert tr.apply(lambda x: x.flatten(0, 1), data).batch_size == (15,)
+    assert tr.apply(lambda x: x.sum(-1), data).batch_size == (5, 3)
+
+
+def test_the_integers_among_parameters_are_not_cast():
+    parameters = TensorDictParams(TensorDict(w=torch.ones(2), inner={"ids": torch.tensor([30521])}))
+    moved = tr.transfer(parameters, "cpu", torch.bfloat16)
+    assert (type(moved), moved["w"].dtype) == (TensorDictParams, torch.bfloat16)
+    assert (moved["inner", "ids"].item(), parameters["w"].dtype) == (30521, torch.float)

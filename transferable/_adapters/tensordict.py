@@ -48,6 +48,76 @@ class Others(Handler[Any]):
         return forms.LEAF
 
 
+@register_collection("tensordict.UnbatchedTensor")
+class Unbatched(Handler[Any]):
+    """It belongs to the whole batch."""
+
+    def batch_size(self, obj: Any) -> Any:
+        return NotImplemented
+
+    def split(self, obj: Any, sizes: Sequence[int]) -> list[Any]:
+        return [obj] * len(sizes)
+
+    def concat(self, obj: Any, others: Sequence[Any]) -> Any:
+        return obj
+
+    collate = concat
+
+
+@register_collection("tensordict.nn.params.TensorDictParams")
+class Parameters(Handler[Any]):
+    def transfer(self, obj: Any, target: Target) -> Any:
+        """Its own `.to` would cast integers too."""
+        moved = (
+            obj
+            if target.device is None
+            else obj.to(target.device, non_blocking=target.non_blocking)
+        )
+        if target.dtype is None:
+            return moved
+        cast = moved.to(target.dtype)
+        for key, entry in moved.items(include_nested=True, leaves_only=True):
+            is_castable = (
+                entry.is_complex() if target.dtype.is_complex else entry.is_floating_point()
+            )
+            if not is_castable:
+                cast[key] = entry
+        return cast
+
+
+@register_collection("tensordict.typedtensordict.TypedTensorDict")
+class Typed(_Batched):
+    """Its fields are the entries of an inner TensorDict, or of another kind of store."""
+
+    def form(self, cls: type) -> Form:
+        from tensordict import TensorDict
+
+        attributes, whole = forms.record(cls), Attr("_source", is_state=False)
+
+        def open_(obj: object) -> tuple[Children, Any]:
+            state = dict(attributes.open(obj)[0])
+            inner = state.pop("_source")
+            is_opened = isinstance(inner, TensorDict)
+            children, frame = _open_entries(inner) if is_opened else ({whole: inner}, None)
+            children.update({Attr(name): value for name, value in state.items()})
+            return children, (frame, type(inner), tuple(state))
+
+        def close(children: Children, frame: Any) -> object:
+            inner, inner_class, own_state = frame
+            state = {name: children.pop(Attr(name)) for name in own_state}
+            source = _close_entries(inner_class, children, inner) if inner else children[whole]
+            return attributes.close({**state, "_source": source}, None)
+
+        return Form(
+            Kind.RECORD | Kind.MAPPING,
+            open_,
+            close,
+            on_transfer=_inner_at_target,
+            is_transparent=True,
+            pads_children=True,
+        )
+
+
 @register_collection("tensordict.TensorDict")
 class TensorDicts(_Batched):
     def form(self, cls: type) -> Form:
@@ -71,17 +141,27 @@ def _open_entries(obj: Any) -> tuple[Children, Any]:
         stock = TensorDict()
         children.update({Attr(k): v for k, v in vars(obj).items() if not hasattr(stock, k)})
     names = tuple(obj.names) if any(obj.names) else None
-    return children, (obj.device, tuple(obj.batch_size), names, obj.is_locked)
+    ranks = [
+        len(each.shape) for each in children.values() if _is_batched(each) and not _is_ragged(each)
+    ]
+    features = min(ranks, default=len(obj.batch_size)) - len(obj.batch_size)
+    return children, (obj.device, tuple(obj.batch_size), names, obj.is_locked, features)
 
 
 def _at_target(frame: Any, target: Target) -> Any:
     return (target.device or frame[0], *frame[1:])
 
 
+def _inner_at_target(frame: Any, target: Target) -> Any:
+    return (frame[0] and _at_target(frame[0], target), *frame[1:])
+
+
 def _close_entries(cls: type, children: Children, frame: Any) -> object:
     from tensordict import NonTensorData, TensorDict, is_tensor_collection
 
-    device, batch_size, names, is_locked = frame
+    # A stored frame may lack the number of dimensions that follow the batch's.
+    device, batch_size, names, is_locked = frame[:4]
+    features = frame[4] if len(frame) > 4 else 0
     items = {key: child for key, child in children.items() if type(key) is not Attr}
     shaped = {
         key: item
@@ -89,7 +169,7 @@ def _close_entries(cls: type, children: Children, frame: Any) -> object:
         if isinstance(item, torch.Tensor) or is_tensor_collection(item)
     }
     placed = [item for item in shaped.values() if not _is_placeless(item)]
-    batch_size = _batch_shape(batch_size, placed or shaped.values())
+    batch_size = _batch_shape(batch_size, features, filter(_is_batched, placed or shaped.values()))
     if device is not None and placed:
         # A TensorDict moves its entries to its device, so it may only name a shared one.
         devices = {item.device for item in placed}
@@ -105,13 +185,20 @@ def _close_entries(cls: type, children: Children, frame: Any) -> object:
     return new.lock_() if is_locked else new
 
 
+def _is_batched(entry: Any) -> bool:
+    from tensordict import UnbatchedTensor, is_tensor_collection
+
+    is_shaped = isinstance(entry, torch.Tensor) or is_tensor_collection(entry)
+    return is_shaped and not isinstance(entry, UnbatchedTensor)
+
+
 def _is_placeless(part: Any) -> bool:
     from tensordict.utils import is_non_tensor
 
     return bool(is_non_tensor(part))
 
 
-def _batch_shape(old: tuple[int, ...], entries: Iterable[Any]) -> tuple[int, ...]:
+def _batch_shape(old: tuple[int, ...], features: int, entries: Iterable[Any]) -> tuple[int, ...]:
     """The leading dimensions that the entries share, at most as many as before."""
     shapes = [(-1,) * len(old) if _is_ragged(entry) else entry.shape for entry in entries]
     shapes = [shape for shape in shapes if -1 not in shape[: len(old)]]
@@ -122,7 +209,10 @@ def _batch_shape(old: tuple[int, ...], entries: Iterable[Any]) -> tuple[int, ...
         if len(set(sizes[1:])) > 1:
             break
         shared.append(sizes[1])
-    return tuple(shared)
+    # If they have changed, the dimensions that were features still are.
+    return (
+        old if tuple(shared) == old else tuple(shared[: max(min(map(len, shapes)) - features, 0)])
+    )
 
 
 def _is_ragged(entry: Any) -> bool:
@@ -187,14 +277,11 @@ class TensorClasses(_Batched):
             )
             return attributes.close(state, None)
 
-        def at_target(frame: Any, target: Target) -> Any:
-            return (frame[0] and _at_target(frame[0], target), *frame[1:])
-
         return replace(
             attributes,
             open=open_,
             close=close,
-            on_transfer=at_target,
+            on_transfer=_inner_at_target,
             outranks_methods=True,
             pads_children=True,
         )
