@@ -3,6 +3,8 @@ import pickle
 import pytest
 import torch
 from torch_geometric.data import Batch, Data, HeteroData, TemporalData
+from torch_geometric.loader import LinkLoader, TemporalDataLoader
+from torch_geometric.sampler import BaseSampler, SamplerOutput
 
 import transferable as tr
 from tests.support import paths, run_python, same
@@ -132,3 +134,28 @@ def test_a_put_replaces_graphs_of_other_sizes():
     tr.put(buffer, [0], Batch.from_data_list([path(5)]))
     assert (buffer.ptr.tolist(), buffer.edge_index.tolist()) == ([0, 5, 8], [[0, 5], [4, 7]])
     assert [graph.num_nodes for graph in buffer.to_data_list()] == [5, 3]
+
+
+def test_events_collate_into_the_same_events():
+    events = temporal(3)
+    assert same(tr.collate(tr.uncollate(events)), events)
+    assert tr.collate([events, events]).num_graphs == 2
+
+
+def test_the_size_of_what_loaders_give():
+    batch = next(iter(TemporalDataLoader(temporal(5), batch_size=3, neg_sampling_ratio=2.0)))
+    assert tr.batch_size(batch) == 3
+
+    class Whole(BaseSampler):
+        """PyG's own samplers need its compiled extensions."""
+
+        sample_from_nodes = None
+
+        def sample_from_edges(self, edges, neg_sampling=None):
+            labels = (edges.input_id, torch.stack([edges.row, edges.col]), edges.label, None)
+            return SamplerOutput(
+                torch.arange(5), *data.edge_index, torch.arange(5), metadata=labels
+            )
+
+    data = Data(x=torch.rand(5, 1), edge_index=graph(5).edge_index)
+    assert [tr.batch_size(each) for each in LinkLoader(data, Whole(), batch_size=3)] == [3, 2]

@@ -16,6 +16,10 @@ Children = dict[Any, Any]
 # What a batch needs to come apart again. It stays on the CPU, as it does under PyG's own `.to`.
 _BOOKKEEPING = ("_slice_dict", "_inc_dict", "_num_graphs")
 _UNCOUNTED = -1
+_derived_batch_size, _derived_collate = (
+    ops.batch_size.dispatch(object),
+    ops.collate.dispatch(object),
+)
 _TYPED_STORES = ("_node_store_dict", "_edge_store_dict")
 
 
@@ -51,8 +55,7 @@ def _close_store(cls: type, children: Children, frame: Children) -> object:
     return new
 
 
-@register_collection("torch_geometric.data.temporal.TemporalData")
-class Stores(Handler[Any]):
+class _Stores(Handler[Any]):
     """The children are the main store's attributes, then each node or edge type's store."""
 
     def form(self, cls: type) -> Form:
@@ -94,14 +97,31 @@ class Stores(Handler[Any]):
         return _batch_of([obj, *others], like=None)
 
 
+@register_collection("torch_geometric.data.temporal.TemporalData")
+class Events(_Stores):
+    def batch_size(self, obj: Any) -> Any:
+        """A temporal loader adds the ids of the nodes, which are not one for each event."""
+        times: Any = obj.t if "t" in obj else None
+        return len(times) if getattr(times, "ndim", 0) else _derived_batch_size(obj)
+
+    def collate(self, obj: Any, others: Sequence[Any]) -> Any:
+        """Single events are of one graph, so their node ids must not be shifted."""
+        is_one_event = "src" in obj and obj.src.ndim == 0
+        return _derived_collate(obj, others) if is_one_event else super().collate(obj, others)
+
+
 @register_collection("torch_geometric.data.data.Data")
 @register_collection("torch_geometric.data.hetero_data.HeteroData")
-class Graphs(Stores):
+class Graphs(_Stores):
     """One graph is one sample, whereas the samples of a TemporalData are its events."""
 
     def batch_size(self, obj: Any) -> int:
         # A neighbour loader notes how many seed nodes its subgraph was sampled for.
         noted = [store.get("batch_size") for store in obj.stores]
+        # A link loader's subgraph has the edges that it was sampled for.
+        for store in (store for store in obj.stores if "input_id" in store):
+            labelled = store.get("edge_label_index", store.get("src_index"))
+            noted.append(None if labelled is None else labelled.size(-1))
         return next((size for size in noted if isinstance(size, int)), 1)
 
     def split(self, obj: Any, sizes: Sequence[int]) -> list[Any]:
