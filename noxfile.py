@@ -97,3 +97,11 @@ def compatibility(session, torch):
     session.conda_install(f"pytorch={torch}.*=cpu*", channel="conda-forge")
     install(session, "core-tests", torch=())
     session.run("python", "-m", "pytest", "-q", "tests/core")
+
+
+@nox.session(venv_backend="micromamba|mamba|conda", python="3.11")
+def vision(session):
+    """Run the torchvision tests on conda-forge's CPU builds, which are made for each other."""
+    session.conda_install("pytorch=2.13.*=cpu*", "torchvision=0.28.*=cpu*", channel="conda-forge")
+    install(session, "core-tests", torch=())
+    session.run("python", "-m", "pytest", "-q", "tests/vision/test_torchvision.py")

@@ -67,6 +67,7 @@ def test_no_optional_library_is_imported():
             if name.partition(".")[0] not in {*sys.stdlib_module_names, "transferable", "torch"}
             or name.startswith("torch._dynamo")
             or name.endswith((".pyg", ".transformers", ".tensordict", ".pydantic", ".msgspec"))
+            or name.endswith((".torchvision", ".monai", ".mmengine"))
         ))
     """
     assert run_code(code) == "[]"

@@ -1,0 +1,63 @@
+import pytest
+import torch
+from mmengine.structures import BaseDataElement, InstanceData, PixelData
+
+import transferable as tr
+from tests.support import paths, same
+from transferable.testing import check_collection
+
+
+class Sample(BaseDataElement):
+    @property
+    def truth(self):
+        return self._truth
+
+    @truth.setter
+    def truth(self, value):
+        self.set_field(value, "_truth", dtype=InstanceData)
+
+
+def instances(n):
+    names = [f"box{at}" for at in range(n)]
+    return InstanceData(
+        metainfo={"size": [8, 8]}, boxes=torch.rand(n, 4), ids=torch.arange(n), names=names
+    )
+
+
+def sample(n):
+    return Sample(
+        metainfo={"path": f"{n}.png"}, truth=instances(n), map=PixelData(m=torch.rand(1, 2, 2))
+    )
+
+
+def test_every_tensor_is_reached_and_the_input_is_unchanged():
+    element = sample(2)
+    check_collection(element)
+    moved = tr.transfer(element, "meta", torch.half, strict=True)
+    assert (moved.truth.boxes.dtype, moved.truth.ids.dtype) == (torch.half, torch.long)
+    assert (moved.path, set(moved.keys())) == ("2.png", {"truth", "map"})
+    assert paths(element) == [".truth.boxes", ".truth.ids", ".map.m"]
+    moved.extra = 1
+    moved.set_metainfo({"more": 1})
+    assert set(element.all_keys()) == {"truth", "map", "path"}
+    assert same(tr.pack(element).unpack(), element)
+
+
+def test_a_batch_holds_its_elements_in_a_list():
+    samples = [{"x": torch.rand(3), "sample": sample(n)} for n in (1, 2, 3)]
+    batch = tr.collate(samples)
+    assert same(tr.uncollate(tr.concat(tr.split(batch, 2))), samples)
+    plain = {**batch, "sample": list(batch["sample"])}
+    assert tr.batch_size(plain) == 3
+    with pytest.raises(tr.StructureError, match=r"\['sample'\]\[0\].*one sample"):
+        tr.split({"x": torch.rand(2), "sample": plain["sample"]}, 1)
+
+
+def test_the_rows_of_instance_data_are_its_instances():
+    found = instances(2)
+    check_collection(found)
+    taken = tr.take(found, [1, 1, 0])
+    assert (taken.names, taken.size, len(taken)) == (found[[1, 1, 0]].names, [8, 8], 3)
+    assert torch.equal(tr.concat([found, taken]).boxes, InstanceData.cat([found, taken]).boxes)
+    tr.put(found, [0], tr.take(found, [1]))
+    assert (found.names, found.ids.tolist()) == (["box1", "box1"], [1, 1])

@@ -1,0 +1,60 @@
+import copy
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from monai.data import MetaTensor, decollate_batch, list_data_collate
+from monai.transforms import CenterSpatialCropd, Compose, Flipd
+
+import transferable as tr
+from transferable.testing import check_collection
+
+TRANSFORM = Compose([Flipd("image", 0), CenterSpatialCropd("image", (2, 2, 2))])
+
+
+def scan(n):
+    meta = {"filename_or_obj": f"patient{n}.nii", "spatial_shape": np.array([4, 4, 4 + n])}
+    affine = torch.diag(torch.tensor([n + 1.0, 1, 1, 1]))
+    return TRANSFORM({"image": MetaTensor(torch.rand(1, 4, 4, 4 + n), affine, meta), "id": n})
+
+
+def check(samples, ids):
+    images = [sample["image"] for sample in samples]
+    assert [each.meta["filename_or_obj"] for each in images] == [f"patient{n}.nii" for n in ids]
+    for sample, n in zip(samples, ids, strict=True):
+        restored = TRANSFORM.inverse(copy.deepcopy(sample))["image"]
+        assert (restored.shape[-1], restored.affine[0, 0].item()) == (4 + n, n + 1)
+
+
+@pytest.mark.parametrize("collate", [tr.collate, list_data_collate])
+def test_each_scan_keeps_its_own_metadata_and_history(collate):
+    batch = collate([scan(n) for n in range(4)])
+    check(decollate_batch(tr.split(batch, 3)[1]), [3])
+    check(decollate_batch(tr.take(batch, [2, 0, 2])), [2, 0, 2])
+    check(decollate_batch(tr.concat(tr.split(batch, [1, 0, 3])[::-1])), [1, 2, 3, 0])
+    check(decollate_batch(pickle.loads(pickle.dumps(tr.pack(batch))).unpack()), range(4))
+    check(decollate_batch(tr.transfer(batch, torch.double, strict=True)), range(4))
+    check([tr.take(batch, -1), *tr.uncollate(batch)], [3, 0, 1, 2, 3])
+    tr.put(batch, [1], tr.take(batch, [3]))
+    tr.put(batch, 0, scan(2))
+    assert torch.equal(batch["image"].as_tensor()[1], batch["image"].as_tensor()[3])
+    check(decollate_batch(batch), [2, 3, 2, 3])
+
+
+def test_the_laws():
+    check_collection(scan(0)["image"])
+    check_collection(tr.collate([scan(0), scan(1)])["image"])
+
+
+def test_padding_and_refusals():
+    scans = [MetaTensor(torch.ones(1, n)) for n in (1, 2)]
+    assert tr.collate(scans, pad=0).as_tensor().tolist() == [[[1, 0]], [[1, 1]]]
+    with pytest.raises(tr.StructureError, match="no metadata"):
+        tr.collate([scans[0], torch.ones(1, 1)])
+
+
+def test_the_channels_of_one_scan_share_its_metadata():
+    image = MetaTensor(torch.rand(2, 3, 3), meta={"filename_or_obj": "one.nii"})
+    again = tr.concat(tr.split(image, 1))
+    assert (again.is_batch, again.meta["filename_or_obj"]) == (False, "one.nii")

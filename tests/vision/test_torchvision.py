@@ -1,0 +1,89 @@
+"""`nox -s vision` runs these, in an environment that has torchvision."""
+
+import pickle
+
+import pytest
+import torch
+from torchvision import tv_tensors as tv
+from torchvision.models.detection.image_list import ImageList
+from torchvision.transforms import v2
+
+import transferable as tr
+from tests.support import same
+from transferable.testing import check_collection
+
+
+def boxes(n, format="XYXY", canvas=(4, 6)):
+    return tv.BoundingBoxes([[n, 0, n + 1, 2.0]], format=format, canvas_size=canvas)
+
+
+def sample(n):
+    return {
+        "image": tv.Image(torch.rand(3, 4, 6)),
+        "mask": tv.Mask(torch.randint(3, (4, 6))),
+        "video": tv.Video(torch.rand(2, 3, 4, 6)),
+        "boxes": boxes(n),
+        "points": tv.KeyPoints([[n, 1.0]], canvas_size=(4, 6)),
+    }
+
+
+def test_a_flip_after_any_function_moves_everything():
+    samples = [sample(n) for n in range(3)]
+    batch, flip = tr.collate(samples), v2.RandomHorizontalFlip(1)
+    buffer = tr.take(batch, [0, 0, 0])
+    tr.put(buffer, [1], tr.take(batch, [2]))
+    tr.put(buffer, 2, samples[1])
+    results = [
+        ([0, 1, 2], batch),
+        ([0, 2, 1], buffer),
+        ([2], tr.split(batch, 2)[1]),
+        ([2, 0, 1], tr.concat(tr.split(batch, 2)[::-1])),
+        ([1, 2], tr.take(batch, slice(1, None))),
+        ([0, 1, 2], pickle.loads(pickle.dumps(tr.pack(tr.detach(batch)))).unpack()),
+    ]
+    for rows, result in results:
+        expected = [flip(samples[row]) for row in rows]
+        assert same(list(map(flip, tr.uncollate(result))), expected)
+        # torchvision transforms no batch of boxes, which has three dimensions.
+        flipped = flip({key: result[key] for key in ("image", "mask")})
+        assert same(tr.uncollate(flipped["mask"]), [each["mask"] for each in expected])
+        assert [type(x) for x in result.values()] == [type(x) for x in samples[0].values()]
+    assert same(flip(tr.take(batch, 1)), flip(samples[1]))
+    assert tr.transfer(batch, torch.half, strict=True)["boxes"].canvas_size == (4, 6)
+
+
+def test_the_laws():
+    for each in sample(0).values():
+        check_collection(each)
+
+
+def test_rules_reach_them():
+    images = [tv.Image(torch.ones(3, n, 2)) for n in (1, 2)]
+    padded = tr.collate(images, pad=0)
+    assert (type(padded), padded.shape) == (tv.Image, (2, 3, 2, 2))
+    channels = tr.split(padded, 1, keep=tr.Axis(1))
+    assert (type(channels[0]), len(channels)) == (tv.Image, 3)
+
+
+@pytest.mark.parametrize("join", [tr.collate, tr.concat])
+def test_boxes_that_differ(join):
+    assert type(join([boxes(0), boxes(1, canvas=(8, 8))])) is torch.Tensor
+    with pytest.raises(tr.StructureError, match=r"\['boxes'\].*format"):
+        join([{"boxes": boxes(0)}, {"boxes": boxes(1, "XYWH")}])
+
+
+def test_boxes_of_another_format_are_not_put():
+    for other in (boxes(1, "XYWH"), boxes(1, canvas=(8, 8))):
+        buffer = {"x": torch.zeros(1), "boxes": boxes(0)}
+        with pytest.raises(tr.StructureError, match="differ"):
+            tr.put(buffer, [0], {"x": torch.ones(1), "boxes": other})
+        assert same(buffer, {"x": torch.zeros(1), "boxes": boxes(0)})
+
+
+def test_image_list():
+    images = ImageList(torch.rand(2, 3, 4, 4, requires_grad=True), [(4, 4), (2, 3)])
+    check_collection(images)
+    assert tr.transfer(images, torch.half).tensors.dtype == torch.half
+    assert not tr.detach(images).tensors.requires_grad
+    assert tr.concat([tr.take(images, [1]), images]).image_sizes == [(2, 3), (4, 4), (2, 3)]
+    assert same(tr.collate(tr.uncollate(images)), images)
