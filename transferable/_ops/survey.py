@@ -53,6 +53,7 @@ class _Notes:
 
     def __init__(self) -> None:
         self.barren: dict[int, object] = {}
+        # How many places there have been, by which a container tells whether it holds any.
         self.places = 0
         self.reached: list[object] = []
 
@@ -110,9 +111,12 @@ class Survey(Walk[Setting]):
         own_keep = plan.form.own_keep
         if own_keep is None:
             return self._enter(plan)
-        return lambda obj, *rest: self.under(self.rules.keeping(own_keep(obj, {})))._enter(plan)(
-            obj, *rest
-        )
+
+        def under_own_keep(obj: object, notes: _Notes, depth: Depth) -> object:
+            walk = self.under(self.rules.keeping(own_keep(obj, {})))
+            return walk.cached(Survey._enter, plan.cls)(obj, notes, depth)
+
+        return under_own_keep
 
     def _enter(self, plan: Plan) -> Step:
         keeps_all = self.filter_for(0) is None
@@ -132,10 +136,10 @@ class Survey(Walk[Setting]):
             if is_searched:
                 self._search(place, plan, notes.reached[first:], notes)
                 notes.reached.append(obj)
-            notes.places += (
-                is_kept := keeps_all or bool(place.inside) or not place.is_fully_searched
-            )
-            return place if is_kept else None
+            if not (keeps_all or place.inside) and place.is_fully_searched:
+                return None
+            notes.places += 1
+            return place
 
         return step
 
@@ -160,9 +164,8 @@ class Survey(Walk[Setting]):
             flags = _flags_at(steps, plan, self.rules)
             is_left_out = self.filter_for(flags)
             if not (is_left_out and is_left_out(tensor)):
-                place.inside.append(
-                    Place(tensor, plan_of(type(tensor)), flags, [], steps, ROOT, True)
-                )
+                found = Place(tensor, plan_of(type(tensor)), flags, steps=steps, is_hidden=True)
+                place.inside.append(found)
         is_notable = bool(place.inside) or not place.is_fully_searched
         notes.places += is_notable
         return is_notable
