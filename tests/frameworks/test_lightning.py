@@ -12,6 +12,7 @@ from lightning.pytorch.plugins import HalfPrecision
 from torch.utils.data import DataLoader
 from torch_geometric.data import Data
 
+import transferable
 from tests.frameworks.batches import Attrs, Frozen, Output, samples
 from tests.support import run_code, run_python
 from transferable import collate
@@ -159,6 +160,19 @@ def test_an_unclear_size_warns_once_and_only_if_needed(options, count):
     model.options = options
     data = DataLoader([{"x": torch.rand(3, 2), "other": torch.rand(7)}] * 3, None)
     assert len(our_warnings(lambda: trainer().fit(model, data))) == count
+
+
+def test_a_doubtful_size_warns_as_batch_size_does():
+    class FirstImage(Ambiguous):
+        def training_step(self, batch, index):
+            return super().training_step({"x": batch[0][0]}, index)
+
+    model = FirstImage()
+    model.options = {"on_epoch": True}
+    images, names = [torch.rand(3, 2) for _ in range(4)], list("abcd")
+    with pytest.warns(transferable.AmbiguityWarning, match="could be 4 samples"):
+        trainer().fit(model, DataLoader([(images, names)], None, collate_fn=tuple))
+    trainer().fit(model, DataLoader([(transferable.Rows(images), names)], None, collate_fn=tuple))
 
 
 def test_a_batch_that_only_lightning_can_handle_still_runs():

@@ -39,7 +39,7 @@ def apply(
 
     With `others`, the batches are zipped: ``fn(leaf, *other_leaves)``. Mappings pair by key,
     records by field and sequences by position. The result has the first batch's classes, order
-    and unselected values.
+    and unselected values. To index a batch, use :func:`take`, which reorders its lists too.
 
     Args:
         fn: The function to call on each leaf.
