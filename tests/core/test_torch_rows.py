@@ -57,6 +57,8 @@ def test_log_prob_follows_the_rows(make):
         assert (type(part), part.sample().shape) == (type(whole), value[rows].shape)
         torch.testing.assert_close(part.log_prob(value[rows]), expected[rows])
     check_collection(whole)
+    tr.put(whole, [0], tr.take(whole, [2]))
+    torch.testing.assert_close(whole.log_prob(value[[2, 1, 2]]), expected[[2, 1, 2]])
 
 
 def scaled(scale):
@@ -70,6 +72,7 @@ def scaled(scale):
         (normal(2), normal(4)),
         (d.Bernoulli(t(0.5)), d.Bernoulli(logits=t(0.5))),
         (scaled(1.0), scaled(2.0)),
+        [d.TransformedDistribution(normal(), d.StackTransform([d.ExpTransform()] * B).inv)] * 2,
         (d.RelaxedBernoulli(t(1.0), t(0.5)), d.RelaxedBernoulli(t(2.0), t(0.5))),
         (d.Normal(0.0, 1.0), d.Normal(0.0, 1.0)),
     ],
@@ -108,6 +111,11 @@ def test_sparse_and_nested_tensors(make):
         assert dense(result["it"]) == [rows[at] for at in result["y"]]
     for sample in (tr.take(batch, 1), tr.uncollate(batch)[1]):
         assert sample["it"].to_dense().tolist() == rows[1]
+
+
+def test_compressed_samples_are_refused():
+    with pytest.raises(tr.StructureError, match="to_sparse_coo"):
+        tr.collate([LAYOUTS["csr"]()] * 2)
 
 
 class Tagged(torch.Tensor):

@@ -53,6 +53,18 @@ def test_a_batch_holds_its_elements_in_a_list():
         tr.split({"x": torch.rand(2), "sample": plain["sample"]}, 1)
 
 
+def test_metainfo_is_not_cast():
+    element = BaseDataElement(metainfo={"scale": torch.ones(1)}, x=torch.ones(1))
+    moved = tr.transfer(element, torch.half, strict=True)
+    assert (moved.scale.dtype, moved.x.dtype) == (torch.float, torch.half)
+
+
+def test_a_list_of_tensors_has_one_for_each_instance():
+    found = InstanceData(ids=torch.arange(2), polygons=[torch.rand(2), torch.rand(2)])
+    assert same(tr.take(found, [1, 0]).polygons, found[[1, 0]].polygons)
+    assert same(tr.concat(tr.split(found, 1)), found)
+
+
 def test_the_rows_of_instance_data_are_its_instances():
     found = instances(2)
     check_collection(found)

@@ -54,6 +54,15 @@ def test_padding_and_refusals():
         tr.collate([scans[0], torch.ones(1, 1)])
 
 
+def test_values_without_metadata_of_their_own_still_batch():
+    batch = tr.collate([MetaTensor(torch.rand(1, 4, 4)) for _ in range(2)])
+    total = tr.concat([batch.mean(), batch.mean()])
+    assert tr.concat([total, batch.mean()]).shape == (3,)
+    assert tr.split([batch, batch.mean()], 1)[1][1].ndim == 0
+    with pytest.warns(tr.AmbiguityWarning, match="8 rows and metadata for 2"):
+        assert [len(part) for part in tr.split(batch.reshape(8, 4), 4)] == [4, 4]
+
+
 def test_the_channels_of_one_scan_share_its_metadata():
     image = MetaTensor(torch.rand(2, 3, 3), meta={"filename_or_obj": "one.nii"})
     again = tr.concat(tr.split(image, 1))

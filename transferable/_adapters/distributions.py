@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Size, Tensor
-from torch.distributions import Distribution, Transform
+from torch.distributions import CatTransform, Distribution, StackTransform, Transform
 from torch.distributions.utils import lazy_property
 
 from transferable import (
@@ -22,6 +22,7 @@ from transferable import (
     leaves,
     ops,
     register_collection,
+    transfer,
 )
 from transferable.forms import Attr, Form
 
@@ -74,6 +75,17 @@ class Distributions(Handler[Any]):
 
     def take(self, obj: Distribution, indices: Tensor) -> Distribution:
         return _by_rows(lambda rows: ops.take(rows, indices), [obj], (len(indices),))
+
+    def put(self, obj: Distribution, indices: Tensor, other: Distribution) -> None:
+        """It gets new parameters, since the old ones may be broadcast, or have cached values."""
+        size, like = self.batch_size(obj), leaves(obj)[0]
+        order = list(range(size))
+        for source, index in enumerate(indices.tolist(), size):
+            order[index] = source
+        other = transfer(other, like.device, like.dtype if like.is_floating_point() else None)
+        new = ops.take(self.concat(obj, [other]), order)
+        vars(obj).clear()
+        vars(obj).update(vars(new))
 
     def split(self, obj: Distribution, sizes: Sequence[int]) -> list[Distribution]:
         edges = pairwise([0, *accumulate(sizes)])
@@ -158,15 +170,14 @@ def _settings(obj: Distribution) -> object:
 
 def _broadcast(obj: Distribution) -> Any:
     """The same distribution, with the batch shape spelt out in what only broadcasts to it."""
+    if _has_slicing_transform(vars(obj).get("transforms", ())):
+        raise _unclear_transform()
     batch, rank = obj.batch_shape, len(obj.batch_shape) + len(obj.event_shape)
 
     def in_transform(path: Path, parameter: Tensor) -> Tensor:
         base = getattr(obj, "base_dist", obj)
         if path[-1] not in _ELEMENTWISE or len(base.batch_shape + base.event_shape) != rank:
-            raise StructureError(
-                "which dimensions of this transform are samples is unknown. Batch the tensors that "
-                "the distribution is made from, or mark its field Keep.WHOLE."
-            )
+            raise _unclear_transform()
         shape = (1,) * (rank - parameter.ndim) + parameter.shape
         return parameter.expand((*batch[:1], *shape[len(batch[:1]) :]))
 
@@ -178,6 +189,22 @@ def _broadcast(obj: Distribution) -> Any:
         return apply_with_path(in_transform, value) if leaves(value, on=Transform) else value
 
     return ops.map(obj, at_attribute)
+
+
+def _has_slicing_transform(transforms: Sequence[Any]) -> bool:
+    """Such a transform treats each slice in its own way, with no tensor to show it."""
+    inner = [part for each in transforms for part in vars(each).get("parts", ())]
+    inner += [vars(each)["base_transform"] for each in transforms if "base_transform" in vars(each)]
+    inner += [each.inv for each in transforms if type(each).__name__ == "_InverseTransform"]
+    is_slicing = any(isinstance(each, CatTransform | StackTransform) for each in transforms)
+    return is_slicing or (bool(inner) and _has_slicing_transform(inner))
+
+
+def _unclear_transform() -> StructureError:
+    return StructureError(
+        "which dimensions of its transform are samples is unknown. Batch the tensors that the "
+        "distribution is made from, or mark its field Keep.WHOLE."
+    )
 
 
 def _as_state(attributes: Children) -> Children:

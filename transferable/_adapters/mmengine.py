@@ -1,10 +1,24 @@
-"""mmengine's data elements. Their data are fields, and their metainfo is other instance state."""
+"""mmengine's data elements. Their data are fields, and their metainfo stays as it is."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from transferable import Handler, Rows, StructureError, forms, ops, register_collection
+from torch import Tensor
+
+from transferable import (
+    Handler,
+    Keep,
+    Rows,
+    StructureError,
+    concat,
+    forms,
+    ops,
+    put,
+    register_collection,
+    split,
+    take,
+)
 from transferable.forms import Attr, Form
 
 Children = dict[Any, Any]
@@ -19,14 +33,15 @@ class Elements(Handler[Any]):
 
         def open_(obj: object) -> tuple[Children, Any]:
             state = dict(attributes.open(obj)[0])
-            data, metainfo = state.pop("_data_fields"), state.pop("_metainfo_fields")
+            data, names = state.pop("_data_fields"), state.pop("_metainfo_fields")
+            metainfo = {name: state.pop(name) for name in list(state) if name in names}
             children = {_key(cls, name, data): value for name, value in state.items()}
-            return children, (tuple(state), frozenset(data), frozenset(metainfo))
+            return children, (tuple(state), frozenset(data), metainfo)
 
         def close(children: Children, frame: Any) -> object:
             names, data, metainfo = frame
             state = {name: children[_key(cls, name, data)] for name in names}
-            state.update(_data_fields=set(data), _metainfo_fields=set(metainfo))
+            state.update(metainfo, _data_fields=set(data), _metainfo_fields=set(metainfo))
             return attributes.close(state, None)
 
         return replace(attributes, open=open_, close=close)
@@ -54,10 +69,26 @@ class Instances(Handler[Any]):
         return len(obj)
 
     def split(self, obj: object, sizes: Sequence[int]) -> Sequence[Any]:
-        return ops.split.dispatch(object)(obj, sizes)
+        fields, keep = _fields(obj)
+        return [ops.rebuild(obj, part) for part in split(fields, sizes, keep=keep)]
 
     def concat(self, obj: object, others: Sequence[Any]) -> Any:
-        return ops.concat.dispatch(object)(obj, others)
+        columns = [_fields(each)[0] for each in (obj, *others)]
+        return ops.rebuild(obj, concat(columns, keep=_fields(obj)[1]))
+
+    def take(self, obj: object, indices: Tensor) -> Any:
+        fields, keep = _fields(obj)
+        return ops.rebuild(obj, take(fields, indices, keep=keep))
+
+    def put(self, obj: object, indices: Tensor, other: object) -> None:
+        fields, keep = _fields(obj)
+        put(fields, indices, _fields(other)[0], keep=keep)
+
+
+def _fields(instances: object) -> tuple[Children, dict[str, Keep]]:
+    """Its fields, and their rules: every list has one item for each instance."""
+    fields = dict(ops.children(instances))
+    return fields, {name: Keep.LIST for name, x in fields.items() if isinstance(x, list | tuple)}
 
 
 def _key(cls: type, name: str, data: frozenset[str]) -> object:

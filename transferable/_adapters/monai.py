@@ -1,12 +1,13 @@
 """MONAI's `MetaTensor`. A batch holds its samples' metadata as MONAI's own loader leaves it."""
 
 import copy
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
-from transferable import Handler, StructureError, ops, register_collection
+from transferable import AmbiguityWarning, Handler, StructureError, ops, register_collection
 
 # What a sample knows of itself: its attributes.
 Notes = dict[str, Any]
@@ -21,33 +22,40 @@ class MetaTensors(Handler[Any]):
         return _batch(obj, data, [_notes_of(each) for each in (obj, *others)])
 
     def concat(self, obj: Any, others: Sequence[Any]) -> Any:
-        data = ops.concat(_plain(obj), list(map(_plain, others)))
-        rows = [notes for each in (obj, *others) for notes in _rows_of(each)]
-        is_one_scan = all(not each.is_batch and _are_one_scan(obj, each) for each in (obj, *others))
-        return _sample(obj, data, vars(obj)) if is_one_scan else _batch(obj, data, rows)
+        data, scans = ops.concat(_plain(obj), list(map(_plain, others))), [obj, *others]
+        has_losses = not all(each.ndim for each in scans)
+        if has_losses or all(_is_same_scan(obj, each) for each in scans) or not _in_step(*scans):
+            return _with_notes(obj, data, vars(obj))
+        return _batch(obj, data, [notes for each in scans for notes in _rows_of(each)])
 
     def split(self, obj: Any, sizes: Sequence[int]) -> list[Any]:
+        parts = ops.split(_plain(obj), sizes)
+        if not (obj.is_batch and _in_step(obj)):
+            return [_with_notes(obj, data, vars(obj)) for data in parts]
         rows = iter(_rows_of(obj))
-        return [
-            _part(obj, data, [next(rows) for _ in range(size)])
-            for data, size in zip(ops.split(_plain(obj), sizes), sizes, strict=True)
-        ]
+        return [_batch(obj, data, [next(rows) for _ in range(len(data))]) for data in parts]
 
     def uncollate(self, obj: Any) -> list[Any]:
-        pairs = zip(ops.uncollate(_plain(obj)), _rows_of(obj), strict=False)
-        return [_sample(obj, data, notes) for data, notes in pairs]
+        samples = ops.uncollate(_plain(obj))
+        rows = _rows_of(obj) if obj.is_batch and _in_step(obj) else [vars(obj)] * len(samples)
+        return [_with_notes(obj, *pair) for pair in zip(samples, rows, strict=True)]
 
     def take(self, obj: Any, indices: Tensor) -> Any:
+        data = ops.take(_plain(obj), indices)
+        if not (obj.is_batch and _in_step(obj)):
+            return _with_notes(obj, data, vars(obj))
         rows = _rows_of(obj)
-        return _part(obj, ops.take(_plain(obj), indices), [rows[at] for at in indices.tolist()])
+        return _batch(obj, data, [rows[at] for at in indices.tolist()])
 
     def put(self, obj: Any, indices: Tensor, other: Any) -> None:
-        rows = _rows_of(obj)
-        for index, notes in zip(indices.tolist(), _rows_of(other), strict=True):
-            rows[index] = notes
-        new = _batch(obj, _plain(obj), rows)
+        notes = vars(obj)
+        if (obj.is_batch or not _is_same_scan(obj, other)) and _in_step(obj, other):
+            rows = _rows_of(obj)
+            for index, each in zip(indices.tolist(), _rows_of(other), strict=True):
+                rows[index] = each
+            notes = vars(_batch(obj, _plain(obj), rows))
         ops.put(_plain(obj), indices, _plain(other))
-        vars(obj).update(vars(new))
+        vars(obj).update(notes)
 
 
 def _plain(obj: Any) -> Any:
@@ -62,56 +70,61 @@ def _notes_of(obj: Any) -> Notes:
     return dict(vars(obj))
 
 
+def _in_step(*scans: Any) -> bool:
+    """Whether each has metadata for each of its rows, which a reshape or a `torch.cat` undoes."""
+    for scan in scans:
+        _notes_of(scan)
+        if scan.is_batch and len(scan.applied_operations) != len(scan):
+            warnings.warn(
+                f"this MetaTensor has {len(scan)} rows and metadata for "
+                f"{len(scan.applied_operations)}, so the metadata was read as a constant. To drop "
+                "it, call .as_tensor().",
+                AmbiguityWarning,
+                stacklevel=2,
+            )
+            return False
+    return True
+
+
 def _rows_of(obj: Any) -> list[Notes]:
     from monai.data import decollate_batch
     from monai.utils import TraceKeys
 
-    notes = _notes_of(obj)
     if not obj.is_batch or not len(obj):
-        return [notes] * len(obj)
-    metas, histories = decollate_batch(obj.meta, detach=True), obj.applied_operations
-    if not len(metas) == len(histories) == len(obj):
-        raise StructureError(
-            f"this MetaTensor has {len(obj)} rows, but metadata for {len(metas)} and histories for "
-            f"{len(histories)}. Call .as_tensor() to drop them."
-        )
+        return [vars(obj)] * len(obj)
+    histories: list[Any] = [
+        [] if each == TraceKeys.NONE else each for each in obj.applied_operations
+    ]
     return [
-        {
-            **notes,
-            "_meta": meta,
-            "_applied_operations": [] if history == TraceKeys.NONE else history,
-        }
-        for meta, history in zip(metas, histories, strict=True)
+        {**vars(obj), "_meta": meta, "_applied_operations": history, "_is_batch": False}
+        for meta, history in zip(decollate_batch(obj.meta), histories, strict=True)
     ]
 
 
-def _are_one_scan(first: Any, second: Any) -> bool:
+def _is_same_scan(first: Any, second: Any) -> bool:
+    if any(_notes_of(each)["_is_batch"] for each in (first, second)):
+        return False
     names = [each.meta.get("filename_or_obj") for each in (first, second)]
     return bool(names[0] == names[1] and first.affine.equal(second.affine))
 
 
-def _sample(like: Any, data: Tensor, notes: Notes) -> Any:
+def _with_notes(like: Any, data: Tensor, notes: Notes) -> Any:
     """Transforms change the metadata in place, so each object has its own."""
     new = data.as_subclass(type(like))
-    vars(new).update({name: copy.copy(value) for name, value in notes.items()}, _is_batch=False)
+    vars(new).update({name: copy.copy(value) for name, value in notes.items()})
     return new
-
-
-def _part(obj: Any, data: Tensor, rows: list[Notes]) -> Any:
-    return _batch(obj, data, rows) if obj.is_batch else _sample(obj, data, vars(obj))
 
 
 def _batch(like: Any, data: Tensor, rows: list[Notes]) -> Any:
     from monai.data import list_data_collate
 
     if not rows:
-        new = _sample(like, data, {**vars(like), "_meta": {}, "_applied_operations": []})
-        new.is_batch = True
-        return new
+        nothing = {"_meta": {}, "_applied_operations": [], "_is_batch": True}
+        return _with_notes(like, data, {**vars(like), **nothing})
     # MONAI collates the metadata, on stand-ins that have the samples' dimensions and no data.
     blank = data.new_empty((0,) * (data.ndim - 1), device="cpu")
     try:
-        notes = vars(list_data_collate([_sample(like, blank, each) for each in rows]))
+        notes = vars(list_data_collate([_with_notes(like, blank, each) for each in rows]))
     except (RuntimeError, TypeError) as problem:
         raise StructureError(f"the samples' metadata cannot be collated: {problem}") from None
     new = data.as_subclass(type(like))

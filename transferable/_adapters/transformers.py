@@ -78,8 +78,9 @@ class Caches(Handler[Any]):
         return _by_rows(lambda state: ops.take(state, indices), obj)
 
     def split(self, obj: object, sizes: Sequence[int]) -> list[object]:
+        """The parts are copies, since a model may update a cache in place."""
         edges = pairwise([0, *accumulate(sizes)])
-        return [_by_rows(itemgetter(slice(start, stop)), obj) for start, stop in edges]
+        return [self.take(obj, torch.arange(start, stop)) for start, stop in edges]
 
     def concat(self, obj: object, others: Sequence[Any]) -> object:
         # What is left of a cache without its rows says how far it has got.

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from transferable._core.depth import Depth
@@ -182,6 +183,15 @@ def _explain(tensors: Sequence[Tensor], rows: int | None, rules: Rules) -> None:
     if rules.fill is not None:  # An empty sample fits any other.
         tensors = [each for each in tensors if each.is_nested or each.numel()] or tensors
     first = tensors[0]
+    if (
+        rows is None
+        and not first.is_nested
+        and first.layout not in (torch.strided, torch.sparse_coo)
+    ):
+        raise StructureError(
+            f"torch cannot stack tensors of {first.layout}. Call .to_sparse_coo() on them, or mark "
+            "the field Keep.LIST."
+        ) from None
     for other in tensors:
         if other.ndim != first.ndim:
             raise StructureError(

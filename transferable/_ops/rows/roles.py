@@ -78,6 +78,8 @@ class RowWalk(Walk[Setting]):
             return _either(_is_listed, self.items(plan), self.container(plan))
         if by_own and any(name in plan.operations for name in self.operations):
             step = self.by_own_operation(plan)
+            if plan.is_tensor and self.has_row_dimension:
+                step = _either(lambda tensor, *_: tensor.ndim, step, self.tensor(plan))
         elif plan.is_tensor:
             return self.tensor(plan)
         else:

@@ -72,8 +72,9 @@ class Take(RowWalk[None]):
                 raise wrong_count(rows, picks.total)
             if tensor.layout is strided and not tensor.is_nested:
                 return picks.of_tensor(tensor, dim)
-            taken = select_rows(tensor, dim, picks.positions)
-            return unbind_rows(taken, dim)[0] if type(picks) is One else taken
+            if type(picks) is One:
+                return unbind_rows(tensor, dim)[picks.positions[0]]
+            return select_rows(tensor, dim, picks.positions)
 
         return questioning_attributes(plan, step)
 
