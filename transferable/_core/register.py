@@ -3,6 +3,7 @@
 import difflib
 import inspect
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, Protocol, TypeVar, overload
 
 from transferable._core import derive, registry
@@ -139,6 +140,7 @@ def _distance(handler: type, name: str) -> int:
     return next((index for index, base in enumerate(bases) if name in vars(base)), len(bases))
 
 
+@lru_cache(maxsize=16)  # One handler is often registered for many classes in a row.
 def _check_spelling(handler: type) -> None:
     for name in dir(handler):
         is_method = inspect.isroutine(getattr(handler, name, None))

@@ -46,7 +46,10 @@ def columns(plan: Plan, children: Children, others: Sequence[Any]) -> Children:
         if plan.cls is dict and len(others) == 2:  # The commonest case needs no transposing.
             first, second = others
             if type(first) is dict is type(second) and len(first) == len(second) == len(children):
-                return {key: (first[key], second[key]) for key in children}
+                paired = {}
+                for key in children:  # A comprehension would cost a call.
+                    paired[key] = first[key], second[key]
+                return paired
         elif (rows := _alike_rows(plan, children, others)) is not None:
             return dict(zip(children, zip(*rows)))  # noqa: B905 - The keyword is slow.
     except KeyError:

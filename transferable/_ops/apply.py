@@ -67,7 +67,8 @@ def apply(
             step = _ZIP.steps.get(type(batch)) or _ZIP.step(type(batch))
             result = step(batch, others[0], fn, 0)
         else:
-            result = _ZIP_MANY.walk(batch, others, _ZIP_MANY.spreading(fn, len(others)))
+            step = _ZIP_MANY.steps.get(type(batch)) or _ZIP_MANY.step(type(batch))
+            result = step(batch, others, _ZIP_MANY.spreading(fn, len(others)), 0)
     except Exception as error:
         locate(error)
         raise

@@ -1,6 +1,7 @@
 """Mapping a function over batches in step. The walks differ in what a companion is."""
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 from transferable._core.cache import holds_tensors, plan_of
@@ -36,17 +37,19 @@ class ZipMany(Selecting):
     def spreading(self, fn: Fn, count: int) -> Fn:
         """The `run` that calls `fn` with a leaf and each of its twins."""
 
-        def run(leaf: object, twins: Sequence[Any]) -> object:
-            for twin in twins:
-                if twin is None and not self.takes(None):
-                    raise different_kinds(type(leaf), None)
-            return fn(leaf, *twins)
-
         def run_with_two(leaf: object, twins: Sequence[Any]) -> object:
             first, second = twins
-            return run(leaf, twins) if first is None or second is None else fn(leaf, first, second)
+            if first is None or second is None:
+                return self._spread(fn, leaf, twins)
+            return fn(leaf, first, second)
 
-        return run_with_two if count == 2 else run
+        return run_with_two if count == 2 else partial(self._spread, fn)
+
+    def _spread(self, fn: Fn, leaf: object, twins: Sequence[Any]) -> object:
+        for twin in twins:
+            if twin is None and not self.takes(None):
+                raise different_kinds(type(leaf), None)
+        return fn(leaf, *twins)
 
     def at_other_leaf(self) -> Step:
         return self._unselected
@@ -91,7 +94,7 @@ class Zip(ZipMany):
 
     def at_leaf(self) -> Step:
         def step(obj: object, other: object, fn: Fn, depth: Depth) -> object:
-            return self.spreading(fn, 1)(obj, (None,)) if other is None else fn(obj, other)
+            return self._spread(fn, obj, (None,)) if other is None else fn(obj, other)
 
         return step
 

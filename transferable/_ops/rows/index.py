@@ -144,7 +144,7 @@ def picks_for(index: Index, total: int) -> Picks:
         return Picks(torch.where(indices < 0, indices + total, indices), total)
     if indices.numel():
         lowest, highest = indices.aminmax()
-        _check_range(low := lowest.item(), highest.item(), total)  # type: ignore[arg-type]
+        _check_range(low := lowest.tolist(), highest.tolist(), total)  # type: ignore[arg-type]
         indices = indices % total if low < 0 else indices
     return Picks(indices, total)
 

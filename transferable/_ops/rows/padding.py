@@ -3,8 +3,7 @@
 import sys
 from collections.abc import Callable, Sequence
 from functools import lru_cache, reduce
-from itertools import compress
-from operator import attrgetter
+from operator import attrgetter, countOf
 from typing import Any, TypeAlias
 
 import torch
@@ -32,7 +31,11 @@ class Padder:
 
     def __init__(self, tensors: Sequence[Tensor], pad: Pad, rules: Rules, rows: int | None) -> None:
         shapes = list(map(_shape_of, tensors))
-        if len(set(map(_dtype_of, tensors))) > 1 or len(set(map(len, shapes))) > 1:
+        count, dtypes = len(shapes), map(_dtype_of, tensors)
+        if (
+            min(countOf(dtypes, tensors[0].dtype), countOf(map(len, shapes), len(shapes[0])))
+            < count
+        ):
             tensors = _made_alike(tensors)
             shapes = list(map(_shape_of, tensors))
         self.tensors, self.shapes, self.pad, self.rows = tensors, shapes, pad, rows
@@ -82,8 +85,7 @@ class Padder:
     def _interleaved(self, allocate: Allocate) -> Tensor:
         """One `cat` of the samples and their fillings, which writes each element once."""
         tensors, (length, *trailing) = self.tensors, self.goal
-        lengths = [shape[0] for shape in self.shapes]
-        gaps = [length - each for each in lengths]
+        gaps = [length - shape[0] for shape in self.shapes]
         first, at = tensors[0], int(self.pad.side == "left")
         if (
             trailing
@@ -96,13 +98,12 @@ class Padder:
             fillings = [filling[:gap] for gap in gaps]
         else:
             fillings = list(map(_fillings(self.pad.value, first.dtype).__getitem__, gaps))
-        pieces, sizes = [*tensors, *fillings], lengths + gaps
+        pieces = [*tensors, *fillings]
         pieces[at::2], pieces[1 - at :: 2] = tensors, fillings
-        if length:  # One empty piece would take `cat` off its fast path.
-            sizes[at::2], sizes[1 - at :: 2] = lengths, gaps
-            if 0 in lengths:  # An empty sample still gets its gradient.
-                sizes[at::2] = [len(tensor) + tensor.requires_grad for tensor in tensors]
-            pieces = list(compress(pieces, sizes))
+        # One empty piece would take `cat` off its fast path. An empty sample has to stay in the
+        # graph, but an empty filling can go.
+        for index in reversed([index for index, gap in enumerate(gaps) if not gap]):
+            del pieces[2 * index + 1 - at]
         shape = [len(tensors), length, *trailing]
         if (memory := allocate(tensors, shape)) is None:
             return torch.cat(pieces).view(shape)

@@ -16,7 +16,7 @@ def padded_shape(
     shapes: Sequence[Shape], pad: Pad, rows: int | None, *, is_named: bool
 ) -> list[int]:
     """The shape that each is filled to. Its entry for the dimension `rows` means nothing."""
-    goal = [max(sizes) for sizes in zip(*shapes, strict=True)]
+    goal = list(map(max, zip(*shapes, strict=True)))
     if pad.length is None and pad.multiple_of == 1:
         return goal
     within = [dim for dim in range(len(goal)) if rows is None or dim != rows % len(goal)]

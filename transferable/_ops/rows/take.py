@@ -66,11 +66,13 @@ class Take(RowWalk[None]):
         dim = self.rules.dim
 
         def step(tensor: Tensor, picks: Picks, depth: Depth) -> Tensor:
-            if not tensor.ndim:
+            is_dense = tensor.layout is strided and not tensor.is_nested
+            shape = tensor.shape if is_dense else (tensor.size(dim),)
+            if not shape:
                 return tensor
-            if (rows := tensor.size(dim)) != picks.total:
+            if (rows := shape[dim if is_dense else 0]) != picks.total:
                 raise wrong_count(rows, picks.total)
-            if tensor.layout is strided and not tensor.is_nested:
+            if is_dense:
                 return picks.of_tensor(tensor, dim)
             if type(picks) is One:
                 return unbind_rows(tensor, dim)[picks.positions[0]]

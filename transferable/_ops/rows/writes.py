@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 import torch
-from torch import Size, Tensor
+from torch import Size, Tensor, strided
 
 from transferable._core.equality import same_value
 from transferable._core.errors import StructureError
@@ -40,14 +40,14 @@ class Writes(Run):
         picks = self.picks
         _check_writable(target)
         _check_shapes(target.shape, source.shape, dim, picks.total, self._rows)
-        if source.layout is not torch.strided:
+        if source.layout is not strided:
             raise StructureError("a put needs dense tensors, and this one is not dense.")
-        if source.dtype is not target.dtype or not (source.is_cpu and target.is_cpu):
-            source = source.to(target.device, target.dtype)
+        if source.dtype is not (dtype := target.dtype) or not (source.is_cpu and target.is_cpu):
+            source = source.to(target.device, dtype)
         if source.requires_grad or target.requires_grad:
             _check_recordable(target)
-        elif target.dtype in INDEXED_AS:
-            target, source = (each.view(INDEXED_AS[target.dtype]) for each in (target, source))
+        elif dtype in INDEXED_AS:
+            target, source = (each.view(INDEXED_AS[dtype]) for each in (target, source))
         if self._sources.setdefault(id(target), source) is not source:
             self._check_twin(target, source)
         self._tensors.append((target, source, dim, picks))
@@ -99,7 +99,9 @@ class Writes(Run):
         for (target, _, dim, picks), source in zip(self._tensors, sources, strict=True):
             if picks is None or type(picks) is not Picks:
                 (target if picks is None else picks.of_tensor(target, dim)).copy_(source)
-            elif (is_in_order and target.is_cpu) or (last := picks.last_of_each) is None:
+            elif is_in_order and target.is_cpu and picks.is_on_host:
+                target.index_copy_(dim, picks.indices, source)
+            elif (last := picks.last_of_each) is None:
                 target.index_copy_(dim, picks.beside(target), source)
             else:
                 last = last.to(target.device)
@@ -142,7 +144,7 @@ def _check_recordable(tensor: Tensor) -> None:
 
 def _check_writable(tensor: Tensor) -> None:
     problem = None
-    if tensor.layout is not torch.strided or tensor.is_nested:
+    if tensor.layout is not strided or tensor.is_nested:
         problem = "is not dense"
     elif tensor.requires_grad and tensor.is_leaf and torch.is_grad_enabled():
         problem = "is a leaf that requires grad"
