@@ -39,7 +39,8 @@ def growth():
 
 def fixed_costs():
     code = """
-        import time, torch
+        import gc, time, torch
+        gc.collect()
         start = time.perf_counter()
         import transferable
         print(time.perf_counter() - start)
