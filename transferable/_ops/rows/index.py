@@ -143,8 +143,8 @@ def picks_for(index: Index, total: int) -> Picks:
     if not indices.is_cpu:  # Checking would wait for the device, which checks for itself.
         return Picks(torch.where(indices < 0, indices + total, indices), total)
     if indices.numel():
-        lowest, highest = indices.aminmax()
-        _check_range(low := lowest.tolist(), highest.tolist(), total)  # type: ignore[arg-type]
+        ends: Any = indices.aminmax()
+        _check_range(low := ends[0].tolist(), ends[1].tolist(), total)
         indices = indices % total if low < 0 else indices
     return Picks(indices, total)
 
