@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.utils.data import get_worker_info
 
+from transferable._core.arrays import is_numpy
 from transferable._core.cache import plan_of
 from transferable._core.depth import Depth
 from transferable._core.derive import check_rebuilt
@@ -29,7 +30,6 @@ from transferable._ops.apply import apply
 from transferable._ops.rows.concat import by_counts
 from transferable._ops.rows.items import (
     TEXT,
-    is_numpy,
     items_of,
     may_pass_for_fields,
     plain_items_of,

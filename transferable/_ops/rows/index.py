@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from transferable._core.arrays import is_numpy
 from transferable._ops.devices.accelerator import HOST
-from transferable._ops.rows.items import is_numpy
 from transferable._ops.rows.runs import Run
 
 Index: TypeAlias = int | slice | Sequence[int] | Sequence[bool] | Tensor | Any

@@ -4,6 +4,7 @@ import sys
 from collections.abc import MutableSequence, Sequence
 from typing import Any, TypeVar
 
+from transferable._core.arrays import is_numpy
 from transferable._core.cache import holds_tensors, plan_of
 from transferable._core.errors import StructureError
 from transferable._core.form import SEQUENCE
@@ -17,11 +18,6 @@ from transferable._types.rows import Rows
 T = TypeVar("T")
 
 TEXT = (str, bytes)
-
-
-def is_numpy(cls: type, *names: str) -> bool:
-    numpy = sys.modules.get("numpy")
-    return numpy is not None and issubclass(cls, tuple(getattr(numpy, name) for name in names))
 
 
 def items_of(obj: Any, dim: int = 0) -> Sequence[Any] | None:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from transferable._core.arrays import is_numpy
 from transferable._core.cache import holds_tensors, plan_of
 from transferable._core.depth import Depth
 from transferable._core.errors import StructureError
@@ -25,7 +26,6 @@ from transferable._ops.rows.counts import counts_in
 from transferable._ops.rows.doubts import is_per_sample
 from transferable._ops.rows.index import Index, One, Picks, picks_for
 from transferable._ops.rows.items import (
-    is_numpy,
     items_of,
     looks_collated,
     refuse_unknown_tensors,
