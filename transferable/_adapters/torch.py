@@ -1,13 +1,27 @@
-"""Modules, torch's return types and PackedSequence."""
+"""Modules, optimizers, torch's return types and PackedSequence."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
+from torch.optim import Optimizer
 
-from transferable import Handler, Keep, StructureError, Target, forms, ops, register_collection
+from transferable import (
+    Handler,
+    Keep,
+    StructureError,
+    Target,
+    forms,
+    ops,
+    register_collection,
+    transfer,
+)
+
+# Unless its update is capturable or fused, an optimizer would wait for these at every step.
+_READ_ON_THE_HOST = ("step", "mu_product")
 
 
 @register_collection(when=lambda cls: cls.__module__ == "torch.return_types")
@@ -21,6 +35,31 @@ class Modules(Handler[nn.Module]):
     def transfer(self, module: nn.Module, target: Target) -> nn.Module:
         # Not `module.to`: an override of it has had its turn already.
         return nn.Module.to(module, **target._asdict())
+
+
+@register_collection(Optimizer)
+class Optimizers(Handler[Optimizer]):
+    def form(self, cls: type) -> forms.Form:
+        return forms.LEAF
+
+    def transfer(self, optimizer: Optimizer, target: Target) -> Optimizer:
+        """Its state moves in place and is never cast. The parameters belong to the model."""
+        if target.device is None:
+            return optimizer
+        move = partial(transfer, device=target.device, non_blocking=target.non_blocking)
+        stays = {}
+        for group in optimizer.param_groups:
+            if group.get("capturable") or group.get("fused"):
+                group["lr"] = move(group["lr"])
+            elif target.device.type != "cpu":
+                stays.update(dict.fromkeys(group["params"], _READ_ON_THE_HOST))
+        for parameter, state in optimizer.state.items():
+            if isinstance(state, dict):
+                kept = stays.get(parameter, ())
+                state.update(move({name: x for name, x in state.items() if name not in kept}))
+            else:
+                optimizer.state[parameter] = move(state)
+        return optimizer
 
 
 @register_collection(PackedSequence)

@@ -22,7 +22,9 @@ class _Absentees(Survey[Target]):
     """A survey of the tensors that are not at the target."""
 
     def choose(self, plan: Plan) -> Step:
-        is_exempt = plan.is_users_choice and plan.own_to is None
+        # A declared leaf with a registered transfer, such as an optimizer, knows what must stay.
+        is_choice = plan.is_users_choice or (plan.is_sealed and plan.moves_itself)
+        is_exempt = is_choice and plan.own_to is None
         return self.untouched() if is_exempt else super().choose(plan)
 
     def filter_for(self, flags: int) -> Callable[[Tensor], bool]:
