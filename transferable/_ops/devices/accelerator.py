@@ -10,6 +10,7 @@ from transferable._core.protocols import Target
 # A non-blocking copy to MPS can corrupt its result, and unified memory has nothing to pin.
 _UNIFIED_MEMORY = "mps"
 _WITHOUT_INDEX = ("cpu", "meta")
+_ACCELERATORS = ("cuda", "mps", "xpu")
 # Targets use this one object for the host, which makes it quick to recognise.
 HOST = torch.device("cpu")
 
@@ -39,7 +40,20 @@ def can_pin() -> bool:
 
 def target_for(device: Any, dtype: Any, non_blocking: bool) -> Target:
     """The target as user code sees it. Only our own copies to the host are ever left running."""
-    if isinstance(device, torch.dtype):
+    device, dtype = parse_target(device, dtype)
+    non_blocking = bool(non_blocking)
+    if device is None:
+        return Target(None, dtype, non_blocking)
+    device = _exact(device)
+    return Target(device, dtype, non_blocking and device.type not in ("cpu", _UNIFIED_MEMORY))
+
+
+def parse_target(device: Any, dtype: Any) -> tuple[torch.device | None, torch.dtype | None]:
+    """Check the arguments of a transfer, without starting the accelerator."""
+    if isinstance(device, torch.Tensor):
+        is_inexact = device.is_floating_point() or device.is_complex()
+        device, dtype = device.device, device.dtype if dtype is None and is_inexact else dtype
+    elif isinstance(device, torch.dtype):
         if dtype is not None:
             raise TypeError(f"got two dtypes, {device} and {dtype}. The device comes first.")
         device, dtype = None, device
@@ -50,17 +64,26 @@ def target_for(device: Any, dtype: Any, non_blocking: bool) -> Target:
             f"dtype must be a floating or complex torch.dtype, not {dtype!r}. For any other cast, "
             "use apply."
         )
-    non_blocking = bool(non_blocking)
-    if device is None:
-        return Target(None, dtype, non_blocking)
-    device = _exact(torch.device(device))
-    return Target(device, dtype, non_blocking and device.type not in ("cpu", _UNIFIED_MEMORY))
+    try:
+        return None if device is None else torch.device(device), dtype
+    except TypeError:
+        raise TypeError(
+            "device, the second argument, must be a device, its name or index, a dtype or a "
+            f"tensor, but got a {type(device).__qualname__}."
+        ) from None
+
+
+def names_a_target(value: object) -> bool:
+    """Whether it is a dtype, a device, or the name of a usual one."""
+    if type(value) is str:
+        return value.partition(":")[0] in (*_WITHOUT_INDEX, *_ACCELERATORS, accelerator_type())
+    return isinstance(value, torch.device | torch.dtype)
 
 
 def is_fixed(device: Any) -> bool:
-    """Whether `device` means the same at every call, unlike "cuda"."""
-    if device is None or isinstance(device, torch.dtype):
-        return True
+    """Whether `device` means the same at every call, unlike "cuda" or a tensor."""
+    if device is None or isinstance(device, torch.dtype | torch.Tensor):
+        return not isinstance(device, torch.Tensor)
     parsed = torch.device(device)
     return parsed.index is not None or parsed.type in _WITHOUT_INDEX
 

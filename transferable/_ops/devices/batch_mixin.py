@@ -33,10 +33,11 @@ class BatchMixin:
     @delegates
     def to(
         self,
-        device: Device | torch.dtype | None = None,
+        device: Device | torch.dtype | torch.Tensor | None = None,
         dtype: torch.dtype | None = None,
         *,
         non_blocking: bool = False,
+        copy: bool = False,
         keep: KeepRules | None = None,
         strict: bool = False,
     ) -> Self:
@@ -46,9 +47,9 @@ class BatchMixin:
             require_structure(self)
         if plan.own_to is None:
             return transfer(
-                self, device, dtype, non_blocking=non_blocking, keep=keep, strict=strict
+                self, device, dtype, non_blocking=non_blocking, copy=copy, keep=keep, strict=strict
             )
-        return _for_override(self, move_for(device, dtype, non_blocking, keep), strict)
+        return _for_override(self, move_for(device, dtype, non_blocking, copy, keep), strict)
 
     def cpu(self) -> Self:
         """The batch on the host."""

@@ -73,7 +73,7 @@ class Move(Walk[Order]):
             return step
         if plan.own_to is not None:
             step = self._by_own_to(plan.own_to, step)
-        return step if is_dynamo_compiling() else self._only_once(step)
+        return step if is_dynamo_compiling() else self.only_once(step)
 
     def derive(self, plan: Plan) -> Step:
         target, mover, transfer = self.target, self.mover, plan.operations.get("transfer")
@@ -102,7 +102,7 @@ class Move(Walk[Order]):
 
         return step
 
-    def _only_once(self, step: Step) -> Step:
+    def only_once(self, step: Step) -> Step:
         change = changes(self.target.device, self.target.dtype)
 
         def once(obj: object, run: Run, depth: Depth) -> object:
