@@ -1,11 +1,13 @@
 """How tensors and sizes are written in messages."""
 
+from typing import Any
+
 import torch
 
 _ABBREVIATIONS = (("bfloat", "bf"), ("float", "f"), ("uint", "u"), ("int", "i"), ("complex", "c"))
 
 
-def dtype_name(dtype: torch.dtype) -> str:
+def dtype_name(dtype: object) -> str:
     name = str(dtype).removeprefix("torch.")
     for long, short in _ABBREVIATIONS:
         if name.startswith(long):
@@ -19,7 +21,11 @@ def brief(tensor: torch.Tensor) -> str:
         return f"{dtype_name(tensor.dtype)}[lazy]"
     if tensor.is_nested:
         return f"{dtype_name(tensor.dtype)}[{tensor.size(0)},ragged]"
-    return f"{dtype_name(tensor.dtype)}[{','.join(map(str, tensor.shape))}]"
+    return brief_array(tensor)
+
+
+def brief_array(array: Any) -> str:
+    return f"{dtype_name(array.dtype)}[{','.join(map(str, array.shape))}]"
 
 
 def size_text(count: float) -> str:

@@ -3,6 +3,10 @@
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
+from torch import Tensor
+
+from transferable._core.formatting import brief
+
 # `(keys, text)`, or `(link above, key, label function)` for a path that nobody has read yet.
 Link: TypeAlias = tuple[Any, ...]
 
@@ -38,7 +42,11 @@ def name_of(key: Hashable) -> Hashable:
 
 
 def item_label(key: Hashable) -> str:
-    return f".{key.name}" if type(key) is Attr else f"[{key!r}]"
+    if type(key) is Attr:
+        return f".{key.name}"
+    # An optimizer's state has parameters for keys, which would be printed whole.
+    text = f"<{type(key).__name__} {brief(key)}>" if isinstance(key, Tensor) else repr(key)
+    return f"[<{type(key).__name__}>]" if "\n" in text else f"[{text}]"
 
 
 def field_label(key: Hashable) -> str:

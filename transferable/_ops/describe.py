@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from transferable._core.arrays import is_numpy
 from transferable._core.dense import byte_count
 from transferable._core.errors import show
 from transferable._core.form import SEQUENCE
-from transferable._core.formatting import brief, plural, size_text
+from transferable._core.formatting import brief, brief_array, plural, size_text
 from transferable._core.keep import AS_IS, DEVICE, Keep
 from transferable._engine.entry import entry_point
 from transferable._ops.survey import Place, Survey
@@ -31,7 +32,7 @@ class _Row(NamedTuple):
 
 @entry_point
 def describe(batch: Any) -> str:
-    """A table of a batch: each value's path and class, and each tensor's type, device and size.
+    """A table of a batch: each value's path and class, and the data in each tensor and array.
 
     It points out tensors on an unusual device, and tensors that no walk reaches.
     """
@@ -66,6 +67,9 @@ def _rows(place: Place, parent: Place | None, usual: Any, depth: int) -> Iterato
     if place.is_tensor:
         yield _Row(path, cls, brief(value), str(value.device), size_text(byte_count(value)), note)
         return
+    if _is_array(place):
+        yield _Row(path, cls, brief_array(value), size=size_text(value.nbytes), note=note)
+        return
     if place.plan.kind == SEQUENCE and place.inside and all(map(_is_plain, place.inside)):
         kinds = " | ".join(dict.fromkeys(each.plan.cls.__name__ for each in place.inside))
         yield _Row(path, cls, f"{len(place.inside)} x {kinds}", note=note)
@@ -82,7 +86,11 @@ def _rows(place: Place, parent: Place | None, usual: Any, depth: int) -> Iterato
 
 
 def _is_plain(place: Place) -> bool:
-    return place.plan.is_leaf and not (place.is_tensor or place.inside)
+    return place.plan.is_leaf and not (place.is_tensor or place.inside or _is_array(place))
+
+
+def _is_array(place: Place) -> bool:
+    return is_numpy(place.plan.cls, "ndarray")
 
 
 def _summary(place: Place) -> str:
@@ -121,12 +129,17 @@ def _fold(place: Place) -> tuple[list[Place], list[Place]]:
     counts: Counter[Hashable] = Counter()
     for child in place.inside:
         likeness = frozenset(
-            (p.plan.cls, p.is_hidden, p.flags, p.is_tensor and (p.value.dtype, p.value.device))
-            for p in child.everything()
+            (p.plan.cls, p.is_hidden, p.flags, _kind_of_data(p)) for p in child.everything()
         )
         counts[likeness] += 1
         (shown if counts[likeness] <= _SHOWN_OF_EACH_KIND else folded).append(child)
     return shown, folded
+
+
+def _kind_of_data(place: Place) -> Hashable:
+    if place.is_tensor:
+        return place.value.dtype, place.value.device
+    return _is_array(place) and place.value.dtype.kind
 
 
 def _tensors_in(places: Iterable[Place]) -> list[torch.Tensor]:

@@ -1,6 +1,7 @@
 """`split` and `uncollate`."""
 
 import operator
+import reprlib
 from collections import deque
 from collections.abc import Sequence
 from itertools import accumulate, pairwise, repeat
@@ -70,15 +71,21 @@ def derived_uncollate(obj: object) -> list[Any]:
 def _sizes_for(total: int, sizes: Any) -> list[int]:
     if getattr(sizes, "ndim", 0) == 1:
         sizes = sizes.tolist()
+    try:
+        listed = list(map(operator.index, sizes if isinstance(sizes, Sequence) else [sizes]))
+    except TypeError:
+        raise TypeError(
+            "sizes, the second argument of split, must be an int or a list of ints, but got "
+            f"{reprlib.repr(sizes)}."
+        ) from None
     if isinstance(sizes, Sequence):
-        listed = [operator.index(size) for size in sizes]
         if sum(listed) != total or min(listed, default=0) < 0:
             raise StructureError(
                 f"the sizes {listed} must not be negative and must add up to the batch size, "
                 f"{total}."
             )
         return listed
-    step = operator.index(sizes)
+    step = listed[0]
     if step < 1:
         raise StructureError(f"the size of each part must be at least 1, not {step}.")
     return [min(step, total - start) for start in range(0, total, step)] or [0]

@@ -1,0 +1,30 @@
+"""Messages stay short, and say which argument is wrong."""
+
+import numpy as np
+import pytest
+import torch
+
+import transferable as tr
+from tests.core.test_copy import trained
+from tests.support import t
+
+
+def test_parameters_as_keys_take_one_short_line():
+    _, optimizer = trained()
+    lines = tr.describe(optimizer.state).splitlines()
+    assert len(lines) == 1 + 2 * 4 + 1
+    assert lines[2].split("  ")[2] == "[<Parameter f32[1,2]>]['step']"
+    assert "[<Sequential>]" in tr.describe({torch.nn.Sequential(torch.nn.ReLU()): t()})
+
+
+def test_describe_shows_arrays():
+    batch = {"image": np.zeros((4, 3), np.uint8), "points": [np.zeros(n) for n in (1, 2)]}
+    rows = [line.split() for line in tr.describe(batch).splitlines()]
+    assert ["['image']", "ndarray", "u8[4,3]", "12", "B"] in rows
+    assert ["['points'][1]", "ndarray", "f64[2]", "16", "B"] in rows
+
+
+@pytest.mark.parametrize("sizes", [2.0, [1.0, 1.0], "2", None, t(1.0, 1.0)])
+def test_split_names_its_bad_argument(sizes):
+    with pytest.raises(TypeError, match="sizes, the second argument of split"):
+        tr.split({"x": t()}, sizes)
