@@ -38,6 +38,7 @@ from transferable._ops.rows.size import batch_size
 from transferable._ops.rows.split import split, uncollate
 from transferable._ops.rows.take import take
 from transferable._ops.structure import Structure, flatten, unflatten
+from transferable._ops.to_numpy import to_numpy
 from transferable._stored import keep_old_names as _keep_old_names
 from transferable._types.families import register_attributes
 from transferable._types.rows import Rows
@@ -90,6 +91,7 @@ __all__ = [
     "register_pytree",
     "split",
     "take",
+    "to_numpy",
     "transfer",
     "uncollate",
     "unflatten",

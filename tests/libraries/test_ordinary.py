@@ -2,6 +2,7 @@
 
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ import transferable as tr
 from tests.libraries.ordinary import ORDINARY, WITH_OWN_ROWS, WITH_ROWS, alike, rows
 from tests.support import same
 from transferable import distributed, ops
-from transferable.testing import check_collection
+from transferable.testing import assert_close, check_collection
 
 
 def each_of(makers):
@@ -39,6 +40,7 @@ DOUBLINGS = {
 }
 COPIES = {
     "detach": tr.detach,
+    "copy": lambda b: tr.transfer(b, copy=True),
     "move": lambda b: tr.move_data_to_device(b, "cpu"),
     "pack": lambda b: pickle.loads(pickle.dumps(tr.pack(b))).unpack(),
     "prefetch": lambda b: next(iter(tr.prefetch([b], "cpu"))),
@@ -83,6 +85,22 @@ def test_moves_and_casts_floats_alone(make):
         assert [(x.is_meta, x.dtype) for x in tr.leaves(moved)] == [(True, d) for d in dtypes]
     assert "NOT REACHED" not in tr.describe(batch)
     check_collection(batch)
+
+
+@each_of(ORDINARY)
+def test_is_close_to_its_like_alone(make):
+    x, y = rows()
+    assert_close(make(x + 1e-7, y), make(x, y))
+    with pytest.raises(AssertionError, match="not close"):
+        assert_close(make(x * 2, y), make(x, y))
+
+
+@each_of({name: make for name, make in ORDINARY.items() if "Packed" not in name})
+def test_gives_an_array_for_every_tensor(make):
+    batch = make(*rows())
+    arrays = tr.to_numpy(batch)
+    assert tr.leaves(arrays) == []
+    assert_close(tr.leaves(arrays, on=np.ndarray), [x.numpy() for x in tr.leaves(batch)])
 
 
 @each_of({**WITH_ROWS, **WITH_OWN_ROWS})

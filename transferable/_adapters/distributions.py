@@ -66,7 +66,7 @@ class Distributions(Handler[Any]):
                 state["_batch_shape"] = shape[: max(len(shape) - source[1], 0)]
             return attributes.close(state, None)
 
-        return replace(attributes, open=open_, close=close)
+        return replace(attributes, open=open_, close=close, needs_tensors=True)
 
     def batch_size(self, obj: Distribution) -> int:
         if not obj.batch_shape:
@@ -116,7 +116,10 @@ class Transforms(Handler[Any]):
             state = state_only.open(obj)[0]
             return {key: caches.get(key, value) for key, value in state.items()}, ()
 
-        return replace(state_only, open=open_, close=lambda state, _: state_only.close(state, ()))
+        def close(state: Children, _: object) -> object:
+            return state_only.close(state, ())
+
+        return replace(state_only, open=open_, close=close, needs_tensors=True)
 
     def split(self, obj: object, _: Sequence[Any], /) -> NoReturn:
         raise StructureError(

@@ -114,6 +114,7 @@ class Typed(_Batched):
             close,
             on_transfer=_inner_at_target,
             is_transparent=True,
+            needs_tensors=True,
             pads_children=True,
         )
 
@@ -127,6 +128,7 @@ class TensorDicts(_Batched):
             partial(_close_entries, cls),
             on_transfer=_at_target,
             is_transparent=True,
+            needs_tensors=True,
             pads_children=True,
         )
 
@@ -235,7 +237,7 @@ class LazyStacks(_Batched):
             new = cls(*members.values(), stack_dim=stack_dim, stack_dim_name=name)
             return new.lock_() if is_locked else new
 
-        return Form(Kind.SEQUENCE, open_, close, is_transparent=True)
+        return Form(Kind.SEQUENCE, open_, close, is_transparent=True, needs_tensors=True)
 
     def take(self, obj: Any, indices: torch.Tensor) -> Any:
         """Its own indexing shares the members, or makes them one dense TensorDict."""
@@ -283,5 +285,6 @@ class TensorClasses(_Batched):
             close=close,
             on_transfer=_inner_at_target,
             outranks_methods=True,
+            needs_tensors=True,
             pads_children=True,
         )

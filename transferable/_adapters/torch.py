@@ -66,7 +66,7 @@ class Optimizers(Handler[Optimizer]):
 class PackedSequences(Handler[PackedSequence]):
     def form(self, cls: type) -> forms.Form:
         # torch requires it on the CPU.
-        return replace(forms.sequence(cls), rules={"batch_sizes": Keep.AS_IS})
+        return replace(forms.sequence(cls), rules={"batch_sizes": Keep.AS_IS}, needs_tensors=True)
 
     def batch_size(self, obj: PackedSequence) -> int:
         return int(obj.batch_sizes[0])

@@ -68,7 +68,14 @@ class Caches(Handler[Any]):
             return attributes.close({**children, **notes}, None)
 
         rules = dict.fromkeys(("_quantized_keys", "_quantized_values"), Keep.DTYPE)
-        return replace(attributes, open=open_, close=close, rules=rules, is_updated_in_place=True)
+        return replace(
+            attributes,
+            open=open_,
+            close=close,
+            rules=rules,
+            is_updated_in_place=True,
+            needs_tensors=True,
+        )
 
     def batch_size(self, obj: object) -> Any:
         """An empty cache fits a batch of any size."""

@@ -54,9 +54,13 @@ class AmbiguityWarning(UserWarning):
 
 
 def warn_of_ambiguity(message: str) -> None:
+    warn(AmbiguityWarning(message))
+
+
+def warn(warning: Warning) -> None:
     """The warning points at the first caller outside this package."""
     frame: FrameType | None = sys._getframe()
     level = 1
     while frame is not None and frame.f_globals.get("__name__", "").startswith("transferable."):
         frame, level = frame.f_back, level + 1
-    warnings.warn(AmbiguityWarning(message), stacklevel=level)
+    warnings.warn(warning, stacklevel=level)

@@ -57,6 +57,7 @@ class Form:
         outranks_methods: Whether a family's form is used rather than its members' own ``.to``.
         is_updated_in_place: Whether models update it in place, so that a framework's cast must
             not hand them a copy.
+        needs_tensors: Whether it cannot hold arrays, so that `to_numpy` makes it a dict.
         pads_children: Whether `pad=` applies to its tensors before its own `collate` or `concat`.
         row_state: The names of other instance state that is a list with one item per sample.
         stored_as: ``(function, *arguments)`` that returns the class, if pickle cannot find it.
@@ -74,6 +75,7 @@ class Form:
     own_keep: Callable[[Any, Mapping[Any, Rule]], KeepRules] | None = None
     outranks_methods: bool = False
     is_updated_in_place: bool = False
+    needs_tensors: bool = False
     pads_children: bool = False
     row_state: tuple[str, ...] = ()
     stored_as: tuple[Any, ...] | None = None

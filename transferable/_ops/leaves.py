@@ -18,7 +18,7 @@ from transferable._ops.zips import MapWithPath, links
 def leaves(batch: Any, *, on: Any = Tensor, exclude: Any = ()) -> list[Any]:
     """The selected leaves, in the order that :func:`apply` visits them."""
     found: list[Any] = []
-    _Leaves.selecting(on, exclude).walk(batch, found.append)
+    Leaves.selecting(on, exclude).walk(batch, found.append)
     return found
 
 
@@ -28,7 +28,7 @@ def leaves_with_paths(batch: object, *, on: Any = Tensor) -> list[tuple[Path, An
     return found
 
 
-class _Leaves(Selecting):
+class Leaves(Selecting):
     def enter(self, plan: Plan) -> Step:
         return folding(plan, self.lanes(plan))
 

@@ -40,13 +40,20 @@ def same_node(first: Node, second: Node) -> bool:
         return same_value(first[1], second[1], loosely=tag == STATE)
     if tag not in (PARTS, CUSTOM):
         return first == second
-    same_head = first[1] == second[1] if tag == PARTS else same_node(first[1], second[1])
-    # The frame of a transparent form is bookkeeping, such as a size, which may follow the leaves.
-    if same_head and tag == PARTS and not declared_form(class_of(first[1])).is_transparent:
-        same_head = same_value(first[2], second[2], loosely=True)
-    if not same_head or _names(first) != _names(second):
+    if not same_head(first, second) or _names(first) != _names(second):
         return False
     return all(map(same_node, first[-1].values(), second[-1].values()))
+
+
+def same_head(first: Node, second: Node) -> bool:
+    """Whether two containers agree in all but their children."""
+    if first[0] == CUSTOM:
+        return same_node(first[1], second[1])
+    # The frame of a transparent form is bookkeeping, such as a size, which may follow the leaves.
+    return first[1] == second[1] and (
+        declared_form(class_of(first[1])).is_transparent
+        or same_value(first[2], second[2], loosely=True)
+    )
 
 
 def _names(node: Node) -> list[object]:

@@ -16,12 +16,13 @@ from transferable._core.keep import AS_IS, DEVICE, DTYPE, Keep, KeepRules, Rule
 from transferable._core.plan import Plan
 from transferable._core.protocols import Visitor
 from transferable._core.register import register_collection
-from transferable._core.rules import rules_for
+from transferable._core.rules import NO_RULES, Rules, rules_for
 from transferable._engine.entry import entry_point
 from transferable._engine.selector import TENSORS
 from transferable._engine.walk import Step
+from transferable._ops.apply import Map
 from transferable._ops.devices.batch_mixin import BatchMixin
-from transferable._ops.leaves import leaves
+from transferable._ops.leaves import Leaves, leaves
 from transferable._ops.loading.buffers import Layout, fuse, is_dense, unfuse
 from transferable._ops.rows.size import batch_size
 from transferable._ops.structure import Flatten, Structure, check_format, keys_of_leaves, unflatten
@@ -78,6 +79,9 @@ class Packed(BatchMixin, Generic[T]):
         self._buffers, self._beside, self._manifest = state["contents"]
 
 
+_PACKED = (Packed, ())
+
+
 @entry_point
 def pack(batch: T, *, keep: KeepRules | None = None) -> Packed[T]:
     """Copy a batch's small tensors into one buffer for each dtype.
@@ -109,6 +113,13 @@ def pack(batch: T, *, keep: KeepRules | None = None) -> Packed[T]:
     buffers, layout = fuse(fused)
     given = [] if keep is None else [dict(keep) if isinstance(keep, Mapping) else keep]
     return Packed(buffers, beside, (structure, layout, places, rules, *given))
+
+
+def unpacked(batch: object, rules: Rules = NO_RULES) -> Any:
+    """The batch with each `Packed` in it unpacked. With none, it is the same object."""
+    found: list[object] = []
+    Leaves.of(_PACKED).under(rules).walk(batch, found.append)
+    return Map.of(_PACKED).under(rules).walk(batch, Packed.unpack) if found else batch
 
 
 def _is_small(leaf: Any) -> bool:

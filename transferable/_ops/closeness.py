@@ -1,0 +1,127 @@
+"""`assert_close`."""
+
+import reprlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from transferable._core.arrays import is_numpy
+from transferable._core.cache import plan_of
+from transferable._core.depth import Depth
+from transferable._core.equality import same_value
+from transferable._core.errors import show
+from transferable._core.formatting import plural
+from transferable._core.paths import ROOT, Path, extend, name_of
+from transferable._engine.entry import entry_point
+from transferable._engine.walk import Step
+from transferable._ops.loading.pack import Packed
+from transferable._ops.nodes import CUSTOM, PARTS, STATE, VALUE, Node, same_head
+from transferable._ops.rows.roles import public_attributes
+from transferable._ops.structure import Flatten, class_in
+
+Options = dict[str, Any]
+
+_MOST_SHOWN = 10
+
+
+def assert_close(actual: Any, expected: Any, **tolerances: Any) -> None:
+    """Assert that two batches are the same, up to rounding in their tensors and arrays.
+
+    Classes, keys and plain values must be equal. The order of a mapping's keys may differ.
+
+    Args:
+        actual: Any nesting of supported types.
+        expected: What it should be.
+        tolerances: Options of ``torch.testing.assert_close``, such as `rtol`, `atol`,
+            `equal_nan` and `check_dtype`.
+
+    Raises:
+        AssertionError: It names the paths that differ.
+    """
+    torch.testing.assert_close(0, 0, **tolerances)  # A bad option is no difference in a batch.
+    found = list(_differences(_tree(actual), _tree(expected), ROOT, tolerances))
+    if found:
+        lines = [f"  {show(path)}: {text}" for path, text in found[:_MOST_SHOWN]]
+        lines += [f"  and {len(found) - _MOST_SHOWN} more"] * (len(found) > _MOST_SHOWN)
+        heading = f"the batches differ in {plural(len(found), 'place')}:"
+        raise AssertionError("\n".join([heading, *lines]))
+
+
+class _WithLeaves(Flatten):
+    """Its nodes hold the leaves too, so that they can be paired by key."""
+
+    def at_leaf(self) -> Step:
+        def step(obj: object, leaves: list[Any], depth: Depth) -> Node:
+            leaves.append(obj)
+            return VALUE, obj
+
+        return step
+
+
+@entry_point
+def _tree(batch: object) -> Node:
+    tree: Node = _WithLeaves.of(((Tensor, Packed), ())).walk(batch, [])
+    return tree
+
+
+def _differences(
+    actual: Node, expected: Node, path: Path, options: Options
+) -> Iterator[tuple[Path, str]]:
+    cls, other = class_in(actual), class_in(expected)
+    are_containers = [node[0] in (PARTS, CUSTOM) for node in (actual, expected)]
+    if cls is other is Packed:
+        trees = [_tree(node[1].unpack()) for node in (actual, expected)]
+        yield from _differences(trees[0], trees[1], path, options)
+    elif not any(are_containers):
+        if text := _between_values(actual[1], expected[1], actual[0] == STATE, options):
+            yield path, text
+    elif cls is not other or not all(are_containers):
+        yield path, _other_class(cls, other)
+    else:
+        found = list(_among_children(actual, expected, path, options))
+        yield from found
+        if not found and not same_head(actual, expected):
+            yield path, f"what the {cls.__qualname__} holds besides its children differs."
+
+
+def _among_children(
+    actual: Node, expected: Node, path: Path, options: Options
+) -> Iterator[tuple[Path, str]]:
+    label, mine, theirs = plan_of(class_in(actual)).label, actual[-1], expected[-1]
+    for verb, has, lacks in (("has the surplus", mine, theirs), ("lacks the", theirs, mine)):
+        if keys := [name_of(key) for key in has if key not in lacks]:
+            yield path, f"it {verb} keys {reprlib.repr(keys)}."
+    for key in filter(theirs.__contains__, mine):
+        yield from _differences(mine[key], theirs[key], extend(path, key, label(key)), options)
+
+
+def _between_values(actual: Any, expected: Any, is_state: bool, options: Options) -> str | None:
+    are_tensors = isinstance(actual, Tensor) and isinstance(expected, Tensor)
+    if not are_tensors and type(actual) is not type(expected):
+        return _other_class(type(actual), type(expected))
+    if are_tensors or (
+        is_numpy(type(actual), "ndarray", "number") and actual.dtype.kind in "biufc"
+    ):
+        try:
+            torch.testing.assert_close(_comparable(actual), _comparable(expected), **options)
+        except AssertionError as difference:
+            return " ".join(str(difference).split())
+        if not are_tensors or type(actual) is not type(expected):
+            return None
+        actual, expected = public_attributes(actual), public_attributes(expected)
+    if same_value(actual, expected, loosely=is_state):
+        return None
+    return f"got {reprlib.repr(actual)}, expected {reprlib.repr(expected)}."
+
+
+def _comparable(value: Any) -> Any:
+    """torch takes no array with negative strides, and compares nested tensors only in parts."""
+    if isinstance(value, Tensor):
+        return value.unbind() if value.is_nested else value
+    return value.copy()
+
+
+def _other_class(actual: type, expected: type) -> str:
+    return f"got a {actual.__qualname__}, expected a {expected.__qualname__}."
