@@ -128,3 +128,20 @@ def test_a_packed_inside_a_packed():
     inner = pack({"x": t(), "y": t()}, keep={"x": Keep.DEVICE})
     result = pack([inner]).to("meta").unpack()[0].unpack()
     assert (result["x"].is_cpu, result["y"].is_meta) == (True, True)
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.float8_e4m3fn, torch.cdouble])
+def test_every_unpacked_tensor_is_aligned(dtype):
+    odd_image = torch.rand(1, 3, 5, 7).to(memory_format=torch.channels_last)
+    batch = [torch.rand(3), torch.rand(8, 2), odd_image, odd_image + 1, *assorted(), *assorted()]
+    batch += [torch.ones(n, 3, dtype=d) for n in range(4) for d in (torch.bool, torch.long)]
+    result = transfer(pack(batch), dtype).unpack()
+    assert {tensor.data_ptr() % 16 for tensor in result} == {0}
+    assert [x.tolist() for x in result] == [x.tolist() for x in transfer(batch, dtype)]
+    assert result[3].stride()[1:] == odd_image.stride()[1:]
+
+
+def test_alignment_wastes_little():
+    batch = [torch.rand(1, 10_001) for _ in range(3)]
+    assert pack(batch).nbytes <= 3 * 4 * (10_001 + 15)
+    assert torch.view_as_complex(pack([torch.rand(3), torch.rand(8, 2)]).unpack()[1]).shape == (8,)

@@ -1,20 +1,29 @@
 """Many dense tensors as one flat buffer for each device and dtype.
 
 Tensors that share their trailing shape form a group, which takes one `cat` to join and one
-split to part. Stored pickles hold the layout, so its format cannot change.
+split to part. Gaps of zeros between them keep each one aligned, as CUDA's kernels demand.
+Stored pickles hold the layout, so every layout that a release wrote must stay readable.
 """
 
 from collections.abc import Sequence
-from math import prod
+from math import gcd, prod
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-# (trailing shape, order, each tensor's rows, each tensor's index). The order is the permutation
-# that makes the tensors contiguous: None if they are already, and () for 0-dim tensors.
-Group: TypeAlias = tuple[tuple[int, ...], tuple[int, ...] | None, list[int], list[int]]
+Shape: TypeAlias = tuple[int, ...]
+# (trailing shape, order, each piece's rows, each piece's index), and last, if its tensors are
+# flattened, their shape. The order is the permutation that makes the tensors contiguous: None if
+# they are already, and () for 0-dim tensors.
+Group: TypeAlias = tuple[Shape, Shape | None, list[int], list[int], *tuple[Shape, ...]]
 Layout: TypeAlias = list[list[Group]]
+
+_ALIGNMENT = 16
+# The index of every gap.
+_GAP = -1
+# A gap is whole rows. Where it would have more elements than this, the tensor is flattened.
+_WIDEST_GAP = 64
 
 
 def is_dense(obj: Any) -> bool:
@@ -25,58 +34,102 @@ def is_dense(obj: Any) -> bool:
     )
 
 
+class _Members:
+    """One group, while it is filled."""
+
+    def __init__(self, like: Tensor, trailing: Shape) -> None:
+        self.pieces, self.rows, self.indices = list[Tensor](), list[int](), list[int]()
+        self.trailing, self.width = trailing, prod(trailing)
+        # In elements. A cast can narrow an inexact one to a single byte.
+        is_inexact = like.is_floating_point() or like.is_complex()
+        multiple = _ALIGNMENT if is_inexact else _ALIGNMENT // like.element_size()
+        self.row_multiple = multiple // gcd(multiple, self.width)
+        self._gaps: dict[int, Tensor] = {}
+
+    def add(self, piece: Tensor, rows: int, index: int) -> None:
+        self.pieces.append(piece)
+        self.rows.append(rows)
+        self.indices.append(index)
+        if gap := -rows % self.row_multiple:
+            if gap not in self._gaps:
+                self._gaps[gap] = piece.new_zeros((gap, *self.trailing))
+            self.pieces.append(self._gaps[gap])
+            self.rows.append(gap)
+            self.indices.append(_GAP)
+
+    def trim(self) -> None:
+        if self.indices[-1] == _GAP:
+            del self.pieces[-1], self.rows[-1], self.indices[-1]
+
+
 def fuse(tensors: Sequence[Tensor]) -> tuple[list[Tensor], Layout]:
-    kinds: dict[Any, dict[Any, tuple[list[Tensor], list[int], list[int]]]] = {}
+    kinds: dict[Any, dict[Any, _Members]] = {}
+    # By device, dtype, shape and order: a tensor's group, its rows, and whether it is flattened.
+    homes: dict[Any, tuple[_Members, int, bool]] = {}
     for index, tensor in enumerate(tensors):
         order = _memory_order(tensor)
-        ordered = tensor if order is None else tensor.permute(order) if order else tensor.view(1)
-        rows, *trailing = ordered.shape
-        groups = kinds.setdefault((tensor.device, tensor.dtype), {})
-        members, all_rows, indices = groups.setdefault((tuple(trailing), order), ([], [], []))
-        members.append(ordered)
-        all_rows.append(rows)
-        indices.append(index)
+        ordered = tensor.permute(order) if order else tensor
+        key = (tensor.device, tensor.dtype, ordered.shape, order)
+        if key not in homes:
+            homes[key] = _home(kinds.setdefault(key[:2], {}), ordered, order)
+        members, rows, is_flattened = homes[key]
+        members.add(ordered.reshape(-1) if is_flattened else ordered, rows, index)
 
     buffers, layout = [], []
     for (device, dtype), groups in kinds.items():
+        next(reversed(groups.values())).trim()
         described: list[Group] = [
-            (shape, order, rows, at) for (shape, order), (_, rows, at) in groups.items()
+            (members.trailing, order, members.rows, members.indices, *flattened)
+            for (_, order, *flattened), members in groups.items()
         ]
         buffer = torch.empty(element_count(described), device=device, dtype=dtype)
-        for block, (members, _, _) in zip(_blocks(buffer, described), groups.values(), strict=True):
-            torch.cat(members, out=block)
+        for block, members in zip(_blocks(buffer, described), groups.values(), strict=True):
+            torch.cat(members.pieces, out=block)
         buffers.append(buffer)
         layout.append(described)
     return buffers, layout
 
 
+def _home(
+    groups: dict[Any, _Members], tensor: Tensor, order: Shape | None
+) -> tuple[_Members, int, bool]:
+    shape = tuple(tensor.shape)
+    members = _Members(tensor, shape[1:])
+    if shape and -shape[0] % members.row_multiple * members.width <= _WIDEST_GAP:
+        return groups.setdefault((shape[1:], order), members), shape[0], False
+    return groups.setdefault(((), order, shape), _Members(tensor, ())), prod(shape), True
+
+
 def unfuse(buffers: Sequence[Tensor], layout: Layout) -> list[Tensor]:
     found: dict[int, Tensor] = {}
     for buffer, groups in zip(buffers, layout, strict=True):
-        for block, (_, order, rows, indices) in zip(_blocks(buffer, groups), groups, strict=True):
+        for block, group in zip(_blocks(buffer, groups), groups, strict=True):
+            _, order, rows, indices, *flattened = group
             # Unlike ordinary views, each of these gets a version counter of its own, so that
             # changing one in place does not break backward through the others.
-            pieces: Sequence[Tensor] = block.unsafe_split_with_sizes(rows)
+            pieces = dict(zip(indices, block.unsafe_split_with_sizes(rows), strict=True))
+            pieces.pop(_GAP, None)
+            if flattened or order == ():
+                shape = flattened[0] if flattened else ()
+                pieces = {index: piece.view(shape) for index, piece in pieces.items()}
             if order:
                 undo = sorted(range(len(order)), key=order.__getitem__)
-                pieces = [piece.permute(undo) for piece in pieces]
-            elif order is not None:
-                pieces = [piece.view(()) for piece in pieces]
-            found.update(zip(indices, pieces, strict=True))
+                pieces = {index: piece.permute(undo) for index, piece in pieces.items()}
+            found.update(pieces)
     return [found[index] for index in range(len(found))]
 
 
 def element_count(groups: Sequence[Group]) -> int:
-    return sum(sum(rows) * prod(trailing) for trailing, _, rows, _ in groups)
+    return sum(sum(group[2]) * prod(group[0]) for group in groups)
 
 
 def _blocks(buffer: Tensor, groups: Sequence[Group]) -> list[Tensor]:
-    shapes = [(sum(rows), *trailing) for trailing, _, rows, _ in groups]
+    shapes = [(sum(group[2]), *group[0]) for group in groups]
     flat = buffer.unsafe_split_with_sizes([prod(shape) for shape in shapes])
     return [block.view(shape) for block, shape in zip(flat, shapes, strict=True)]
 
 
-def _memory_order(tensor: Tensor) -> tuple[int, ...] | None:
+def _memory_order(tensor: Tensor) -> Shape | None:
     if tensor.is_contiguous():
         return None if tensor.ndim else ()
     strides = tensor.stride()
