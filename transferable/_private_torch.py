@@ -66,10 +66,13 @@ def tensors_in(module: nn.Module, table: str) -> Iterator[Tensor]:
             pending.pop()
 
 
+def is_replica(module: nn.Module) -> bool:
+    return "_is_replica" in module.__dict__
+
+
 def module_tables(module: nn.Module) -> tuple[str, ...]:
     """A DataParallel replica holds its parameters under a second name."""
-    is_replica = "_is_replica" in module.__dict__
-    return ("_former_parameters" if is_replica else "_parameters", "_buffers")
+    return ("_former_parameters" if is_replica(module) else "_parameters", "_buffers")
 
 
 def register_flatten_spec(cls: type, flatten: Callable[[Any], list[Any]]) -> None:

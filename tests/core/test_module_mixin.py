@@ -1,4 +1,5 @@
 import copy
+import importlib
 import pickle
 from dataclasses import dataclass
 from typing import Annotated
@@ -103,6 +104,23 @@ def test_a_data_parallel_replica():
     replica = Net()._replicate_for_data_parallel()
     replica._former_parameters = {"weight": torch.empty(1, device="meta")}
     assert replica.device.type == "meta"
+
+
+def test_batches_follow_each_data_parallel_replica(monkeypatch):
+    def broadcast(tensors, devices, detach=False):
+        """The one step of `replicate` that needs two GPUs."""
+        return [[tensor.to(device) * 1 for tensor in tensors] for device in ("cpu", "meta")]
+
+    replicate = importlib.import_module("torch.nn.parallel.replicate")
+    monkeypatch.setattr(replicate, "_broadcast_coalesced_reshape", broadcast)
+    net = Net()
+    net.register_batch("tables", Tables(t(), t()))
+    first, second = (each[0] for each in replicate.replicate(nn.Sequential(net), [0, 1]))
+    assert first.anchors[0].is_cpu
+    assert (second.anchors[0].is_meta, second.prior.loc.is_meta) == (True, True)
+    assert (second.tables.exact.is_meta, second.tables.host.is_cpu) == (True, True)
+    assert second(t().to("meta")).is_meta
+    assert (type(net), net.anchors[0].is_cpu) == (Net, True)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

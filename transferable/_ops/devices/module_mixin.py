@@ -1,13 +1,15 @@
 """`DeviceDtypeModuleMixin`."""
 
 from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
 from transferable._ops.devices.module_move import follow_module
-from transferable._private_torch import module_tables, tensors_in
+from transferable._ops.devices.transfer import transfer
+from transferable._private_torch import is_replica, module_tables, tensors_in
 
 
 class DeviceDtypeModuleMixin(nn.Module):
@@ -69,6 +71,28 @@ class DeviceDtypeModuleMixin(nn.Module):
         self._transferable_probe = probe
         return self
 
+    def _replicate_for_data_parallel(self) -> Self:
+        replica: Self = super()._replicate_for_data_parallel()  # type: ignore[no-untyped-call]
+        if names := _batch_names(self):
+            state = vars(replica)
+            state["_transferable_unmoved"] = {name: state.pop(name) for name in names}
+            replica.__class__ = _replica_class(type(self))
+        return replica
+
+
+@cache
+def _replica_class(cls: Any) -> Any:
+    """A replica gets its device after it is made, so it moves a batch when that is first read."""
+
+    def getattr_(replica: DeviceDtypeModuleMixin, name: str) -> Any:
+        state = vars(replica)
+        if name not in state["_transferable_unmoved"]:
+            return cls.__getattr__(replica, name)
+        state[name] = transfer(state["_transferable_unmoved"][name], replica.device)
+        return state[name]
+
+    return type(cls)(cls.__name__, (cls,), {"__getattr__": getattr_, "__module__": cls.__module__})
+
 
 def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
     return {**dict(module.named_parameters()), **dict(module.named_buffers())}
@@ -83,4 +107,7 @@ def _evidence(module: nn.Module) -> Iterator[Tensor]:
     for table in module_tables(module):
         yield from tensors_in(module, table)
     probe = getattr(module, "_transferable_probe", None)
+    if probe is not None and is_replica(module):
+        # Each replica runs with its own device as the current one.
+        probe = probe.new_empty(0, device=probe.device.type)
     yield torch.empty(0) if probe is None else probe
