@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from transferable._core.arrays import is_numpy
-from transferable._ops.devices.accelerator import HOST
+from transferable._ops.devices.accelerator import HOST, has_streams
 from transferable._ops.rows.runs import Run
 
 Index: TypeAlias = int | slice | Sequence[int] | Sequence[bool] | Tensor | Any
@@ -35,8 +35,12 @@ class Picks(Run):
 
     @cached_property
     def positions(self) -> Sequence[int]:
-        """On an accelerator, this waits."""
-        return self.indices.tolist()
+        """On an accelerator, this waits, and so may as well check them."""
+        positions: list[int] = self.indices.tolist()
+        if positions and not self.is_on_host:
+            # A negative one has had the total added once already.
+            _check_range(min(min(positions), 0) - self.total, max(positions), self.total)
+        return positions
 
     @cached_property
     def last_of_each(self) -> Tensor | None:
@@ -50,7 +54,11 @@ class Picks(Run):
         if self.is_on_host and tensor.is_cpu:
             return self.indices
         if (device := tensor.device) not in self._on:
-            self._on[device] = self.indices.to(device)
+            if not self.is_on_host and tensor.is_cpu:
+                self._on[device] = torch.tensor(self.positions, dtype=torch.long, device=HOST)
+            else:  # Pageable memory is read at once, so the copy need not wait for the stream.
+                overlaps = self.is_on_host and has_streams(device) and not self.indices.is_pinned()
+                self._on[device] = self.indices.to(device, non_blocking=overlaps)
         return self._on[device]
 
     def of_tensor(self, tensor: Tensor, dim: int) -> Tensor:
@@ -65,7 +73,7 @@ class Picks(Run):
 
     def of_items(self, items: Any) -> Any:
         if is_numpy(type(items), "ndarray"):
-            return items[self.indices.cpu().numpy()]
+            return items[self.indices.numpy() if self.is_on_host else list(self.positions)]
         return [items[position] for position in self.positions]
 
     def within(self, counts: list[int]) -> "Picks":

@@ -44,6 +44,8 @@ class Writes(Run):
             raise StructureError("a put needs dense tensors, and this one is not dense.")
         if source.dtype is not (dtype := target.dtype) or not (source.is_cpu and target.is_cpu):
             source = source.to(target.device, dtype)
+        if target.is_cpu and not picks.is_on_host:
+            picks.beside(target)  # This checks the index, while nothing is written.
         if source.requires_grad or target.requires_grad:
             _check_recordable(target)
         elif dtype in INDEXED_AS:
