@@ -10,6 +10,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
 
 def on_two_ranks(*functions):
     """For each function's name, what it returned or raised on each rank."""
@@ -20,7 +22,7 @@ def on_two_ranks(*functions):
 
 
 def _rank(rank, folder, functions):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
     torch.set_num_threads(1)
     store = (folder / "store").as_uri()
     dist.init_process_group("gloo", store, timedelta(seconds=60), world_size=2, rank=rank)

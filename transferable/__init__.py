@@ -23,9 +23,10 @@ from transferable._core.register import register_collection, register_leaf, unre
 from transferable._ops.apply import apply, apply_with_path
 from transferable._ops.describe import describe
 from transferable._ops.devices.batch_mixin import BatchMixin
-from transferable._ops.devices.memory import pin_memory, record_stream
 from transferable._ops.devices.module_mixin import DeviceDtypeModuleMixin
+from transferable._ops.devices.pinning import pin_memory
 from transferable._ops.devices.pytree import register_pytree
+from transferable._ops.devices.recording import record_stream
 from transferable._ops.devices.transfer import detach, transfer
 from transferable._ops.drop_in import apply_to_collection, apply_to_collections, move_data_to_device
 from transferable._ops.leaves import leaves

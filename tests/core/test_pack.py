@@ -145,3 +145,25 @@ def test_alignment_wastes_little():
     batch = [torch.rand(1, 10_001) for _ in range(3)]
     assert pack(batch).nbytes <= 3 * 4 * (10_001 + 15)
     assert torch.view_as_complex(pack([torch.rand(3), torch.rand(8, 2)]).unpack()[1]).shape == (8,)
+
+
+def test_prefetch_refuses_one_batch_for_a_source():
+    with pytest.raises(TypeError, match="a dict yields its keys"):
+        prefetch({"x": t()}, "cpu")
+
+
+class Stopping:
+    def to(self, device):
+        return next(iter([]))
+
+
+def test_a_stop_iteration_in_a_users_method_does_not_end_the_epoch():
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(prefetch([t(), Stopping(), t()], "cpu"))
+
+
+def test_prefetch_does_not_enter_what_is_kept_as_is():
+    raw = [pack([t()])]
+    raw.append(raw)
+    (batch,) = prefetch([{"x": t(), "raw": raw}], "meta", keep={"raw": Keep.AS_IS})
+    assert batch["raw"] is raw

@@ -1,16 +1,26 @@
 """What must hold on every accelerator."""
 
+import gc
+from functools import partial
+from itertools import product
+
+import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
+from torch.nn.functional import scaled_dot_product_attention as attention
 from torch.utils.data import DataLoader
 
 import transferable as tr
 from tests.core.test_batch_mixin import MIXED_IN, make
+from tests.core.test_copy import train, trained
 from tests.core.test_module_mixin import Noisy
-from tests.core.test_pack import assorted
+from tests.core.test_pack import Stopping, assorted
+from tests.ranks import LOOPBACK
 from tests.samples import MAKERS, Box, Frozen, Graph
 from tests.support import same, t
-from transferable import leaves, pin_memory, transfer
+from transferable import Keep, distributed, leaves, pin_memory, transfer
+from transferable.testing import assert_close
 
 needs_streams = pytest.mark.skipif(torch.backends.mps.is_available(), reason="unified memory")
 
@@ -107,3 +117,99 @@ def test_module_mixin(device):
     torch.nn.Sequential(net).to(device)
     assert net.device.type == device
     torch.testing.assert_close(net(t().to(device)).cpu(), expected)
+
+
+@pytest.mark.parametrize("target", ["cpu", torch.device("cpu"), "cpu:0"])
+def test_the_drop_in_move_to_the_host_pins_nothing(device, target):
+    (result,) = tr.move_data_to_device([t().to(device)], target)
+    assert (result.tolist(), result.is_pinned()) == ([1, 2], False)
+
+
+@pytest.mark.parametrize("dtype", [torch.float, torch.half])
+def test_attention_takes_unpacked_tensors(device, dtype):
+    query, mask = torch.rand(2, 2, 16, 16), torch.rand(2, 2, 16, 16)
+    packed = tr.pack({"odd": torch.rand(3), "query": query, "mask": mask})
+    batch = packed.to(device, dtype).unpack()
+    result = attention(*[batch["query"]] * 3, batch["mask"])
+    expected = attention(query, query, query, mask)
+    torch.testing.assert_close(result.cpu().float(), expected, atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize("optimizer_class", ["Adam", "NAdam", "ASGD", "RMSprop", "Adagrad"])
+def test_training_goes_on_after_a_move(device, optimizer_class):
+    model, optimizer = trained(getattr(torch.optim, optimizer_class))
+    twin = transfer((model, optimizer), copy=True)
+    gc.collect()  # Where torch swaps parameters, no garbage may hold them.
+    for target in (device, "cpu"):
+        transfer((model, optimizer), target, strict=True)
+        assert optimizer.state[model.weight]["step"].is_cpu
+        train(model, optimizer)
+        train(*twin)
+    assert_close(model.state_dict(), twin[0].state_dict())
+
+
+def test_a_snapshot_of_a_model_leaves_it_where_it_is(device):
+    model = Noisy().to(device)
+    assert (transfer(model, "cpu", copy=True).device.type, model.device.type) == ("cpu", device)
+
+
+@pytest.mark.parametrize("index", [[2, 0], [-1, 1], [True, False, True]])
+@pytest.mark.parametrize("is_there", list(product([False, True], repeat=3)), ids=str)
+def test_take_and_put_across_devices(device, index, is_there):
+    def make(*values):
+        names = [str(value) for value in values]
+        return {"x": t(*values), "host": t(*values), "text": names, "array": np.array(values)}
+
+    def placed(value, which):
+        return transfer(value, device if is_there[which] else "cpu", keep={"host": Keep.DEVICE})
+
+    buffer, expected = placed(make(0.0, 1.0, 2.0), 0), make(0.0, 1.0, 2.0)
+    taken = tr.take(buffer, placed(torch.tensor(index), 1))
+    assert taken["x"].device == buffer["x"].device
+    assert_close(taken, tr.take(expected, index), check_device=False)
+    tr.put(buffer, placed(torch.tensor(index), 1), placed(make(8.0, 9.0), 2))
+    tr.put(expected, index, make(8.0, 9.0))
+    assert_close(buffer, expected, check_device=False)
+
+
+@pytest.mark.parametrize("outside", [2, -3])
+@pytest.mark.parametrize("last", [t(), ["a", "b"]], ids=["tensor", "list"])
+def test_an_index_that_is_read_is_checked(device, outside, last):
+    buffer, index = [t(), last.clone() if torch.is_tensor(last) else list(last)], t(0, outside)
+    with pytest.raises(IndexError, match=f"index {outside} is out of range"):
+        tr.put(buffer, index.to(device), [t(8.0, 9.0), last])
+    assert same(buffer, [t(), last])
+
+
+@pytest.fixture
+def world_of_one(device, tmp_path, monkeypatch):
+    """NCCL on CUDA, and gloo on an accelerator that has no backend of its own."""
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        monkeypatch.setenv(name, LOOPBACK)
+    backend = {"cuda": "nccl", "xpu": "xccl"}.get(device, "gloo")
+    dist.init_process_group(backend, (tmp_path / "store").as_uri(), world_size=1, rank=0)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.mark.usefixtures("world_of_one")
+def test_collectives(device):
+    there = transfer([t(), t().half(), t(3, 4), "text"], device)
+    batch = Frozen(there, t(5.0))
+    average = partial(distributed.all_reduce, op=dist.ReduceOp.AVG)
+    assert_close(distributed.all_gather(batch), [batch])
+    assert_close(distributed.broadcast(batch), batch)
+    assert_close(distributed.all_reduce(batch), batch)
+    assert_close(average(there[:2]), there[:2])
+
+
+def test_prefetch_reports_a_stop_iteration_in_a_users_method(device):
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(tr.prefetch([t(), Stopping(), t()], device))
+
+
+def test_prefetch_does_not_enter_what_is_kept_as_is(device):
+    raw = [tr.pack([t()])]
+    raw.append(raw)
+    (batch,) = tr.prefetch([{"x": t(), "raw": raw}], device, keep={"raw": Keep.AS_IS})
+    assert batch["raw"] is raw

@@ -1,14 +1,18 @@
-"""Ordering and copy counts, which only the simulated accelerator can show."""
+"""Counts of copies, waits and streams, which only the simulated accelerator can show."""
 
 import gc
 import weakref
 from collections import UserDict
 
+import numpy as np
 import pytest
 import torch
+from torch.utils.data import DataLoader
+from torch_geometric import EdgeIndex
+from torch_geometric.data import Data
 
 import transferable as tr
-from tests.devices.scheduling import DEFAULT, RECORDED
+from tests.devices.scheduling import DEFAULT, RECORDED, STREAMS
 from tests.devices.simulated import COPIES, Copy
 from tests.samples import Box, Frozen, Graph
 from tests.support import same, t
@@ -127,3 +131,76 @@ def test_leaving_prefetch_early_frees_what_was_ahead(device):
         assert all(ref() is None for ref in watched)
     finally:
         gc.enable()
+
+
+def test_every_epoch_of_every_prefetch_uses_one_stream(device):
+    list(prefetch([t()], device))
+    made, loader = len(STREAMS), prefetch([t()], device)
+    for each in (loader, loader, prefetch([t()], device)):
+        list(each)
+    assert len(STREAMS) == made
+
+
+def test_prefetch_chooses_no_device_until_it_is_iterated(device, monkeypatch):
+    asked = []
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: asked.append(1) or 0)
+    loader = prefetch([t()], device)
+    assert (len(loader), asked) == (1, [])
+    assert next(iter(loader)).device.index == 0
+    assert asked
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_prefetch_never_waits_for_a_loaders_own_pinned_memory(device, workers):
+    class Loader(DataLoader):
+        """The simulation has no pinning thread, so this pins what the workers send."""
+
+        def __iter__(self):
+            return map(tr.pin_memory, super().__iter__())
+
+    data = [{"x": t(float(n))} for n in range(6)]
+    loader = Loader(data, num_workers=1) if workers else DataLoader(data, pin_memory=True)
+    batches = iter(prefetch(loader, device, depth=3))
+    first = next(batches)
+    assert [Copy("h2d", True, True)] * 4 == COPIES
+    assert [batch["x"].item() for batch in (first, *batches)] == list(range(6))
+    assert sum(stream.waits for stream in STREAMS) == 0
+
+
+def test_record_stream_reaches_the_tensors_inside_a_subclass(device):
+    inner = torch.tensor([[0, 1], [1, 0]]).to(device)
+    edges = EdgeIndex(inner, sparse_size=(2, 2), sort_order="row")
+    edges._indptr = torch.arange(3).to(device)
+    tr.record_stream({"edges": edges}, "stream")
+    assert {each for each, _ in RECORDED} == {pointer(inner), pointer(edges._indptr)}
+
+
+def test_prefetch_records_what_a_method_would_fail_on(device):
+    class Own(Frozen):
+        def record_stream(self, stream):
+            for tensor in (self.x, self.y):
+                tensor.record_stream(stream)
+
+    for keep, count in [(None, 2), ({"y": Keep.DEVICE}, 1), (Keep.DEVICE, 0)]:
+        RECORDED.clear()
+        list(prefetch([Own(t(), t())], device, keep=keep))
+        assert len(RECORDED) == count
+    (graph,) = prefetch([Data(x=t(), y=t().to(device))], device, keep={"x": Keep.DEVICE})
+    assert graph.x.is_cpu
+
+
+def test_to_numpy_waits_once_and_leaves_nothing_pinned(device):
+    batch = transfer({"a": [t(), t().bfloat16()], "graph": Graph(t(), t())}, device)
+    arrays = tr.leaves(tr.to_numpy(batch), on=np.ndarray)
+    assert [array.tolist() for array in arrays] == [[1, 2]] * 4
+    assert DEFAULT.waits == 1
+    assert not any(array.base.is_pinned() for array in arrays)
+
+
+def test_an_index_causes_no_wait(device):
+    batch = transfer({"a": t(), "b": t()}, device)
+    on_device = torch.tensor([1, -2]).to(device)
+    COPIES.clear()
+    tr.put(batch, on_device, tr.take(batch, on_device))
+    tr.take(batch, [1, 0])
+    assert [copy for copy in COPIES if copy.kind != "d2d"] == [Copy("h2d", True, False)]

@@ -18,6 +18,7 @@ from transferable._engine.selector import Selecting
 from transferable._engine.walk import Step, leave
 from transferable._engine.zip_loops import Pair
 from transferable._ops.apply import Map
+from transferable._ops.devices.accelerator import is_host
 from transferable._ops.devices.transfer import Device, transfer
 from transferable._ops.zips import Zip
 
@@ -85,8 +86,8 @@ def apply_to_collections(
 
 
 def move_data_to_device(batch: T, device: Device) -> T:
-    """The same as ``transfer(batch, device, non_blocking=True)``."""
-    return transfer(batch, device, non_blocking=True)
+    """A :func:`transfer` that overlaps, except to the host, where results would be page-locked."""
+    return transfer(batch, device, non_blocking=not is_host(device))
 
 
 def _with_arguments(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

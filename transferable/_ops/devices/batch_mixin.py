@@ -8,9 +8,10 @@ from transferable._core.cache import plan_of
 from transferable._core.keep import KeepRules
 from transferable._core.precedence import delegates
 from transferable._engine.entry import entry_point
-from transferable._ops.devices.memory import pin_structure, record_structure
 from transferable._ops.devices.move import Move
+from transferable._ops.devices.pinning import pin_structure
 from transferable._ops.devices.pytree import register_pytree, require_structure
+from transferable._ops.devices.recording import record_structure
 from transferable._ops.devices.transfer import Device, checked, detach, move_for, transfer
 from transferable._ops.typos import check_keys
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -76,7 +76,7 @@ class DeviceDtypeModuleMixin(nn.Module):
         if names := _batch_names(self):
             state = vars(replica)
             state["_transferable_unmoved"] = {name: state.pop(name) for name in names}
-            replica.__class__ = _replica_class(type(self))
+            replica.__class__ = _replica_class(cast(type, type(self)))
         return replica
 
 

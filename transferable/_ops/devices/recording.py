@@ -1,7 +1,7 @@
-"""`pin_memory` and `record_stream`."""
+"""`record_stream`, and finding what in a batch uses memory."""
 
-from collections.abc import Iterable
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,33 +10,12 @@ from transferable._core.dense import components
 from transferable._core.depth import Depth
 from transferable._core.hidden import search
 from transferable._core.plan import Plan
-from transferable._core.reentry import Bodies
+from transferable._core.rules import NO_RULES, Rules
 from transferable._engine.entry import entry_point
-from transferable._engine.map_loops import folding, rebuilding
-from transferable._engine.walk import Step, Walk, leave
-from transferable._ops.devices.accelerator import can_pin, has_streams
-from transferable._ops.devices.tensors import Memo
-
-T = TypeVar("T")
-
-
-@entry_point
-def pin_memory(batch: T) -> T:
-    """Return the batch with its host tensors in pinned memory, ready for overlapped copies.
-
-    An object that has its own ``.pin_memory()`` is pinned by that method.
-
-    Raises:
-        RuntimeError: There is no accelerator.
-    """
-    pinned: T = _Pin.of("pin_memory").walk(batch, {})
-    return pinned
-
-
-@entry_point
-def pin_structure(batch: T) -> T:
-    pinned: T = _Pin.of("pin_memory").derived_step(type(batch))(batch, {}, 0)
-    return pinned
+from transferable._engine.map_loops import folding
+from transferable._engine.walk import Step, leave
+from transferable._ops.devices.accelerator import has_streams
+from transferable._ops.devices.own_method import ByOwnMethod
 
 
 @entry_point
@@ -45,72 +24,46 @@ def record_stream(batch: Any, stream: torch.Stream) -> None:
 
     An object that has its own ``.record_stream(stream)`` is recorded by that method.
     """
-    users: list[Any] = []
-    _Users.of("record_stream").walk(batch, users)
-    _record(users, stream)
+    record(users_in(batch), stream)
 
 
 @entry_point
 def record_structure(batch: Any, stream: torch.Stream) -> None:
     users: list[Any] = []
     _Users.of("record_stream").derived_step(type(batch))(batch, users, 0)
-    _record(users, stream)
+    record(users, stream)
 
 
-@entry_point
-def tensors_to_move(batch: Any) -> list[Tensor]:
-    """The tensors that a transfer may read, those inside objects that move themselves too."""
-    tensors: list[Tensor] = []
-    _Users.of(None).walk(batch, tensors)
-    return tensors
+def users_in(batch: Any, rules: Rules = NO_RULES) -> list[Any]:
+    """Tensors, those in objects that move themselves too, and objects that record themselves."""
+    users: list[Any] = []
+    _Users.of("record_stream").under(rules).walk(batch, users)
+    return users
 
 
-class _ByOwnMethod(Walk[str | None]):
-    """A walk that stops at tensors, and at objects that have the method that it is set to."""
-
-    def at_end(self, plan: Plan) -> Step:
-        raise NotImplementedError
-
-    def choose(self, plan: Plan) -> Step:
-        derived = super().choose(plan)
-        if self.rules.flags or self.setting not in plan.operations:
-            return derived
-        bodies, own = Bodies(plan.cls, self.setting), self.at_end(plan)
-
-        def step(obj: object, run: object, depth: Depth) -> object:
-            # The method may be the one that called us, to have its object's structure walked.
-            return (derived if depth == 0 and bodies.is_running_on(obj) else own)(obj, run, depth)
-
-        return step
+def tensors_of(users: Iterable[Any]) -> Iterator[Tensor]:
+    """The ordinary tensors whose memory they use."""
+    pending, seen = list(users), dict[int, object]()
+    for user in pending:
+        if id(user) in seen:
+            continue
+        seen[id(user)] = user
+        # A subclass can hold other tensors, and may be no more than a wrapper of them.
+        if type(user) is not Tensor:
+            pending += [tensor for _, tensor in search(user).tensors]
+        if isinstance(user, Tensor) and not hasattr(user, "__tensor_flatten__"):
+            yield from components(user)
 
 
-class _Pin(_ByOwnMethod):
-    def at_end(self, plan: Plan) -> Step:
-        def step(obj: Any, memo: Memo, depth: Depth) -> object:
-            if id(obj) not in memo:
-                pinned = _pin(obj) if plan.is_tensor else obj.pin_memory()
-                memo[id(obj)] = (obj, obj if pinned is None else pinned)
-            return memo[id(obj)][1]
-
-        return step
-
-    def derive(self, plan: Plan) -> Step:
-        if plan.is_leaf:
-            return self.at_end(plan) if plan.is_tensor else leave
-        return rebuilding(plan, self.lanes(plan))
+def record(users: list[Any], stream: torch.Stream) -> None:
+    for owner in {id(user): user for user in users if not isinstance(user, Tensor)}.values():
+        owner.record_stream(stream)
+    for tensor in tensors_of(user for user in users if isinstance(user, Tensor)):
+        if not tensor.is_cpu and has_streams(tensor.device):
+            tensor.record_stream(stream)
 
 
-def _pin(tensor: Tensor) -> Tensor:
-    if not tensor.is_cpu or not can_pin():
-        return tensor
-    is_expanded = tensor.layout is torch.strided and not tensor.is_nested and 0 in tensor.stride()
-    # Pinning keeps the strides, and cannot write to an element twice.
-    return (tensor.contiguous() if is_expanded else tensor).pin_memory()
-
-
-class _Users(_ByOwnMethod):
-    """It lists what uses memory."""
-
+class _Users(ByOwnMethod):
     def at_end(self, plan: Plan) -> Step:
         return lambda obj, users, depth: users.append(obj)
 
@@ -126,12 +79,3 @@ class _Users(_ByOwnMethod):
             loop(obj, users, depth)
 
         return with_search if plan.moves_itself or not plan.form.is_transparent else loop
-
-
-def _record(users: Iterable[Any], stream: torch.Stream) -> None:
-    for user in {id(user): user for user in users}.values():
-        if not isinstance(user, Tensor):
-            user.record_stream(stream)
-        elif has_streams(user.device):
-            for part in components(user):
-                part.record_stream(stream)

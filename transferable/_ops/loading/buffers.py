@@ -63,6 +63,7 @@ class _Members:
 
 
 def fuse(tensors: Sequence[Tensor]) -> tuple[list[Tensor], Layout]:
+    # By device and dtype, and then by trailing shape, order and the shape of what is flattened.
     kinds: dict[Any, dict[Any, _Members]] = {}
     # By device, dtype, shape and order: a tensor's group, its rows, and whether it is flattened.
     homes: dict[Any, tuple[_Members, int, bool]] = {}
@@ -78,9 +79,9 @@ def fuse(tensors: Sequence[Tensor]) -> tuple[list[Tensor], Layout]:
     buffers, layout = [], []
     for (device, dtype), groups in kinds.items():
         next(reversed(groups.values())).trim()
-        described: list[Group] = [
-            (members.trailing, order, members.rows, members.indices, *flattened)
-            for (_, order, *flattened), members in groups.items()
+        described: list[Any] = [
+            (members.trailing, key[1], members.rows, members.indices, *key[2:])
+            for key, members in groups.items()
         ]
         buffer = torch.empty(element_count(described), device=device, dtype=dtype)
         for block, members in zip(_blocks(buffer, described), groups.values(), strict=True):

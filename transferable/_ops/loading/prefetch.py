@@ -1,20 +1,22 @@
 """`prefetch`."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sized
-from typing import Any, Generic, NamedTuple, TypeVar, overload
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from itertools import islice
+from typing import Any, Generic, TypeVar, overload
 
 import torch
+from torch import Tensor
 
+from transferable._core.cache import plan_of
 from transferable._core.keep import KeepRules
 from transferable._core.protocols import Target
 from transferable._core.rules import rules_for
-from transferable._ops.apply import apply
-from transferable._ops.devices.accelerator import has_streams, target_for
-from transferable._ops.devices.memory import record_stream, tensors_to_move
+from transferable._engine.entry import entry_point
+from transferable._ops.devices.accelerator import has_streams, parse_target, target_for
 from transferable._ops.devices.transfer import Device, transfer
-from transferable._ops.leaves import leaves
-from transferable._ops.loading.pack import Packed
+from transferable._ops.loading.flights import Flight, Route
+from transferable._ops.loading.pack import Packed, unpacked
 
 T = TypeVar("T")
 
@@ -22,7 +24,7 @@ T = TypeVar("T")
 @overload
 def prefetch(
     batches: Iterable[Packed[T]],
-    device: Device,
+    device: Device | Tensor,
     dtype: torch.dtype | None = None,
     *,
     depth: int = 2,
@@ -31,7 +33,7 @@ def prefetch(
 @overload
 def prefetch(
     batches: Iterable[T],
-    device: Device,
+    device: Device | Tensor,
     dtype: torch.dtype | None = None,
     *,
     depth: int = 2,
@@ -39,7 +41,7 @@ def prefetch(
 ) -> "Prefetcher[T]": ...
 def prefetch(
     batches: Iterable[Any],
-    device: Device,
+    device: Device | Tensor,
     dtype: torch.dtype | None = None,
     *,
     depth: int = 2,
@@ -59,15 +61,14 @@ def prefetch(
     """
     if not isinstance(depth, int) or depth < 1:
         raise ValueError(f"depth must be an int of at least 1, not {depth!r}.")
+    if isinstance(batches, Mapping) and "split" not in plan_of(type(batches)).operations:
+        raise TypeError(
+            f"prefetch takes an iterable of batches, but a {type(batches).__qualname__} yields its "
+            "keys. Put one batch in a list, or call transfer."
+        )
     rules_for(keep)  # So that bad rules are reported here, and not at the first batch.
     cls = _SizedPrefetcher if isinstance(batches, Sized) else Prefetcher
-    return cls(batches, target_for(device, dtype, non_blocking=True), depth, keep)
-
-
-class _Copy(NamedTuple):
-    batch: Any
-    done: torch.Event
-    reads_pinned_memory: bool
+    return cls(batches, Target(*parse_target(device, dtype)), depth, keep)
 
 
 class Prefetcher(Generic[T]):
@@ -80,64 +81,46 @@ class Prefetcher(Generic[T]):
         self._keep = keep
 
     def __iter__(self) -> Iterator[T]:
-        device = self._target.device
+        # Only now, since a process may choose its device after it has made its loaders.
+        target = target_for(*self._target[:2], non_blocking=True)
+        device = target.device
         # Before torch 2.8, a stream cannot be entered without naming its backend.
         if device is not None and has_streams(device) and hasattr(torch.Stream, "__enter__"):
-            return self._overlapped(device)
-        return self._one_by_one()
+            yield from self._overlapped(Route(self._batches, device, target, self._keep))
+            return
+        # Not `map`, which would take a StopIteration from a user's `.to` for the end.
+        source = iter(self._batches)
+        while waiting := list(islice(source, 1)):
+            yield self._moved(waiting.pop(), target)
 
-    def _one_by_one(self) -> Iterator[T]:
-        yield from map(_unpacked, map(self._move, self._batches))
+    @entry_point
+    def _moved(self, batch: Any, target: Target) -> Any:
+        device, dtype, is_overlapped = target
+        moved = transfer(batch, device, dtype, non_blocking=is_overlapped, keep=self._keep)
+        return unpacked(moved, rules_for(self._keep))
 
-    def _overlapped(self, device: torch.device) -> Iterator[T]:
-        source, side = iter(self._batches), torch.Stream(device)
-        ahead: deque[_Copy] = deque()
+    def _overlapped(self, route: Route) -> Iterator[T]:
+        source, ahead = iter(self._batches), deque[Flight]()
         try:
             while True:
-                # The source may fill the same pinned buffer again once it is asked for more.
-                if ahead and ahead[-1].reads_pinned_memory:
-                    side.synchronize()
                 try:
-                    ahead.append(self._start(next(source), side, device))
-                except StopIteration:
-                    break
+                    if not (waiting := list(islice(source, 1))):
+                        break
+                    ahead.append(route.start(waiting.pop()))
                 except Exception:
                     while ahead:
-                        yield _arrive(ahead.popleft(), device)
+                        yield route.arrive(ahead.popleft())
                     raise
-                if len(ahead) > self._depth:
-                    yield _arrive(ahead.popleft(), device)
+                last = ahead[-1].hold
+                while len(ahead) > (0 if last.is_shared else self._depth):
+                    yield route.arrive(ahead.popleft())
+                route.release(last)
             while ahead:
-                yield _arrive(ahead.popleft(), device)
+                yield route.arrive(ahead.popleft())
         finally:
             ahead.clear()
-
-    def _start(self, batch: Any, side: torch.Stream, device: torch.device) -> _Copy:
-        tensors = tensors_to_move(batch)
-        if any(tensor.device == device for tensor in tensors):
-            # The consumer's stream may still be computing them, and may reuse their memory.
-            side.wait_stream(torch.accelerator.current_stream(device))
-            record_stream(batch, side)
-        with side:
-            moved = self._move(batch)
-        return _Copy(moved, side.record_event(), any(tensor.is_pinned() for tensor in tensors))
-
-    def _move(self, batch: Any) -> Any:
-        device, dtype, _ = self._target
-        return transfer(batch, device, dtype, non_blocking=True, keep=self._keep)
 
 
 class _SizedPrefetcher(Prefetcher[T]):
     def __len__(self) -> int:
         return len(self._batches)  # type: ignore[arg-type]
-
-
-def _arrive(copy: _Copy, device: torch.device) -> Any:
-    consumer = torch.accelerator.current_stream(device)
-    consumer.wait_event(copy.done)
-    record_stream(copy.batch, consumer)
-    return _unpacked(copy.batch)
-
-
-def _unpacked(batch: Any) -> Any:
-    return apply(Packed.unpack, batch, on=Packed) if leaves(batch, on=Packed) else batch

@@ -1,0 +1,69 @@
+"""`pin_memory`."""
+
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from transferable._core.depth import Depth
+from transferable._core.plan import Plan
+from transferable._engine.entry import entry_point
+from transferable._engine.map_loops import rebuilding
+from transferable._engine.walk import Step, leave
+from transferable._ops.devices.accelerator import can_pin
+from transferable._ops.devices.own_method import ByOwnMethod
+from transferable._ops.devices.tensors import Memo
+
+T = TypeVar("T")
+
+# The memo's key for the answer of `can_pin`, which is slower than pinning a small tensor.
+_CAN_PIN = "can pin"
+
+
+@entry_point
+def pin_memory(batch: T) -> T:
+    """Return the batch with its host tensors in pinned memory, ready for overlapped copies.
+
+    An object that has its own ``.pin_memory()`` is pinned by that method.
+
+    Raises:
+        RuntimeError: There is no accelerator.
+    """
+    pinned: T = _Pin.of("pin_memory").walk(batch, {})
+    return pinned
+
+
+@entry_point
+def pin_structure(batch: T) -> T:
+    pinned: T = _Pin.of("pin_memory").derived_step(type(batch))(batch, {}, 0)
+    return pinned
+
+
+class _Pin(ByOwnMethod):
+    def at_end(self, plan: Plan) -> Step:
+        def step(obj: Any, memo: Memo, depth: Depth) -> object:
+            if id(obj) not in memo:
+                pinned = obj.pin_memory()
+                memo[id(obj)] = (obj, obj if pinned is None else pinned)
+            return memo[id(obj)][1]
+
+        return step
+
+    def derive(self, plan: Plan) -> Step:
+        if plan.is_leaf:
+            return _pin if plan.is_tensor else leave
+        return rebuilding(plan, self.lanes(plan))
+
+
+def _pin(tensor: Tensor, memo: Memo, depth: Depth) -> object:
+    if (key := id(tensor)) in memo:
+        return memo[key][1]
+    if not (tensor.is_cpu and (_CAN_PIN in memo or can_pin())):
+        return tensor
+    source = tensor
+    # Pinning keeps the strides, and cannot write to an element twice.
+    if tensor.layout is torch.strided and not (tensor.is_contiguous() or tensor.is_nested):
+        source = tensor.contiguous() if 0 in tensor.stride() else tensor
+    pinned = source.pin_memory()
+    memo[key] = memo[_CAN_PIN] = (tensor, pinned)
+    return pinned
