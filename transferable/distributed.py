@@ -6,7 +6,8 @@ values travel by pickle, so the ranks must trust each other.
 """
 
 from transferable._core.inlining import inline_only as _inline_only
-from transferable._ops.ranks.collectives import all_gather, all_reduce, broadcast
+from transferable._ops.ranks.collectives import all_gather, broadcast
+from transferable._ops.ranks.reduce import all_reduce
 
 __all__ = ["all_gather", "all_reduce", "broadcast"]
 

@@ -10,7 +10,7 @@ from tests.core.test_batch_mixin import Frozen as Mixed
 from tests.core.test_module_mixin import Noisy
 from tests.core.test_pack import assorted
 from tests.ranks import on_two_ranks
-from tests.samples import Frozen, Graph
+from tests.samples import Box, Frozen, Graph
 from tests.support import same, t
 from transferable import StructureError, TransferableError, pack
 from transferable._ops.ranks import world as _world
@@ -65,6 +65,43 @@ def in_a_subgroup(rank):
     return all_gather(t(), group=group), broadcast(t(), src=1, group=group)
 
 
+def disagree_on_src(rank):
+    return broadcast(t(), src=rank)
+
+
+def disagree_on_op(rank):
+    return all_reduce(t(), (dist.ReduceOp.SUM, dist.ReduceOp.AVG)[rank])
+
+
+def disagree_on_the_call(rank):
+    return (all_gather, broadcast)[rank](t())
+
+
+def one_bad_src(rank):
+    return broadcast(t(), src=7 * rank)
+
+
+def one_bad_op(rank):
+    return all_reduce(t(), "sum" if rank else dist.ReduceOp.SUM)
+
+
+def fail_while_staging(rank):
+    return all_reduce(t().to("meta" if rank else "cpu"))
+
+
+def send_shards(rank):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    sharded = distribute_tensor(t(), init_device_mesh("cpu", (2,)), [Shard(0)])
+    return broadcast({"weight": sharded})
+
+
+def reduce_by_parameter(rank):
+    state = {torch.nn.Parameter(t()): t(float(rank + n)) for n in (0, 10)}
+    return [total.item() for total in all_reduce(state).values()]
+
+
 def count_collectives(rank):
     counts = []
     for size in (2, 200):
@@ -111,6 +148,8 @@ def results():
         *(gather_uneven, gather_odd_ones, broadcast_uneven, reduce_in_any_order),
         *(reduce_other_shapes, reduce_other_keys, gather_unpicklable, in_a_subgroup),
         *(average_narrow_dtypes, count_collectives, ddp_with_a_static_graph, fsdp2),
+        *(disagree_on_src, disagree_on_op, disagree_on_the_call, one_bad_src, one_bad_op),
+        *(fail_while_staging, send_shards, reduce_by_parameter),
     )
 
 
@@ -156,6 +195,31 @@ def test_a_failure_on_one_rank_reaches_the_others(results):
     assert "rank 1" in str(bystander)
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("disagree_on_src", "rank 1 called broadcast with src=1"),
+        ("disagree_on_op", "op=SUM, and rank 1 called all_reduce with op=AVG"),
+        ("disagree_on_the_call", "rank 0 called all_gather"),
+        ("one_bad_src", "src must be"),
+        ("one_bad_op", "op must be"),
+        ("fail_while_staging", "meta"),
+        ("send_shards", "At batch['weight']: each rank holds only its own part"),
+    ],
+)
+def test_no_rank_goes_on_alone(results, name, text):
+    assert [isinstance(e, Exception) and text in str(e) for e in results[name]] == [True, True]
+
+
+def test_keys_that_print_alike_are_reduced_apart(results):
+    assert results["reduce_by_parameter"] == [[1, 21]] * 2
+
+
+def test_a_tensor_that_is_not_reduced_warns():
+    with pytest.warns(UserWarning, match=r"batch\['meter'\]\.x, so it is not reduced"):
+        all_reduce({"loss": t(), "meter": Box(t(), 0)})
+
+
 def test_subgroups(results):
     outsider, member = results["in_a_subgroup"]
     assert "not a member" in str(outsider)
@@ -197,4 +261,18 @@ def test_a_world_of_one():
 def test_buffers_go_where_the_backend_needs_them(backends, expected, monkeypatch):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
     monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 3)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     assert _world.buffer_device(backends) == torch.device(expected)
+
+
+@pytest.mark.parametrize(
+    ("current", "used", "expected"),
+    [(0, [2], "cuda:2"), (0, [2, 0], "cuda:0"), (1, [0], "cuda:1"), (None, [], "cpu")],
+    ids=["no set_device", "also the first", "set_device", "no GPU"],
+)
+def test_a_rank_finds_its_own_device(current, used, expected, monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: current)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: current is not None)
+    used = [torch.device("cuda", index) for index in used]
+    assert _world.buffer_device("cpu:gloo,cuda:nccl", used) == torch.device(expected)

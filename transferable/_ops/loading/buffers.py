@@ -120,6 +120,14 @@ def unfuse(buffers: Sequence[Tensor], layout: Layout) -> list[Tensor]:
     return [found[index] for index in range(len(found))]
 
 
+def unfuse_to(buffers: list[Tensor], layout: Layout, devices: list[torch.device]) -> list[Tensor]:
+    """Each tensor on its device, at the cost of one copy for each buffer and device."""
+    on = {
+        device: unfuse([buffer.to(device) for buffer in buffers], layout) for device in set(devices)
+    }
+    return [on[device][index] for index, device in enumerate(devices)]
+
+
 def element_count(groups: Sequence[Group]) -> int:
     return sum(sum(group[2]) * prod(group[0]) for group in groups)
 

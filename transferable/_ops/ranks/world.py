@@ -1,14 +1,15 @@
 """A process group, or the world of one that stands in for it."""
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from transferable._core.errors import TransferableError
+from transferable._core.errors import StructureError, TransferableError
 from transferable._ops.devices.accelerator import HOST, accelerator_type, target_for
 
 T = TypeVar("T")
@@ -24,13 +25,23 @@ class World:
             dist.get_process_group_ranks(group or dist.group.WORLD) if self.is_real else [0]
         )
         self.rank = dist.get_rank() if self.is_real else 0
-        # Where buffers must be for the backend, or None if they go nowhere.
-        self.device = buffer_device(dist.get_backend_config(group)) if self.is_real else None
+        self.settle_among([])
 
-    def announce(self, prepare: Callable[[], tuple[T, Any]]) -> tuple[T, list[Any]]:
+    def settle_among(self, tensors: Sequence[Tensor]) -> None:
+        """Take the rank's own tensors as evidence of which accelerator is its own."""
+        self._used = [tensor.device for tensor in tensors if not tensor.is_cpu]
+        # Where buffers must be for the backend, or None if they go nowhere.
+        self.device: torch.device | None = None
+        if self.is_real:
+            bound = getattr(self.group or dist.group.WORLD, "bound_device_id", None)
+            self._used = self._used if bound is None else [bound]
+            self.device = buffer_device(dist.get_backend_config(self.group), self._used)
+
+    def announce(self, call: str, prepare: Callable[[], tuple[T, Any]]) -> tuple[T, list[Any]]:
         """Run `prepare` for `(something local, a message)`, and gather every rank's message.
 
-        If it fails on any rank, it fails on all, so that none waits for the others for ever.
+        If it fails on any rank, or the ranks make different calls, it fails on all, so that none
+        waits for the others for ever.
         """
         if not self.is_real:
             local, message = prepare()
@@ -41,19 +52,39 @@ class World:
         except Exception as error:
             self._gather(f"{type(error).__name__}: {error}")
             raise
-        received = self._gather(payload)
+        received = self._gather((call, self.device == HOST, payload))
         for rank, each in zip(self.ranks, received, strict=True):
             if isinstance(each, str):
                 raise TransferableError(f"rank {rank} could not send its batch. {each}")
+        calls, are_on_the_host, payloads = zip(*received, strict=True)
+        for rank, other in zip(self.ranks, calls, strict=True):
+            if other != calls[0]:
+                raise StructureError(
+                    f"the ranks disagree: rank {self.ranks[0]} called {calls[0]}, and rank {rank} "
+                    f"called {other}."
+                )
+        if any(are_on_the_host):  # One that has no accelerator takes all to the host's backend.
+            self.device = HOST
         return local, [
             message if rank == self.rank else pickle.loads(each)
-            for rank, each in zip(self.ranks, received, strict=True)
+            for rank, each in zip(self.ranks, payloads, strict=True)
         ]
 
-    def _gather(self, payload: bytes | str) -> list[Any]:
+    def _gather(self, payload: object) -> list[Any]:
         received: list[Any] = [None] * len(self.ranks)
-        dist.all_gather_object(received, payload, group=self.group)
+        device = self.device or HOST
+        # torch sends objects from the current device.
+        with nullcontext() if device == HOST else torch.get_device_module(device).device(device):
+            dist.all_gather_object(received, payload, group=self.group)
         return received
+
+    def home_of(self, kind: str) -> torch.device:
+        """This rank's device of the kind that another rank's tensor was on."""
+        return own_device(self._used) if kind == accelerator_type() else HOST
+
+    def staged(self, tensor: Tensor) -> Tensor:
+        tensor = tensor.detach() if tensor.requires_grad or type(tensor) is not Tensor else tensor
+        return tensor if self.device in (None, tensor.device) else tensor.to(self.device)
 
     def all_gather(self, data: Tensor, lengths: list[int]) -> list[Tensor]:
         """Gather byte buffers of the given lengths."""
@@ -80,17 +111,18 @@ class World:
         return buffer
 
 
-def buffer_device(backends: str) -> torch.device:
-    """`backends` is like "cpu:gloo,cuda:nccl". The choice must not depend on a rank's batch."""
+def buffer_device(backends: str, used: Sequence[torch.device] = ()) -> torch.device:
+    """`backends` is like "cpu:gloo,cuda:nccl". Its kind must not depend on a rank's batch."""
     by_device = dict(entry.split(":", 1) for entry in backends.split(","))
-    accelerator = accelerator_type()
-    if accelerator is None or by_device.get(accelerator, "gloo") == "gloo":
-        return HOST
-    return local_device(accelerator)
+    return HOST if by_device.get(accelerator_type() or "", "gloo") == "gloo" else own_device(used)
 
 
-def local_device(kind: str) -> torch.device:
-    """This rank's device of the kind that another rank's tensor was on."""
-    if kind not in ("cpu", accelerator_type()):
+def own_device(used: Sequence[torch.device]) -> torch.device:
+    """The current device, unless that is only the default and the rank works on another."""
+    kind = accelerator_type()
+    if kind is None or not torch.accelerator.is_available():
         return HOST
-    return target_for(kind, None, non_blocking=False).device or HOST
+    current = target_for(kind, None, non_blocking=False).device or HOST
+    if current.index or current in used:
+        return current
+    return next((device for device in used if device.type == kind), current)

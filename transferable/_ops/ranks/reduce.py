@@ -1,0 +1,93 @@
+"""`all_reduce`."""
+
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from transferable._core.errors import StructureError
+from transferable._core.formatting import brief
+from transferable._engine.entry import entry_point
+from transferable._ops.leaves import leaves, leaves_with_paths
+from transferable._ops.loading.buffers import fuse, is_dense, unfuse_to
+from transferable._ops.loading.pack import Packed
+from transferable._ops.ranks.world import World
+from transferable._ops.structure import flatten, unflatten
+from transferable._ops.unreached import warn_of_unreached
+
+T = TypeVar("T")
+
+_SUM: Any = dist.ReduceOp.SUM if dist.is_available() else None
+
+
+@entry_point
+def all_reduce(batch: T, op: Any = _SUM, *, group: "dist.ProcessGroup | None" = None) -> T:
+    """A new batch with each tensor reduced across ranks. Plain values are this rank's own.
+
+    Raises:
+        StructureError: On every rank, if they differ in `op`, or in a tensor's path, shape or
+            dtype.
+    """
+    world, name = World(group), str(getattr(op, "op", op)).rpartition(".")[2]
+    # Not every backend has AVG. The sum is taken in a dtype in which it does not overflow.
+    is_mean = name == "AVG"
+
+    def prepare() -> tuple[Any, dict[str, str]]:
+        if isinstance(op, str):
+            raise TypeError(f"op must be a torch.distributed.ReduceOp, such as AVG, not {op!r}.")
+        by_path = _by_path(batch)
+        warn_of_unreached(batch, "it is not reduced")
+        world.settle_among(list(by_path.values()))
+        # Sorted by path, since mappings pair by key and ranks may have filled them in any order.
+        buffers, layout = fuse([world.staged(by_path[x]).contiguous() for x in sorted(by_path)])
+        staged = [(x.to(_wide(x.dtype)) if is_mean else x, x.dtype) for x in buffers]
+        return (by_path, flatten(batch)[1], staged, layout), {
+            path: brief(tensor) for path, tensor in by_path.items()
+        }
+
+    local, signatures = world.announce(f"all_reduce with op={name}", prepare)
+    _require_agreement(signatures, world.ranks)
+    by_path, structure, staged, layout = local
+    totals = [(world.all_reduce(x, _SUM if is_mean else op), dtype) for x, dtype in staged]
+    buffers = [_mean(x, dtype, len(world.ranks)) if is_mean else x for x, dtype in totals]
+    paths = sorted(by_path)
+    tensors = unfuse_to(buffers, layout, [by_path[path].device for path in paths])
+    reduced = dict(zip(paths, tensors, strict=True))
+    result: T = unflatten(structure, [reduced[path] for path in by_path])
+    return result
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    is_inexact = dtype.is_floating_point or dtype.is_complex
+    return torch.promote_types(dtype, torch.float) if is_inexact else torch.long
+
+
+def _mean(total: Tensor, dtype: torch.dtype, count: int) -> Tensor:
+    return total / count if total.dtype is torch.long else (total / count).to(dtype)
+
+
+def _by_path(batch: object) -> dict[str, Tensor]:
+    if leaves(batch, on=Packed):
+        raise StructureError("a Packed has no fields to pair across ranks. Call .unpack() first.")
+    found: dict[str, Tensor] = {}
+    for path, tensor in leaves_with_paths(batch):
+        text = f"batch{path}"
+        if not is_dense(tensor.detach() if type(tensor) is not Tensor else tensor):
+            raise StructureError(f"{text} is not a plain dense tensor, so it cannot be reduced.")
+        # Keys that print alike, such as parameters of one shape, pair in their order.
+        found[f"{text} (tensor {len(found)})" if text in found else text] = tensor
+    return found
+
+
+def _require_agreement(signatures: list[dict[str, str]], ranks: list[int]) -> None:
+    first = signatures[0]
+    for rank, other in zip(ranks, signatures, strict=True):
+        for path in {**first, **other} if other != first else ():
+            if first.get(path) != other.get(path):
+                raise StructureError(
+                    f"the ranks disagree at {path}: rank {ranks[0]} has "
+                    f"{first.get(path, 'no tensor')} and rank {rank} has "
+                    f"{other.get(path, 'no tensor')}. A reduce needs the same tensors on every "
+                    "rank. Use all_gather for batches that differ."
+                )
