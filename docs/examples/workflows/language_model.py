@@ -1,0 +1,94 @@
+"""Sample sentences from a language model, and take the gradient that favours the short ones."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy, pad
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+
+import transferable as tr
+
+MODEL, SAMPLES, MAX_TOKENS, MICRO_BATCH = "distilbert/distilgpt2", 4, 12, 3
+PROMPTS = ["The cat sat on", "Yesterday, after a long day at work, I went", "She said it was"]
+PADDING, PROMPT, SAMPLED = range(3)
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    text: str | list[str]
+    ids: Annotated[Tensor, tr.Pad(0, side="left")]
+    roles: Annotated[Tensor, tr.Pad(PADDING, side="left")]
+
+
+def encode(tokenizer, prompts):
+    """A left-padded batch that has each prompt SAMPLES times."""
+    tokens = zip(prompts, tokenizer(prompts)["input_ids"], strict=True)
+    batch = tr.collate([Rollouts(text, ids, [PROMPT] * len(ids)) for text, ids in tokens])
+    return tr.take(batch, torch.arange(len(prompts)).repeat_interleave(SAMPLES))
+
+
+def forward(model, batch, cache=None):
+    """The logits after each token that the cache has not seen."""
+    mask, seen = batch.roles != PADDING, 0 if cache is None else cache.get_seq_length()
+    positions = (mask.cumsum(1) - 1).clamp(min=0)[:, seen:]
+    ids = batch.ids[:, seen:]
+    return model(ids, attention_mask=mask, position_ids=positions, cache=cache).logits
+
+
+@torch.no_grad()
+def generate(model, tokenizer, batch):
+    """Sample to the end of a sentence. Returns the rows in the order in which they stopped."""
+    cache, finished = DynamicCache(), []
+    for _ in range(MAX_TOKENS):
+        tokens = (forward(model, batch, cache)[:, -1] / 0.7).softmax(-1).multinomial(1)
+        batch = Rollouts(
+            [old + new for old, new in zip(batch.text, tokenizer.decode(tokens), strict=True)],
+            torch.cat([batch.ids, tokens], dim=1),
+            pad(batch.roles, (0, 1), value=SAMPLED),
+        )
+        done = torch.tensor([text.endswith(".") for text in batch.text])
+        if done.all():
+            break
+        if done.any():
+            finished.append(tr.take(batch, done))
+            batch, cache = tr.take((batch, cache), ~done)
+    return tr.concat([*finished, batch])  # pads again, since they stopped at different lengths
+
+
+def select(rollouts):
+    """The whole sentences, shuffled, and the advantage of each: shorter is better."""
+    kept = tr.take(rollouts, [text.endswith(".") for text in rollouts.text])
+    kept = tr.take(kept, torch.randperm(tr.batch_size(kept)))
+    lengths = (kept.roles == SAMPLED).sum(1).float()
+    return kept, lengths.mean() - lengths
+
+
+def accumulate(model, rollouts, advantages):
+    """Add the policy gradient of the whole batch to the model, a few rows at a time."""
+    total = (rollouts.roles == SAMPLED).sum()
+    for part, weights in tr.split((rollouts, advantages), MICRO_BATCH):
+        sampled = part.roles[:, 1:] == SAMPLED
+        logits = forward(model, part)[:, :-1][sampled]
+        losses = cross_entropy(logits, part.ids[:, 1:][sampled], reduction="none")
+        (losses @ weights.repeat_interleave(sampled.sum(1)) / total).backward()
+
+
+def main(device):
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    model = AutoModelForCausalLM.from_pretrained(MODEL).to(device)
+    torch.manual_seed(0)
+    rollouts = generate(model, tokenizer, tr.transfer(encode(tokenizer, PROMPTS), device))
+    kept, advantages = select(rollouts)
+    accumulate(model, kept, advantages)
+
+    for rollout, advantage in tr.uncollate((kept, advantages)):
+        print(f"{advantage:+.1f}  {rollout.text!r}")
+    norm = torch.nn.utils.get_total_norm([weight.grad for weight in model.parameters()])
+    print(f"kept {tr.batch_size(kept)} of {tr.batch_size(rollouts)}, gradient norm {norm:.1f}")
+    return model, rollouts, kept, advantages
+
+
+if __name__ == "__main__":
+    main(torch.accelerator.current_accelerator() if torch.accelerator.is_available() else "cpu")
