@@ -103,5 +103,6 @@ def compatibility(session, torch):
 def vision(session):
     """Run the torchvision tests on conda-forge's CPU builds, which are made for each other."""
     session.conda_install("pytorch=2.13.*=cpu*", "torchvision=0.28.*=cpu*", channel="conda-forge")
-    install(session, "core-tests", torch=())
-    session.run("python", "-m", "pytest", "-q", "tests/vision/test_torchvision.py")
+    install(session, "vision", torch=())
+    files = ("tests/vision/test_torchvision.py", "tests/vision/test_detection.py")
+    session.run("python", "-m", "pytest", "-q", *files)
