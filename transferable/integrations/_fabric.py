@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from transferable._ops.apply import apply
-from transferable._ops.devices.transfer import transfer
+from transferable._ops.drop_in import move_data_to_device
 from transferable._ops.leaves import leaves
 from transferable.integrations._precision import cast_like
 from transferable.integrations._subclassing import extended, subclass
@@ -80,7 +80,7 @@ class _Loader:
 
     def __iter__(self) -> Iterator[Any]:
         for batch in super().__iter__():  # type: ignore[misc]
-            yield transfer(batch, self._destination, non_blocking=True)
+            yield move_data_to_device(batch, self._destination)
 
 
 class Fabric(StockFabric):
@@ -117,7 +117,7 @@ class Fabric(StockFabric):
     def to_device(self, obj: Any) -> Any:
         if isinstance(obj, nn.Module):
             return super().to_device(obj)
-        return transfer(obj, self.device, non_blocking=True)
+        return move_data_to_device(obj, self.device)
 
     def all_gather(self, data: Any, *args: Any, **kwargs: Any) -> Any:
         gather = super().all_gather

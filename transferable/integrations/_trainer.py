@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from transferable._core.errors import AmbiguityWarning
-from transferable._ops.devices.transfer import transfer
+from transferable._ops.drop_in import move_data_to_device
 from transferable._ops.rows.size import batch_size
 from transferable.integrations._precision import PACKAGES, cast_like, is_lightnings
 from transferable.integrations._subclassing import extended, subclass
@@ -98,7 +98,7 @@ class _TransferHook:
             if (current := _current_batch(module)) is not None:
                 current.forget()  # So that the last batch's memory is free for this one.
             return _or_stock(
-                lambda: transfer(batch, device, non_blocking=True),
+                lambda: move_data_to_device(batch, device),
                 lambda: stock(batch, device, dataloader_idx),
                 "move",
             )
