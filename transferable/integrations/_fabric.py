@@ -1,18 +1,20 @@
 """A Fabric whose walks are this library's."""
 
-import threading
 from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from transferable._ops.apply import apply
 from transferable._ops.drop_in import move_data_to_device
 from transferable._ops.leaves import leaves
-from transferable.integrations._precision import cast_like
+from transferable.integrations._arguments import ArgumentCast, AutocastArgumentCast
+from transferable.integrations._precision import Cast, cast_like, is_lightnings
 from transferable.integrations._subclassing import extended, subclass
+from transferable.integrations._write_back import watch_copies
 
 if TYPE_CHECKING or find_spec("lightning"):
     from lightning.fabric import Fabric as StockFabric
@@ -31,44 +33,39 @@ import numpy
 _NUMERIC = (Tensor, int, float, numpy.ndarray)
 
 
-class _Forwarding(threading.local):
-    depth = 0
-
-
-_forwarding = _Forwarding()
-
-
-class _Output(list[Tensor]):
-    """A module's output, as the list of its tensors.
-
-    After the cast, Fabric's wrapper walks the output once more to hook its tensors, and that
-    walk fails on frozen records.
-    """
-
-    value: Any
-
-
 class _CastingPrecision:
+    precision: str
+
     def convert_input(self, data: Any) -> Any:
-        return cast_like(super().convert_input, data)  # type: ignore[misc]
+        cast = AutocastArgumentCast if "mixed" in self.precision else ArgumentCast
+        return self._convert_by("convert_input", data, cast)
 
     def convert_output(self, data: Any) -> Any:
-        value = cast_like(super().convert_output, data)  # type: ignore[misc]
-        if not _forwarding.depth:
-            return value
-        output = _Output(leaves(value))
-        output.value = value
-        return output
+        return self._convert_by("convert_output", data, Cast)
+
+    def _convert_by(self, name: str, data: Any, cast: type[Cast]) -> Any:
+        # torch.compile cannot tell where a method of `super()` comes from.
+        method = getattr(type(self).__bases__[-1], name)
+        if not is_lightnings(method):
+            return method(self, data)
+        return cast_like(lambda tensor: method(self, tensor), data, cast)
 
 
 class _Module:
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        _forwarding.depth += 1
-        try:
-            output = super().forward(*args, **kwargs)  # type: ignore[misc]
-        finally:
-            _forwarding.depth -= 1
-        return output.value if isinstance(output, _Output) else output
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """The steps of Fabric's own, which walks the output in a way that frozen records fail."""
+        precision, given = self._strategy.precision, (args, kwargs)
+        args, kwargs = precision.convert_input(given)
+        write_back = watch_copies(given, (args, kwargs))
+        with precision.forward_context():
+            output = self._forward_module(*args, **kwargs)
+        write_back()
+        output = precision.convert_output(output)
+        # The hook only checks for `fabric.backward`, and would raise as soon as it was traced.
+        if not is_dynamo_compiling():
+            for tensor in leaves(output):
+                self._register_backward_hook(tensor)
+        return output
 
 
 class _Loader:

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from transferable._core.inlining import inline_only
 from transferable._core.plan import Plan
 from transferable._core.protocols import Target
 from transferable._engine.entry import entry_point
@@ -20,18 +21,7 @@ def is_lightnings(function: object) -> bool:
     return str(getattr(function, "__module__", "")).partition(".")[0] in PACKAGES
 
 
-@entry_point
-def cast_like(convert: Callable[[Any], Any], batch: Any) -> Any:
-    """Cast `batch` as `convert`, a plugin's method, casts a tensor."""
-    if not is_lightnings(convert):
-        return convert(batch)
-    dtype = dtype_of(convert)
-    if dtype is None:
-        return batch
-    return _Cast.of(Order(Target(None, dtype), is_partial=True)).move(batch, {})
-
-
-class _Cast(Move):
+class Cast(Move):
     def choose(self, plan: Plan) -> Step:
         # A module would be cast in place, and under mixed precision its weights must not be.
         is_module = plan.moves_itself and issubclass(plan.cls, nn.Module)
@@ -39,3 +29,15 @@ class _Cast(Move):
 
     def enter(self, plan: Plan) -> Step:
         return leave if plan.form.is_updated_in_place else super().enter(plan)
+
+
+@entry_point
+def cast_like(convert: Callable[[Any], Any], batch: Any, cast: type[Cast] = Cast) -> Any:
+    """Cast `batch` as `convert`, a plugin's method, casts a tensor."""
+    dtype = dtype_of(convert)
+    if dtype is None:
+        return batch
+    return cast.of(Order(Target(None, dtype), is_partial=True)).move(batch, {})
+
+
+inline_only(__name__)

@@ -1,0 +1,67 @@
+"""Casting a module's arguments with as few copies as can be, since `forward` may change them."""
+
+from collections.abc import Mapping, Sequence
+
+from torch.compiler import is_dynamo_compiling
+
+from transferable._core.depth import Depth
+from transferable._core.hidden import search
+from transferable._core.inlining import inline_only
+from transferable._core.plan import Plan
+from transferable._engine.walk import Step, leave
+from transferable._ops.devices.move import Run
+from transferable._ops.devices.tensors import is_castable
+from transferable.integrations._precision import Cast
+
+# The memo's key for a count of the changes so far.
+_CHANGES = "changes"
+
+
+class ArgumentCast(Cast):
+    """It copies only the containers in which something changes."""
+
+    def choose(self, plan: Plan) -> Step:
+        step = super().choose(plan)
+        if step is leave:
+            return leave
+        is_opaque = plan.is_leaf or plan.moves_itself
+        may_be_spared = plan.own_to is not None and not (plan.is_leaf or is_dynamo_compiling())
+
+        def sparing(obj: object, run: Run, depth: Depth) -> object:
+            if may_be_spared and self._is_at_target(obj):
+                return obj
+            memo = run.__self__
+            before = memo.setdefault(_CHANGES, 0)
+            new = step(obj, run, depth)
+            is_unchanged = new is obj if is_opaque else memo[_CHANGES] == before
+            if is_unchanged:
+                return obj
+            memo[_CHANGES] += 1
+            return new
+
+        return sparing
+
+    def usual(self) -> None:
+        """Tensors take a step too, so that their changes are noted."""
+
+    def _is_at_target(self, obj: object) -> bool:
+        """An own `.to` copies regardless, and can reach tensors that no walk does."""
+        (device, dtype, _), finds = self.target, search(obj)
+        return finds.is_complete and all(
+            device in (None, tensor.device)
+            and (dtype is None or dtype is tensor.dtype or not is_castable(tensor.dtype, dtype))
+            for _, tensor in finds.tensors
+        )
+
+
+class AutocastArgumentCast(ArgumentCast):
+    """Autocast needs no cast, so an object that is more than plain data is not copied for one."""
+
+    def choose(self, plan: Plan) -> Step:
+        cls = plan.cls
+        is_record = hasattr(cls, "__dataclass_fields__") or hasattr(cls, "__attrs_attrs__")
+        is_plain = plan.is_tensor or is_record or issubclass(cls, (Mapping, Sequence))
+        return super().choose(plan) if is_plain else leave
+
+
+inline_only(__name__)

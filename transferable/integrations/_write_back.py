@@ -1,0 +1,79 @@
+"""Giving an argument the attributes that `forward` set on its cast copy."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+
+from transferable._core.cache import plan_of
+from transferable._core.form import RECORD
+from transferable._core.inlining import inline_only
+from transferable._core.paths import name_of
+
+_ABSENT = object()
+
+
+def watch_copies(given: object, cast: object) -> Callable[[], None]:
+    """A function that repeats in `given` what happens from now on to the records in `cast`."""
+    watched, pending, seen = [], [(given, cast)], {}
+    while pending:
+        original, copy = pending.pop()
+        plan = plan_of(type(copy))
+        if plan.is_leaf or type(copy) is not type(original) or _is_same(copy, original):
+            continue
+        if not is_dynamo_compiling():  # An own `.to` can copy a cycle.
+            if id(copy) in seen:
+                continue
+            seen[id(copy)] = copy
+        old, new = plan.form.open(original)[0], plan.form.open(copy)[0]
+        pending += [(old[key], new[key]) for key in new if key in old]
+        if plan.kind & RECORD:
+            watched.append((original, copy, _attributes(copy)))
+
+    def write_back() -> None:
+        for original, copy, before in watched:
+            after = _attributes(copy)
+            for name in before:
+                if name not in after and hasattr(original, name):
+                    delattr(original, name)
+            for name, value in after.items():
+                if not _is_same(before.get(name, _ABSENT), value):
+                    _set(original, name, value)
+
+    return write_back
+
+
+def _set(obj: object, name: str, value: object) -> None:
+    try:
+        setattr(obj, name, value)
+    except AttributeError:  # It is frozen, so this is how the copy got the value.
+        object.__setattr__(obj, name, value)
+
+
+def _attributes(obj: object) -> dict[str, Any]:
+    """Children count too, since slots and a graph's fields are not in `__dict__`."""
+    cls = type(obj)
+    # Under a descriptor's name is a cached value, which comes from the cast tensors.
+    found = {
+        name: value
+        for name, value in getattr(obj, "__dict__", {}).items()
+        if not hasattr(type(getattr(cls, name, None)), "__get__")
+    }
+    for key, child in plan_of(cls).form.open(obj)[0].items():
+        if isinstance(name := name_of(key), str) and _is_same(getattr(obj, name, _ABSENT), child):
+            found[name] = child
+    return found
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    """`is`, which torch.compile cannot trace on sequences or on numbers that vary."""
+    if not is_dynamo_compiling():
+        return first is second
+    if type(first) is not type(second):
+        return False
+    if isinstance(first, (tuple, list)):
+        return len(first) == len(second) and all(map(_is_same, first, second))
+    return first == second if isinstance(first, (int, float, set)) else first is second
+
+
+inline_only(__name__)
