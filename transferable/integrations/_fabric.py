@@ -14,6 +14,7 @@ from transferable._ops.leaves import leaves
 from transferable.integrations._arguments import ArgumentCast, AutocastArgumentCast
 from transferable.integrations._precision import Cast, cast_like, is_lightnings
 from transferable.integrations._subclassing import extended, subclass
+from transferable.integrations._wrappers import guard_wrappers
 from transferable.integrations._write_back import watch_copies
 
 if TYPE_CHECKING or find_spec("lightning"):
@@ -126,6 +127,7 @@ class Fabric(StockFabric):
 
 
 def _extend_module(wrapper: Any) -> Any:
+    guard_wrappers(wrapper)
     # In place, since Fabric has already shown this wrapper to callbacks.
     object.__setattr__(wrapper, "__class__", subclass(_Module, wrapper.__class__))
     return wrapper

@@ -13,6 +13,7 @@ from transferable._ops.drop_in import move_data_to_device
 from transferable._ops.rows.size import batch_size
 from transferable.integrations._precision import PACKAGES, cast_like, is_lightnings
 from transferable.integrations._subclassing import extended, subclass
+from transferable.integrations._wrappers import guard_wrappers
 
 # The arguments of `LightningModule.log` that follow the name and the value.
 _LOG_OPTIONS = (
@@ -76,10 +77,18 @@ class _CurrentBatch:
 
     on_validation_batch_start = on_test_batch_start = on_train_batch_start
     on_train_epoch_end = on_validation_epoch_end = on_test_epoch_end = forget
-    on_validation_start = on_exception = teardown = forget
+    on_exception = teardown = forget
 
     def __getstate__(self) -> dict[str, Any]:
         return {}
+
+
+class _Callback(_CurrentBatch):
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        self.forget()
+        guard_wrappers(trainer.strategy.model)  # The strategy has wrapped it by now.
+
+    on_validation_start = on_test_start = on_predict_start = on_train_start
 
 
 class _TransferHook:
@@ -138,7 +147,7 @@ class LightningMixin:
         if _current_batch(self) is None:
             package = _lightning_module_of(type(self)).__module__.removesuffix(".core.module")
             callback = importlib.import_module(package).Callback
-            trainer.callbacks.insert(0, subclass(_CurrentBatch, callback)())
+            trainer.callbacks.insert(0, subclass(_Callback, callback)())
 
     def log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
         """``LightningModule.log``, with the true batch size unless one is given."""
