@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, DataLoaderConfiguration
 from torch.utils.data import DataLoader
 
 from transferable import BatchMixin, collate
@@ -21,7 +21,8 @@ samples = [Batch(x, 3 * x, "synthetic") for x in torch.rand(64, 1)]
 model = torch.nn.Linear(1, 1)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.3)
 
-accelerator = Accelerator()
+# Only an IterableDataset needs this setting.
+accelerator = Accelerator(dataloader_config=DataLoaderConfiguration(dispatch_batches=False))
 model, optimizer, loader = accelerator.prepare(
     model, optimizer, DataLoader(samples, batch_size=4, collate_fn=collate)
 )

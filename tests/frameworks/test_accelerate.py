@@ -1,8 +1,16 @@
+import os
+
 import pytest
+import torch
+from accelerate import Accelerator, DataLoaderConfiguration
 from accelerate.utils import send_to_device
+from torch.utils.data import DataLoader, IterableDataset
 
 from tests.core.test_batch_mixin import MIXED_IN, make
+from tests.frameworks.batches import Output
+from tests.ranks import on_two_ranks
 from tests.support import all_meta
+from transferable import collate
 
 
 @pytest.mark.parametrize("cls", MIXED_IN)
@@ -10,3 +18,43 @@ def test_accelerate_moves_a_mixin(cls):
     moved = send_to_device({"batch": make(cls)}, "meta", non_blocking=True)["batch"]
     assert all_meta(moved)
     assert (type(moved), moved.name) == (cls, "name")
+
+
+class Stream(IterableDataset):
+    def __init__(self, wrap=lambda sample: sample):
+        self.wrap = wrap
+
+    def __iter__(self):
+        return (self.wrap(Output(torch.tensor([float(n)]), str(n))) for n in range(8))
+
+
+def read_by_the_recipe(rank):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+    config = DataLoaderConfiguration(dispatch_batches=False)
+    accelerator = Accelerator(cpu=True, dataloader_config=config)
+    loader = accelerator.prepare(DataLoader(Stream(), 2, collate_fn=collate))
+    return [(batch.value.flatten().tolist(), batch.name) for batch in loader]
+
+
+def test_each_process_gets_its_share_of_a_stream():
+    assert on_two_ranks(read_by_the_recipe)["read_by_the_recipe"] == [
+        [([0, 1], ["0", "1"]), ([4, 5], ["4", "5"])],
+        [([2, 3], ["2", "3"]), ([6, 7], ["6", "7"])],
+    ]
+
+
+def test_hugging_faces_trainer_reads_a_stream(tmp_path):
+    from transformers import Trainer, TrainingArguments  # Not in each rank, since it is slow.
+
+    class Model(torch.nn.Linear):
+        def forward(self, features):
+            names.extend(features.name)
+            return {"loss": super().forward(features.value).sum()}
+
+    names, quiet = [], {"report_to": "none", "save_strategy": "no", "disable_tqdm": True}
+    arguments = TrainingArguments(
+        tmp_path, max_steps=1, use_cpu=True, accelerator_config={"dispatch_batches": False}, **quiet
+    )
+    Trainer(Model(1, 1), arguments, collate, Stream(lambda each: {"features": each})).train()
+    assert names == list("01234567")
