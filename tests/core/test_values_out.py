@@ -119,11 +119,11 @@ def jagged(*lengths):
 @pytest.mark.parametrize(
     ("make", "expected", "text"),
     [
-        (lambda: [t()], (t(),), "got a list, expected a tuple"),
-        (lambda: Point(1, 2), (1, 2), "got a Point"),
-        (lambda: t(), t().numpy(), "got a Tensor, expected a ndarray"),
-        (lambda: [1], [True], "got a int, expected a bool"),
-        (lambda: [None], [[t()]], "got a NoneType"),
+        (lambda: [t()], (t(),), "class list, expected tuple"),
+        (lambda: Point(1, 2), (1, 2), "class Point"),
+        (lambda: t(), t().numpy(), "class Tensor, expected ndarray"),
+        (lambda: [1], [True], "class int, expected bool"),
+        (lambda: [None], [[t()]], "class NoneType"),
         (lambda: {"a": 1}, {}, "surplus keys ['a']"),
         (lambda: [t()], [t(), t()], "lacks the keys [1]"),
         (lambda: np.array(["a"]), np.array(["b"]), "expected array(['b']"),

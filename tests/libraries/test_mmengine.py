@@ -4,7 +4,7 @@ from mmengine.structures import BaseDataElement, InstanceData, PixelData
 
 import transferable as tr
 from tests.support import paths, same
-from transferable.testing import check_collection
+from transferable.testing import assert_close, check_collection
 
 
 class Sample(BaseDataElement):
@@ -57,6 +57,12 @@ def test_metainfo_is_not_cast():
     element = BaseDataElement(metainfo={"scale": torch.ones(1)}, x=torch.ones(1))
     moved = tr.transfer(element, torch.half, strict=True)
     assert (moved.scale.dtype, moved.x.dtype) == (torch.float, torch.half)
+
+
+def test_metainfo_is_compared():
+    first, second = (BaseDataElement(metainfo={"path": path}) for path in "ab")
+    with pytest.raises(AssertionError, match=r"batch\.metainfo"):
+        assert_close(first, second)
 
 
 def test_a_list_of_tensors_has_one_for_each_instance():

@@ -23,6 +23,8 @@ from transferable.forms import Attr, Form
 
 Children = dict[Any, Any]
 
+_METAINFO = Attr("metainfo")
+
 
 @register_collection("mmengine.structures.base_data_element.BaseDataElement")
 class Elements(Handler[Any]):
@@ -36,15 +38,15 @@ class Elements(Handler[Any]):
             data, names = state.pop("_data_fields"), state.pop("_metainfo_fields")
             metainfo = {name: state.pop(name) for name in list(state) if name in names}
             children = {_key(cls, name, data): value for name, value in state.items()}
-            return children, (tuple(state), frozenset(data), metainfo)
+            return {**children, _METAINFO: metainfo}, (tuple(state), frozenset(data))
 
         def close(children: Children, frame: Any) -> object:
-            names, data, metainfo = frame
+            (names, data), metainfo = frame, children[_METAINFO]
             state = {name: children[_key(cls, name, data)] for name in names}
             state.update(metainfo, _data_fields=set(data), _metainfo_fields=set(metainfo))
             return attributes.close(state, None)
 
-        return replace(attributes, open=open_, close=close)
+        return replace(attributes, open=open_, close=close, rules={_METAINFO.name: Keep.AS_IS})
 
     def collate(self, obj: object, others: Sequence[Any]) -> Rows[Any]:
         return Rows([obj, *others])
@@ -87,7 +89,7 @@ class Instances(Handler[Any]):
 
 def _fields(instances: object) -> tuple[Children, dict[str, Keep]]:
     """Its fields, and their rules: every list has one item for each instance."""
-    fields = dict(ops.children(instances))
+    fields = {name: x for name, x in ops.children(instances).items() if name != _METAINFO.name}
     return fields, {name: Keep.LIST for name, x in fields.items() if isinstance(x, list | tuple)}
 
 

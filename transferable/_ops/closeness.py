@@ -124,4 +124,4 @@ def _comparable(value: Any) -> Any:
 
 
 def _other_class(actual: type, expected: type) -> str:
-    return f"got a {actual.__qualname__}, expected a {expected.__qualname__}."
+    return f"got the class {actual.__qualname__}, expected {expected.__qualname__}."
