@@ -43,6 +43,10 @@ DOUBTFUL = {
     "labels to join": (lambda b, **k: concat([b, b], **k), {"x": t(), "it": (0, 1)}),
     "scalars to join": (lambda b, **k: concat([b, b], **k), {"x": t(), "it": [*t()]}),
     "detections": (lambda b, **k: concat([b, b], **k), {"it": detections(2, 3)}),
+    "as many detections as targets": (
+        lambda b, **k: concat([b, b], **k),
+        {"it": detections(5, 5), "targets": Rows(detections(1, 2))},
+    ),
     "boxes": (lambda b, **k: concat([b, b], **k), {"it": [torch.rand(1, 4), torch.rand(2, 4)]}),
 }
 
@@ -93,6 +97,19 @@ def test_state_that_differs_between_samples():
     assert len(caught) == 1
     assert collate(samples, keep={"label": Keep.WHOLE}).label == 1
     assert collate(samples[:1] * 2).label == 1
+
+
+def test_a_put_that_would_drop_fractions():
+    buffer = tr.take(collate([{"reward": 0}]), [0, 0])
+    tr.put(buffer, 0, {"reward": 2.0})
+    with pytest.warns(AmbiguityWarning, match=r"At batch\['reward'\]: .*int64.*fractions"):
+        tr.put(buffer, 1, {"reward": 1.7})
+    assert buffer["reward"].tolist() == [2, 1]
+
+
+def test_a_short_last_batch_of_detections_points_to_rows():
+    with pytest.raises(tr.StructureError, match="make it Rows"):
+        concat([detections(5, 5), detections(5)])
 
 
 def test_a_doubt_that_is_an_error_stops_a_put():

@@ -130,3 +130,11 @@ def test_word_ids_follow_take_and_put():
     tr.put(taken, [0], tr.take(batch, [2]))
     assert taken.word_ids(0) == batch.word_ids(2)
     assert tr.batch_size(tokenizing.tokenizer()(TEXTS)) == 3
+
+
+def test_word_ids_are_never_out_of_step_with_padding():
+    encoded = list(map(tokenizing.tokenizer(), TEXTS))
+    assert tr.collate(encoded, pad=dict.fromkeys(encoded[0], 0)).word_ids(1) == [0, 1]
+    shifted = tr.collate(encoded, pad=dict.fromkeys(encoded[0], tr.Pad(side="left")))
+    with pytest.raises(ValueError, match="not available"):
+        shifted.word_ids(1)

@@ -14,8 +14,7 @@ from transferable._core.arrays import is_numpy
 from transferable._core.cache import plan_of
 from transferable._core.depth import Depth
 from transferable._core.derive import check_rebuilt
-from transferable._core.errors import StructureError
-from transferable._core.form import MAPPING, SEQUENCE, Children
+from transferable._core.form import MAPPING, SEQUENCE
 from transferable._core.keep import AS_IS, DECLARED, LIST, PADDED, WHOLE, KeepRules
 from transferable._core.pad import Pad
 from transferable._core.paths import Attr
@@ -23,14 +22,11 @@ from transferable._core.plan import Plan
 from transferable._core.rules import Padding, Rules, rules_for
 from transferable._core.storage import Keys
 from transferable._engine.entry import entry_point
-from transferable._engine.pairing import columns
 from transferable._engine.walk import Lanes, Step
-from transferable._engine.zip_loops import Pair
 from transferable._ops.apply import apply
 from transferable._ops.rows.concat import by_counts
 from transferable._ops.rows.items import (
     TEXT,
-    items_of,
     may_pass_for_fields,
     plain_items_of,
     refuse_unknown_tensors,
@@ -108,6 +104,7 @@ class _Collate(Join):
 
     operations = ("collate",)
     has_row_dimension = False
+    for_uneven_lists = "name it in pad= if it is a list of numbers"
 
     def role(self, plan: Plan, *, by_own: bool) -> Step:
         is_counted = self.rules.axis is not None and self.rules.axis.counts is not None
@@ -232,9 +229,6 @@ class _Collate(Join):
 
         return texts if issubclass(cls, TEXT) else step
 
-    def pairing(self, plan: Plan) -> Pair:
-        return _columns_of_lists if plan.kind == SEQUENCE else columns
-
     def fields(self, plan: Plan, lanes: Lanes) -> Step:
         if issubclass(plan.cls, Rows):  # The rows of a sample are not those of the batch.
             return lambda first, column, run, depth: self._as(list, column, run, depth)
@@ -265,20 +259,6 @@ class _Collate(Join):
 
 
 _PLAIN = _Collate.of(None)
-
-
-def _columns_of_lists(plan: Plan, children: Children, column: Column) -> Mapping[Any, Column]:
-    try:
-        return columns(plan, children, column)
-    except StructureError:
-        lists = [items_of(obj) for obj in column if plan_of(type(obj)).kind == SEQUENCE]
-        lengths = {len(items) for items in lists if items is not None}
-        if len(lengths) < 2:
-            raise
-    raise StructureError(
-        f"the lengths differ, from {min(lengths)} to {max(lengths)}. A list is read as "
-        "separate fields: name it in pad= if it is a list of numbers, or mark it Keep.LIST."
-    )
 
 
 def _would_be_misread(items: list[Any]) -> bool:

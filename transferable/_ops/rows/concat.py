@@ -3,6 +3,7 @@
 import reprlib
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from transferable._core.depth import Depth
 from transferable._core.equality import same_value
-from transferable._core.errors import DepthError, StructureError
+from transferable._core.errors import DepthError, StructureError, TransferableError
 from transferable._core.keep import KeepRules
 from transferable._core.plan import Plan
 from transferable._core.rules import Padding, Rules, rules_for
@@ -41,10 +42,11 @@ T = TypeVar("T")
 
 @entry_point
 def concat(batches: Iterable[T], *, pad: Padding | None = None, keep: KeepRules | None = None) -> T:
-    """Join batches along their leading dimension. It undoes :func:`split`.
+    """Join batches along their leading dimension.
 
     Per-sample lists are chained, 0-dim tensors such as losses are stacked, and other plain
-    values must be equal. `pad` and `keep` are as for :func:`collate`.
+    values must be equal. So it undoes :func:`split`, except that a 0-dim tensor comes back once
+    for each part. `pad` and `keep` are as for :func:`collate`.
     """
     column, rules = listed(batches, "concat", "batches"), rules_for(keep, pad)
     if keep is not None or pad is not None:
@@ -63,6 +65,7 @@ def derived_concat(obj: object, others: Sequence[Any]) -> Any:
 
 class Batches(Run):
     known_sizes: list[int] | None = None
+    _first_lengths: list[int | None] | None = None
 
     def __init__(self, batches: Column, rules: Rules, doubts: Doubts = QUIET) -> None:
         self.doubts = doubts
@@ -83,6 +86,15 @@ class Batches(Run):
                 f"whether this list has one item per sample depends on the batch size, but {error}"
             ) from None
 
+    def first_lengths(self) -> list[int | None]:
+        """The rows of each part of the first batch, which need not agree."""
+        if self._first_lengths is None:
+            self._first_lengths, first = [], self.batches[0]
+            with suppress(TransferableError):  # The join reports it, if it matters.
+                step = Sizes.of(False, self.rules).step(type(first))
+                self._first_lengths = Tally.of(step, first).sizes
+        return self._first_lengths
+
 
 def _sizes_of(batches: Column, rules: Rules) -> list[int]:
     walk = Sizes.of(False, rules)
@@ -98,6 +110,7 @@ def _sizes_of(batches: Column, rules: Rules) -> list[int]:
 
 class Concat(Join):
     operations = ("concat",)
+    for_uneven_lists = "make it Rows if it has one item per sample"
 
     def checked(self, first: object, joined: object) -> object:
         return checked_batch("concat", first, joined)
@@ -181,7 +194,7 @@ class Concat(Join):
             if is_in_step:
                 question_length(obj, run.sizes()[0], self.rules, run)
             return False
-        question_join(column, self.rules, run, run.sizes)
+        question_join(column, self.rules, run, run.sizes, run.first_lengths)
         return False
 
 

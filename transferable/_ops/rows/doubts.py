@@ -92,7 +92,11 @@ def question_length(obj: object, size: int, rules: Rules, run: Run) -> None:
 
 
 def question_join(
-    column: Sequence[Any], rules: Rules, run: Run, sizes: Callable[[], list[int]]
+    column: Sequence[Any],
+    rules: Rules,
+    run: Run,
+    sizes: Callable[[], list[int]],
+    lengths: Callable[[], list[int | None]],
 ) -> None:
     """For the sequences that `concat` reads as fields. Those of one batch have the same rows."""
     for index, obj in enumerate(column):
@@ -105,11 +109,13 @@ def question_join(
                 question_length(obj, sizes()[index], rules, run)
             return
         is_uneven = len(set(rows)) > 1 and rows != rows[: len(rows) // len(items)] * len(items)
-        if is_uneven and rules.axis is None:
+        is_as_long_as_a_field = not index and len(items) not in rows and len(items) in lengths()
+        if (is_uneven or is_as_long_as_a_field) and rules.axis is None:
+            sign = "differ in their rows" if is_uneven else "match another field's rows in number,"
             run.doubts.meet(
                 f"this list was read as {len(items)} fields, each joined with its counterparts, "
-                f"but they differ in their rows and could be {len(items)} samples. {_FOR_SAMPLES} "
-                "For fields, give it Axis(0)."
+                f"but they {sign} and could be {len(items)} samples. {_FOR_SAMPLES} For "
+                "fields, give it Axis(0)."
             )
             return
 

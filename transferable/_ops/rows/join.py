@@ -1,15 +1,17 @@
 """What `collate` and `concat` share: walking many objects in step to make one."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from transferable._core.cache import plan_of
 from transferable._core.depth import Depth
 from transferable._core.equality import same_value
 from transferable._core.errors import StructureError
-from transferable._core.form import SEQUENCE
+from transferable._core.form import SEQUENCE, Children
 from transferable._core.formatting import brief
 from transferable._core.keep import BOOKKEEPING, DECLARED, PAD_IS_GIVEN, PADDED
 from transferable._core.paths import is_state, name_of
@@ -17,7 +19,8 @@ from transferable._core.plan import Plan
 from transferable._core.rules import Rules
 from transferable._engine.pairing import columns, different_kinds
 from transferable._engine.walk import Lanes, Step, Walk
-from transferable._engine.zip_loops import Pair, zip_folding, zipping
+from transferable._engine.zip_loops import zip_folding, zipping
+from transferable._ops.rows.items import items_of
 from transferable._ops.rows.own import OwnCall
 from transferable._ops.rows.padding import Padder
 from transferable._ops.rows.roles import RowWalk, public_attributes, row_count
@@ -43,6 +46,8 @@ class Join(RowWalk[None]):
     """A step gets the first object, and as its companion the column of all of them."""
 
     obeys = RowWalk.obeys | DECLARED | BOOKKEEPING | PADDED | PAD_IS_GIVEN
+    # What to do about lists of several lengths.
+    for_uneven_lists: str
 
     def joining(self) -> Callable[[Any, Any], Tensor]:
         """`(tensors, run) -> tensor`, for tensors that need no padding."""
@@ -54,9 +59,6 @@ class Join(RowWalk[None]):
     def checked(self, first: object, joined: object) -> object:
         """The result of a type's own operation."""
         raise NotImplementedError
-
-    def pairing(self, plan: Plan) -> Pair:
-        return columns
 
     def row_dimension(self) -> int | None:
         return self.rules.dim if self.has_row_dimension else None
@@ -122,16 +124,41 @@ class Join(RowWalk[None]):
         return step if plan.cls is Tensor or not plan.is_tensor else subclass
 
     def fields(self, plan: Plan, lanes: Lanes) -> Step:
-        loop = zipping(plan, lanes, self.pairing(plan))
+        pair = (
+            partial(_columns_of_lists, self.for_uneven_lists) if plan.kind == SEQUENCE else columns
+        )
+        loop = zipping(plan, lanes, pair)
 
         def with_row_state(first: object, column: Column, run: object, depth: Depth) -> object:
             joined: object = loop(first, column, run, depth)
             for name in filter(vars(first).__contains__, plan.form.row_state):
                 groups = [getattr(obj, name, None) or () for obj in column]
-                vars(joined)[name] = [x for group in groups for x in group] if all(groups) else None
+                holds = all(groups) and not self._pads_on_the_left(plan, first)
+                vars(joined)[name] = [x for group in groups for x in group] if holds else None
             return joined
 
         return with_row_state if plan.form.row_state else loop
+
+    def _pads_on_the_left(self, plan: Plan, obj: object) -> bool:
+        """That shifts the positions which row state, such as a tokenizer's offsets, refers to."""
+        fills = [self.rules_below(plan, key).fill for key in plan.form.open(obj)[0]]
+        return any(fill is not None and fill.side == "left" for fill in fills)
+
+
+def _columns_of_lists(
+    advice: str, plan: Plan, children: Children, column: Column
+) -> Mapping[Any, Column]:
+    try:
+        return columns(plan, children, column)
+    except StructureError:
+        lists = [items_of(obj) for obj in column if plan_of(type(obj)).kind == SEQUENCE]
+        lengths = {len(items) for items in lists if items is not None}
+        if len(lengths) < 2:
+            raise
+    raise StructureError(
+        f"the lengths differ, from {min(lengths)} to {max(lengths)}. A list is read as "
+        f"separate fields: {advice}, or mark it Keep.LIST."
+    )
 
 
 class _EvenOut(Walk[int | None]):

@@ -43,6 +43,11 @@ class Writes(Run):
         if source.layout is not strided:
             raise StructureError("a put needs dense tensors, and this one is not dense.")
         if source.dtype is not (dtype := target.dtype) or not (source.is_cpu and target.is_cpu):
+            if source.is_cpu and _drops_fractions(source, dtype):
+                self.doubts.meet(
+                    f"these values were read as the buffer's {dtype}, but they have fractions, and "
+                    "the buffer could be meant to hold floats. Cast the buffer, or round them."
+                )
             source = source.to(target.device, dtype)
         if target.is_cpu and not picks.is_on_host:
             picks.beside(target)  # This checks the index, while nothing is written.
@@ -124,6 +129,11 @@ def _check_shapes(target: Size, source: Size, dim: int, total: int, rows: int | 
             f"the picked rows have the shape {expected}, but got {list(source)}. Nothing is "
             "broadcast."
         )
+
+
+def _drops_fractions(source: Tensor, dtype: torch.dtype) -> bool:
+    is_narrowed = source.is_floating_point() and not (dtype.is_floating_point or dtype.is_complex)
+    return is_narrowed and bool(source.double().frac().any())
 
 
 def _as_array(source: Sequence[Any], like: Any) -> Any:
