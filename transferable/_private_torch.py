@@ -75,6 +75,14 @@ def module_tables(module: nn.Module) -> tuple[str, ...]:
     return ("_former_parameters" if is_replica(module) else "_parameters", "_buffers")
 
 
+def pre_hooks_of(module: nn.Module) -> list[object]:
+    return list(module._forward_pre_hooks.values())
+
+
+def delays_all_gradients(ddp: nn.parallel.DistributedDataParallel) -> bool:
+    return ddp._delay_all_reduce_all_params
+
+
 def register_flatten_spec(cls: type, flatten: Callable[[Any], list[Any]]) -> None:
     """Before torch 2.8, an exported module flattens its inputs through this second registry."""
     fx_pytree.register_pytree_flatten_spec(cls, lambda obj, _: flatten(obj))

@@ -24,6 +24,7 @@ from transferable._engine.map_loops import folding
 from transferable._engine.walk import Step, Walk, call, leave
 from transferable._ops.devices.module_move import dtype_of
 from transferable._ops.devices.move import Order
+from transferable._private_torch import delays_all_gradients, pre_hooks_of
 from transferable.integrations._arguments import ArgumentCast
 
 Inputs: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
@@ -36,7 +37,7 @@ def guard_wrappers(model: nn.Module) -> None:
     from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
     for module in model.modules():
-        if {_box, _box_for_inner}.intersection(module._forward_pre_hooks.values()):
+        if {_box, _box_for_inner}.intersection(pre_hooks_of(module)):
             continue
         if isinstance(module, FSDPModule):  # It wraps nothing, and does its work in a hook.
             module.register_forward_pre_hook(_box, with_kwargs=True, prepend=True)
@@ -50,7 +51,7 @@ def _is_converting_ddp(module: nn.Module) -> bool:
         isinstance(module, DistributedDataParallel)
         and bool(module.device_ids or module.mixed_precision)
         # If so, it leaves its inputs alone, and skips the hooks of its module.
-        and not module._delay_all_reduce_all_params
+        and not delays_all_gradients(module)
     )
 
 
