@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from tests.benchmarks import collectives, loading, padding, rows, scaling
+from tests.benchmarks import accelerator, collectives, loading, padding, replay, rows, scaling
 from tests.support import ROOT
 
 PAGE, MARKER = ROOT / "docs/performance.md", "<!-- The benchmark writes the rest. -->\n"
@@ -27,16 +27,20 @@ def machine():
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--publish", action="store_true", help="rewrite the manual's figures")
-    publish = parser.parse_args().publish
+    parser.add_argument("--cuda", action="store_true", help="only print the sections for a GPU")
+    options = parser.parse_args()
     torch.set_num_threads(1)
+    if options.cuda:
+        print("\n\n".join(accelerator.on_cuda()) or "There is no CUDA device.")
+        return
     # Workers are forked before JAX is imported, since JAX is not safe across a fork.
     data = [
         *loading.through_a_worker(),
         *loading.collating(),
         *padding.against_peers(),
-        *loading.on_cuda(),
+        *accelerator.on_cuda(),
     ]
-    data += [*rows.against_tensordict(), *rows.long_buffers()]
+    data += [*rows.against_tensordict(), *rows.long_buffers(), *replay.replay_buffer()]
     data += [*collectives.gathering(), *scaling.growth(), *scaling.fixed_costs()]
     from tests.benchmarks import chart, engine, walks
 
@@ -48,7 +52,7 @@ def main():
         [machine(), summary, picture, summary_table, *details, *walks.casts(), *data]
     )
     print(text)
-    if publish:
+    if options.publish:
         chart.draw(
             {job: walks.speedups(r) for job, r in results.items()}, PAGE.with_name("speed.png")
         )

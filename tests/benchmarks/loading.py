@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, default_collate
 from tests.benchmarks.rollouts import rollout
 from tests.benchmarks.timing import ROUNDS, micros, race, table
 from tests.support import same
-from transferable import apply, collate, pack, pin_memory, prefetch, transfer, uncollate
+from transferable import Packed, apply, collate, pack, uncollate
 
 
 def small_tensors():
@@ -22,9 +22,13 @@ def small_tensors():
     return batch
 
 
-SAMPLES, PACKED = 4, "`pack(collate(samples))`"
-# A `collate_fn` for the worker, and what the main process does to get the batch back.
-ROUTES = {
+# What the worker does, and what the main process does to get the batch back. Ours comes last.
+SENDING = {
+    "as it is": (lambda batch: batch, lambda batch: batch),
+    "`TensorDict.consolidate`": (lambda batch: TensorDict(batch).consolidate(), dict),
+    "`pack`": (pack, Packed.unpack),
+}
+COLLATING = {
     "`default_collate`": (default_collate, lambda batch: batch),
     "`torch.stack`, then `TensorDict.consolidate`": (
         lambda samples: TensorDict(
@@ -32,35 +36,42 @@ ROUTES = {
         ).consolidate(),
         dict,
     ),
-    PACKED: (lambda samples: pack(collate(samples)), lambda packed: packed.unpack()),
+    "`pack(collate(samples))`": (lambda samples: pack(collate(samples)), Packed.unpack),
 }
 
 
-def _seconds_per_batch(collate_fn, receive, count):
-    sample = small_tensors()
+def _seconds_per_batch(load, send, receive, count, expected):
     options = {"num_workers": 1, "prefetch_factor": 1, "multiprocessing_context": "fork"}
-    data = [sample] * (SAMPLES * (count + 1))
-    batches = iter(DataLoader(data, SAMPLES, collate_fn=collate_fn, timeout=60, **options))
-    first = receive(next(batches))
-    assert all(torch.equal(first[key][-1], sample[key]) for key in sample)
-    del first
+    loader = DataLoader(
+        range(count + 1), None, collate_fn=lambda _: send(load()), timeout=60, **options
+    )
+    batches = iter(loader)
+    torch.testing.assert_close(receive(next(batches)), expected, rtol=0, atol=0)
     start = time.perf_counter()
     for _ in range(count):
         receive(next(batches))
     return (time.perf_counter() - start) / count
 
 
-def through_a_worker():
-    samples = {name: [] for name in ROUTES}
+def _routes_table(routes, load, expected):
+    samples = {name: [] for name in routes}
     for _ in range(ROUNDS):
-        for name, route in ROUTES.items():
-            samples[name].append(
-                _seconds_per_batch(*route, 4 if route[0] is default_collate else 30)
-            )
-    times = {name: statistics.median(each) for name, each in samples.items()}
-    rows = [[n, f"{t * 1e3:.1f}", f"{t / times[PACKED]:.1f}x"] for n, t in times.items()]
+        for index, (name, route) in enumerate(routes.items()):
+            samples[name].append(_seconds_per_batch(load, *route, 30 if index else 4, expected))
+    times = [statistics.median(each) for each in samples.values()]
+    rows = [
+        [name, f"{seconds * 1e3:.1f}", f"{seconds / times[-1]:.1f}x"]
+        for name, seconds in zip(routes, times, strict=True)
+    ]
+    return table(["the worker sends", "ms for each batch", "time against `pack`"], rows)
+
+
+def through_a_worker():
+    sample = small_tensors()
     yield "## Batches of 4 samples of 528 small tensors, through a DataLoader worker"
-    yield table(["`collate_fn`", "ms for each batch", "time against `pack`"], rows)
+    yield _routes_table(COLLATING, lambda: [sample] * 4, default_collate([sample] * 4))
+    yield "### One such sample, with nothing to collate"
+    yield _routes_table(SENDING, lambda: {key: x.clone() for key, x in sample.items()}, sample)
 
 
 def collating():
@@ -84,33 +95,3 @@ def collating():
         rows.append([name, micros(ours), micros(theirs), f"{theirs / ours:.2f}x"])
     yield "## Collating, in microseconds"
     yield table(["workload", "`collate`", "`default_collate`", "speed-up"], rows)
-
-
-def to_the_device(device, wait, count=20):
-    """Batches are pinned, and packed or consolidated, ahead of time, as a DataLoader would."""
-    batch = pin_memory(small_tensors())
-    packed = pack(batch).pin_memory()
-    consolidated = TensorDict(batch).consolidate(pin_memory=True)
-    moves = {
-        "per-tensor `.to`": lambda: {k: v.to(device, non_blocking=True) for k, v in batch.items()},
-        "TensorDict, consolidated": lambda: dict(consolidated.to(device, non_blocking=True)),
-        "`transfer`": lambda: transfer(batch, device, non_blocking=True),
-        "`pack`": lambda: packed.to(device, non_blocking=True).unpack(),
-    }
-    streams = {
-        name: lambda move=move: [move() for _ in range(count)] for name, move in moves.items()
-    }
-    streams["`pack` and `prefetch`"] = lambda: list(prefetch([packed] * count, device))
-    for run in streams.values():
-        last = run()[-1]
-        assert all(torch.equal(last[key].cpu(), batch[key]) for key in batch)
-    times = race({name: lambda run=run: (run(), wait()) for name, run in streams.items()})
-    baseline = times["per-tensor `.to`"]
-    rows = [[name, micros(t / count), f"{baseline / t:.1f}x"] for name, t in times.items()]
-    yield table(["route", "µs for each batch", "speed-up"], rows)
-
-
-def on_cuda():
-    if torch.cuda.is_available():
-        yield f"## 528 small tensors to an {torch.cuda.get_device_name()}"
-        yield from to_the_device("cuda", torch.cuda.synchronize)

@@ -1,13 +1,11 @@
 """The row functions against TensorDict, and how they grow."""
 
-import tracemalloc
-
 import torch
 from tensordict import TensorDict
 
 import transferable as tr
 from tests.benchmarks.rollouts import rollout
-from tests.benchmarks.timing import micros, race, table
+from tests.benchmarks.timing import micros, peak_bytes, race, table
 
 
 def _jobs(rows, picked):
@@ -27,21 +25,13 @@ def _jobs(rows, picked):
     }
 
 
-def _peak(call):
-    tracemalloc.start()
-    call()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return peak
-
-
 def against_tensordict():
     small, large, rows = _jobs(8192, 256), _jobs(81920, 2560), []
     for name, (ours, theirs) in small.items():
         times = race({"ours": ours, "theirs": theirs, "large": large[name][0]})
         growth = (
             f"{times['large'] / times['ours']:.1f}x",
-            f"{_peak(large[name][0]) / _peak(ours):.1f}x",
+            f"{peak_bytes(large[name][0]) / peak_bytes(ours):.1f}x",
         )
         rows.append(
             [name, micros(times["ours"]), f"{times['theirs'] / times['ours']:.1f}x", *growth]

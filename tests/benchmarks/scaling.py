@@ -2,21 +2,12 @@
 
 import compileall
 import statistics
-import tracemalloc
 
 import torch
 
-from tests.benchmarks.timing import race, table
+from tests.benchmarks.timing import peak_bytes, race, table
 from tests.support import ROOT, run_code
 from transferable import DeviceDtypeModuleMixin, apply, transfer
-
-
-def _peak_bytes(run):
-    tracemalloc.start()
-    run()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return peak
 
 
 def growth():
@@ -30,7 +21,7 @@ def growth():
         }
         times = race(jobs)
         cells = [
-            f"{times[n] / count * 1e9:.0f} ns, {_peak_bytes(jobs[n]) / count:.0f} B" for n in jobs
+            f"{times[n] / count * 1e9:.0f} ns, {peak_bytes(jobs[n]) / count:.0f} B" for n in jobs
         ]
         rows.append([f"{count:,}", *cells])
     yield "## Time and peak extra memory for each leaf"

@@ -3,6 +3,7 @@
 import gc
 import statistics
 import time
+import tracemalloc
 
 ROUNDS = 15
 SLICE_SECONDS = 0.004
@@ -32,6 +33,14 @@ def _time(run, calls):
         return (time.perf_counter() - start) / calls
     finally:
         gc.enable()
+
+
+def peak_bytes(run):
+    tracemalloc.start()
+    run()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
 
 
 def table(header, rows):

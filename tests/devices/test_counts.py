@@ -12,6 +12,7 @@ from torch_geometric import EdgeIndex
 from torch_geometric.data import Data
 
 import transferable as tr
+from tests.benchmarks import accelerator
 from tests.devices.scheduling import DEFAULT, RECORDED, STREAMS
 from tests.devices.simulated import COPIES, Copy
 from tests.samples import Box, Frozen, Graph
@@ -204,3 +205,14 @@ def test_an_index_causes_no_wait(device):
     tr.put(batch, on_device, tr.take(batch, on_device))
     tr.take(batch, [1, 0])
     assert [copy for copy in COPIES if copy.kind != "d2d"] == [Copy("h2d", True, False)]
+
+
+def test_the_benchmark_for_a_gpu_runs(device):
+    """Each of its parts checks its own results. The times mean nothing here."""
+    wait = torch.accelerator.current_stream().synchronize
+    options = {"wait": wait, "rounds": 1}
+    small = accelerator.small_tensors_to(device, count=2, **options)
+    large = accelerator.with_compute(device, width=8, reserved=lambda: 1 << 20, **options)
+    assert "| `pack` and `prefetch` |" in small
+    assert "| 1, 1 |" in large
+    assert "| `pin_memory` |" in accelerator.pinning(rounds=1)
