@@ -44,7 +44,7 @@ from transferable._stored import keep_old_names as _keep_old_names
 from transferable._types.families import register_attributes
 from transferable._types.rows import Rows
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AmbiguityWarning",
