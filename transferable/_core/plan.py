@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
+from transferable._core.annotations import annotated_rules
 from transferable._core.form import LEAF, MAPPING, ClassToken
-from transferable._core.keep import Mark, annotated_rules, mark_of
+from transferable._core.keep import Mark, mark_of
 from transferable._core.own_to import OwnTo
 from transferable._core.paths import field_label, item_label
 from transferable._core.precedence import OWN_METHODS, Resolution, Source

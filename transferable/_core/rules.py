@@ -1,10 +1,7 @@
 """The rules in force at one place in a batch."""
 
-from collections.abc import Hashable, Mapping
-from numbers import Number
+from collections.abc import Hashable
 from typing import Any, NamedTuple, TypeAlias
-
-from torch.compiler import is_dynamo_compiling
 
 from transferable._core.form import SEQUENCE
 from transferable._core.keep import (
@@ -13,15 +10,11 @@ from transferable._core.keep import (
     PAD_IS_GIVEN,
     PADDED,
     Axis,
-    KeepRules,
     Mark,
-    mark_of,
 )
 from transferable._core.pad import Pad
 from transferable._core.paths import is_state, name_of
 from transferable._core.plan import Plan
-
-Padding: TypeAlias = float | Pad | Mapping[Any, float | Pad]
 
 
 class Entry(NamedTuple):
@@ -89,10 +82,6 @@ class Rules(NamedTuple):
             return rules._replace(fill=None, flags=self.flags & ~(PADDED | PAD_IS_GIVEN))
         return rules
 
-    def keeping(self, keep: KeepRules) -> "Rules":
-        """The same rules, under another `keep=`."""
-        return self._replace(keep=rules_for(keep).keep)
-
     def counts_from_the_end(self) -> bool:
         return any([_is_negative(entry) for entry in (*self.keep, *self.pad)])  # noqa: C419
 
@@ -102,9 +91,6 @@ class Rules(NamedTuple):
 
 
 NO_RULES = Rules()
-# Parsing the arguments costs more than walking a small batch.
-_known: dict[object, Rules] = {}
-_MAX_KNOWN = 256
 
 
 def advance(entries: Entries, plan: Plan | None, key: Hashable) -> tuple[Entries, list[Entry]]:
@@ -143,59 +129,3 @@ def at_length(entries: Entries, length: int) -> Entries:
 
 def _is_negative(entry: Entry) -> bool:
     return entry.is_position and int(entry.path[0]) < 0
-
-
-def rules_for(keep: KeepRules | None, pad: Padding | None = None) -> Rules:
-    if keep is None and pad is None:
-        return NO_RULES
-    if is_dynamo_compiling():
-        return _parsed(keep, pad)
-    key = tuple(tuple(each.items()) if type(each) is dict else each for each in (keep, pad))
-    try:
-        return _known[key]
-    except TypeError:  # It is not hashable.
-        return _parsed(keep, pad)
-    except KeyError:
-        if len(_known) >= _MAX_KNOWN:
-            _known.clear()
-    return _known.setdefault(key, _parsed(keep, pad))
-
-
-def _parsed(keep: KeepRules | None, pad: Padding | None) -> Rules:
-    mark = Mark() if keep is None else mark_of(keep)
-    marks = _entries(keep, mark_of) if mark is None else ()
-    if marks is None:
-        raise TypeError(
-            "keep= maps field names or positions to Keep or Axis rules, as in "
-            f"{{'lengths': Keep.DEVICE}}, or is one rule for the whole batch, but got {keep!r}."
-        )
-    fill = _fill_of(pad)
-    fills = _entries(pad, _fill_of) if fill is None and pad is not None else ()
-    if fills is None:
-        raise TypeError(
-            "pad= maps field names or positions to numbers or Pads, as in {'labels': -100}, or is "
-            f"one of those for the whole batch, but got {pad!r}."
-        )
-    flags, axis, _ = Mark() if mark is None else mark
-    return Rules(marks, fills, flags if fill is None else flags | PAD_IS_GIVEN, axis, fill)
-
-
-def _fill_of(value: Any) -> Pad | None:
-    if isinstance(value, Pad):
-        return value
-    return Pad(value) if isinstance(value, Number) else None  # type: ignore[arg-type]
-
-
-def _entries(given: object, parse: Any) -> Entries | None:
-    """The more specific come last, where they win."""
-    if not isinstance(given, Mapping):
-        return None
-    plain, dotted = [], []
-    for key, rule in given.items():
-        if not isinstance(key, (str, int)) or (value := parse(rule)) is None:
-            return None
-        plain.append(Entry(key, value, (key,)))
-        if isinstance(key, str) and "." in key:
-            path = [int(k) if k.removeprefix("-").isdecimal() else k for k in key.split(".")]
-            dotted.append(Entry(key, value, tuple(path)))
-    return (*plain, *dotted)

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from transferable._core.arrays import is_numpy
 from transferable._core.cache import plan_of
 from transferable._core.depth import Depth
-from transferable._core.equality import same_value
 from transferable._core.errors import show
 from transferable._core.formatting import plural
 from transferable._core.paths import ROOT, Path, extend, name_of
 from transferable._engine.entry import entry_point
 from transferable._engine.walk import Step
+from transferable._ops.arrays import is_numpy
+from transferable._ops.equality import same_value
 from transferable._ops.loading.pack import Packed
 from transferable._ops.nodes import CUSTOM, PARTS, STATE, VALUE, Node, same_head
 from transferable._ops.rows.roles import public_attributes

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from transferable._core.arrays import is_numpy
 from transferable._core.dense import byte_count
 from transferable._core.errors import show
 from transferable._core.form import SEQUENCE
 from transferable._core.formatting import brief, brief_array, plural, size_text
 from transferable._core.keep import AS_IS, DEVICE, Keep
 from transferable._engine.entry import entry_point
+from transferable._ops.arrays import is_numpy
 from transferable._ops.survey import Place, Survey
 
 # Siblings that are alike are folded in containers longer than these.

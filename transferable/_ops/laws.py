@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from transferable._core.cache import plan_of, refresh
-from transferable._core.equality import same_value
 from transferable._core.errors import LeftBehindError, RebuildError
 from transferable._core.hidden import search
 from transferable._core.paths import name_of
@@ -18,6 +17,7 @@ from transferable._core.registry import BATCHING
 from transferable._engine.selector import TENSORS
 from transferable._ops.apply import apply
 from transferable._ops.devices.transfer import transfer
+from transferable._ops.equality import same_value
 from transferable._ops.leaves import leaves
 from transferable._ops.rows.laws import broken_batching
 from transferable._ops.structure import Flatten, Structure, flatten, unflatten

@@ -17,9 +17,9 @@ hand a placeholder to a constructor.
 from typing import Any, TypeAlias
 
 from transferable._core.cache import plan_of
-from transferable._core.equality import same_value
 from transferable._core.form import Form, class_of
 from transferable._core.paths import name_of
+from transferable._ops.equality import same_value
 from transferable._types.builders import record
 
 Node: TypeAlias = tuple[Any, ...]

@@ -15,6 +15,7 @@ from transferable._core.plan import Plan
 from transferable._core.rules import Rules
 from transferable._engine.map_loops import folding
 from transferable._engine.walk import Setting, Step, Walk, leave
+from transferable._ops.arguments import keeping
 
 
 @dataclass(slots=True)
@@ -113,7 +114,7 @@ class Survey(Walk[Setting]):
             return self._enter(plan)
 
         def under_own_keep(obj: object, notes: _Notes, depth: Depth) -> object:
-            walk = self.under(self.rules.keeping(own_keep(obj, {})))
+            walk = self.under(keeping(self.rules, own_keep(obj, {})))
             return walk.cached(Survey._enter, plan.cls)(obj, notes, depth)
 
         return under_own_keep

@@ -7,7 +7,6 @@ from typing import Any
 from torch import Tensor, strided
 from torch.compiler import is_dynamo_compiling
 
-from transferable._core.arrays import is_numpy
 from transferable._core.depth import Depth
 from transferable._core.hidden import may_hide_tensors, search
 from transferable._core.keep import AS_IS
@@ -15,6 +14,7 @@ from transferable._core.plan import Plan
 from transferable._core.protocols import Target
 from transferable._core.rules import Rules
 from transferable._engine.walk import Step
+from transferable._ops.arrays import is_numpy
 from transferable._ops.devices.move import Move, Order, Run
 from transferable._ops.devices.tensors import Memo
 

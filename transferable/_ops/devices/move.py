@@ -21,6 +21,7 @@ from transferable._core.protocols import Target
 from transferable._core.rules import Rules
 from transferable._engine.map_loops import rebuilding
 from transferable._engine.walk import Step, Walk, leave
+from transferable._ops.arguments import keeping
 from transferable._ops.devices.accelerator import HOST
 from transferable._ops.devices.tensors import Memo, changes, masked, mover_for, settle
 
@@ -97,7 +98,7 @@ class Move(Walk[Order]):
         given = {entry.key: Keep(entry.value.flags) for entry in self.rules.keep}
 
         def step(obj: object, run: Run, depth: Depth) -> object:
-            walk = self.under(self.rules.keeping(own_keep(obj, given)))
+            walk = self.under(keeping(self.rules, own_keep(obj, given)))
             return walk.cached(type(walk).enter, plan.cls)(obj, run, depth)
 
         return step

@@ -8,9 +8,9 @@ from torch.compiler import is_dynamo_compiling
 
 from transferable._core.cache import refresh
 from transferable._core.keep import KeepRules
-from transferable._core.rules import rules_for
 from transferable._core.trail import locate
 from transferable._ops.apply import apply
+from transferable._ops.arguments import rules_for
 from transferable._ops.devices.accelerator import is_fixed, names_a_target, target_for
 from transferable._ops.devices.copying import DeepCopy
 from transferable._ops.devices.move import Move, Order

@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader
 
 from transferable._core.keep import KeepRules
 from transferable._core.protocols import Target
-from transferable._core.rules import rules_for
 from transferable._engine.entry import entry_point
+from transferable._ops.arguments import rules_for
 from transferable._ops.devices.copying import Copy
 from transferable._ops.devices.move import Move, Order
 from transferable._ops.devices.recording import record, tensors_of, users_in

@@ -16,11 +16,12 @@ from transferable._core.keep import AS_IS, DEVICE, DTYPE, Keep, KeepRules, Rule
 from transferable._core.plan import Plan
 from transferable._core.protocols import Visitor
 from transferable._core.register import register_collection
-from transferable._core.rules import NO_RULES, Rules, rules_for
+from transferable._core.rules import NO_RULES, Rules
 from transferable._engine.entry import entry_point
 from transferable._engine.selector import TENSORS
 from transferable._engine.walk import Step
 from transferable._ops.apply import Map
+from transferable._ops.arguments import rules_for
 from transferable._ops.devices.batch_mixin import BatchMixin
 from transferable._ops.leaves import Leaves, leaves
 from transferable._ops.loading.buffers import Layout, fuse, is_dense, unfuse

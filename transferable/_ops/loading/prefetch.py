@@ -11,8 +11,8 @@ from torch import Tensor
 from transferable._core.cache import plan_of
 from transferable._core.keep import KeepRules
 from transferable._core.protocols import Target
-from transferable._core.rules import rules_for
 from transferable._engine.entry import entry_point
+from transferable._ops.arguments import rules_for
 from transferable._ops.devices.accelerator import has_streams, parse_target, target_for
 from transferable._ops.devices.transfer import Device, transfer
 from transferable._ops.loading.flights import Flight, Route

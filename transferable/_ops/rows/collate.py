@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.utils.data import get_worker_info
 
-from transferable._core.arrays import is_numpy
 from transferable._core.cache import plan_of
 from transferable._core.depth import Depth
 from transferable._core.derive import check_rebuilt
@@ -19,11 +18,13 @@ from transferable._core.keep import AS_IS, DECLARED, LIST, PADDED, WHOLE, KeepRu
 from transferable._core.pad import Pad
 from transferable._core.paths import Attr
 from transferable._core.plan import Plan
-from transferable._core.rules import Padding, Rules, rules_for
+from transferable._core.rules import Rules
 from transferable._core.storage import Keys
 from transferable._engine.entry import entry_point
 from transferable._engine.walk import Lanes, Step
 from transferable._ops.apply import apply
+from transferable._ops.arguments import Padding, rules_for
+from transferable._ops.arrays import is_numpy
 from transferable._ops.rows.concat import by_counts
 from transferable._ops.rows.items import (
     TEXT,

@@ -10,14 +10,15 @@ import torch
 from torch import Tensor
 
 from transferable._core.depth import Depth
-from transferable._core.equality import same_value
 from transferable._core.errors import DepthError, StructureError, TransferableError
 from transferable._core.keep import KeepRules
 from transferable._core.plan import Plan
-from transferable._core.rules import Padding, Rules, rules_for
+from transferable._core.rules import Rules
 from transferable._core.trail import locate
 from transferable._engine.entry import entry_point
 from transferable._engine.walk import Step
+from transferable._ops.arguments import Padding, rules_for
+from transferable._ops.equality import same_value
 from transferable._ops.rows.counts import read_counts
 from transferable._ops.rows.doubts import question_join, question_length
 from transferable._ops.rows.items import (

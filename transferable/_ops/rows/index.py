@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from transferable._core.arrays import is_numpy
+from transferable._ops.arrays import is_numpy
 from transferable._ops.devices.accelerator import HOST, has_streams
 from transferable._ops.rows.runs import Run
 

@@ -4,7 +4,6 @@ import sys
 from collections.abc import MutableSequence, Sequence
 from typing import Any, TypeVar
 
-from transferable._core.arrays import is_numpy
 from transferable._core.cache import holds_tensors, plan_of
 from transferable._core.errors import StructureError
 from transferable._core.form import SEQUENCE
@@ -12,6 +11,7 @@ from transferable._core.hidden import may_hide_tensors, search
 from transferable._core.paths import is_state
 from transferable._core.plan import Plan
 from transferable._core.storage import Positions
+from transferable._ops.arrays import is_numpy
 from transferable._ops.leaves import leaves
 from transferable._types.rows import Rows
 

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from transferable._core.cache import plan_of
 from transferable._core.depth import Depth
-from transferable._core.equality import same_value
 from transferable._core.errors import StructureError
 from transferable._core.form import SEQUENCE, Children
 from transferable._core.formatting import brief
@@ -20,6 +19,7 @@ from transferable._core.rules import Rules
 from transferable._engine.pairing import columns, different_kinds
 from transferable._engine.walk import Lanes, Step, Walk
 from transferable._engine.zip_loops import zip_folding, zipping
+from transferable._ops.equality import same_value
 from transferable._ops.rows.items import items_of
 from transferable._ops.rows.own import OwnCall
 from transferable._ops.rows.padding import Padder

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from transferable._core.cache import plan_of
-from transferable._core.equality import same_value
 from transferable._core.errors import StructureError
 from transferable._core.registry import BATCHING
+from transferable._ops.equality import same_value
 from transferable._ops.leaves import leaves
 from transferable._ops.rows.collate import collate
 from transferable._ops.rows.concat import concat

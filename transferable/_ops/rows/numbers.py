@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from transferable._core.arrays import is_numpy
 from transferable._core.errors import StructureError
 from transferable._core.pad import Pad
+from transferable._ops.arrays import is_numpy
 from transferable._ops.rows.join import require_all
 
 _dtype_of = attrgetter("dtype")

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from transferable._core.arrays import is_numpy
 from transferable._core.cache import holds_tensors, plan_of
 from transferable._core.depth import Depth
 from transferable._core.errors import StructureError
@@ -18,6 +17,7 @@ from transferable._engine.pairing import different_kinds, opposites, shared_kind
 from transferable._engine.walk import Lanes, Step
 from transferable._engine.zip_loops import zip_folding
 from transferable._ops.apply import apply
+from transferable._ops.arrays import is_numpy
 from transferable._ops.devices.transfer import transfer
 from transferable._ops.leaves import leaves
 from transferable._ops.rows.collate import collate

@@ -5,7 +5,6 @@ from typing import Any
 
 from torch import Tensor
 
-from transferable._core.arrays import is_numpy
 from transferable._core.cache import holds_tensors
 from transferable._core.errors import StructureError
 from transferable._core.form import SEQUENCE
@@ -14,6 +13,7 @@ from transferable._core.keep import AS_IS, LIST, WHOLE, Axis
 from transferable._core.plan import Plan
 from transferable._core.rules import Rules
 from transferable._engine.walk import Lanes, Setting, Step, Walk
+from transferable._ops.arrays import is_numpy
 from transferable._ops.rows.items import items_of, looks_collated, plain_items_of
 from transferable._types.rows import Rows
 

@@ -10,11 +10,12 @@ from transferable._core.errors import StructureError, show, warn_of_ambiguity
 from transferable._core.form import SEQUENCE
 from transferable._core.keep import KeepRules
 from transferable._core.plan import Plan
-from transferable._core.rules import Rules, rules_for
+from transferable._core.rules import Rules
 from transferable._core.trail import locate
 from transferable._engine.entry import entry_point
 from transferable._engine.map_loops import folding
 from transferable._engine.walk import Lanes, Step, leave
+from transferable._ops.arguments import rules_for
 from transferable._ops.rows.counts import counts_in
 from transferable._ops.rows.items import is_text_tuple, items_of, plain_items_of, sure_items_of
 from transferable._ops.rows.own import OwnCall, checked_size, enclosing

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Size, Tensor, strided
 
-from transferable._core.equality import same_value
 from transferable._core.errors import StructureError
 from transferable._core.formatting import brief
+from transferable._ops.equality import same_value
 from transferable._ops.rows.index import INDEXED_AS, One, Picks, Span
 from transferable._ops.rows.roles import wrong_count
 from transferable._ops.rows.runs import Run
