@@ -27,3 +27,11 @@ def temporary():
     yield lambda subject: (subjects.append(subject), subject)[1]
     for subject in subjects:
         transferable.unregister(subject)
+
+
+@pytest.fixture
+def one_thread():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)

@@ -9,14 +9,8 @@ from torchvision import tv_tensors
 
 from docs.examples.workflows import detection as example
 
-
-@pytest.fixture(autouse=True)
-def _one_thread():
-    """Threads may add gradients up in any order, and training would magnify the difference."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
+# Threads may add gradients up in any order, and training would magnify the difference.
+pytestmark = pytest.mark.usefixtures("one_thread")
 
 
 def unzip(samples):

@@ -2,11 +2,15 @@
 
 from dataclasses import fields
 
+import pytest
 import torch
 from torch.testing import assert_close
 
 from docs.examples.workflows import replay_buffer as example
 from docs.examples.workflows.replay_buffer import Step
+
+# On a busy machine, threads wait for each other at each of the many small calls.
+pytestmark = pytest.mark.usefixtures("one_thread")
 
 
 def stack(steps):

@@ -90,33 +90,7 @@ class Typed(_Batched):
     """Its fields are the entries of an inner TensorDict, or of another kind of store."""
 
     def form(self, cls: type) -> Form:
-        from tensordict import TensorDict
-
-        attributes, whole = forms.record(cls), Attr("_source", is_state=False)
-
-        def open_(obj: object) -> tuple[Children, Any]:
-            state = dict(attributes.open(obj)[0])
-            inner = state.pop("_source")
-            is_opened = isinstance(inner, TensorDict)
-            children, frame = _open_entries(inner) if is_opened else ({whole: inner}, None)
-            children.update({Attr(name): value for name, value in state.items()})
-            return children, (frame, type(inner), tuple(state))
-
-        def close(children: Children, frame: Any) -> object:
-            inner, inner_class, own_state = frame
-            state = {name: children.pop(Attr(name)) for name in own_state}
-            source = _close_entries(inner_class, children, inner) if inner else children[whole]
-            return attributes.close({**state, "_source": source}, None)
-
-        return Form(
-            Kind.RECORD | Kind.MAPPING,
-            open_,
-            close,
-            on_transfer=_inner_at_target,
-            is_transparent=True,
-            needs_tensors=True,
-            pads_children=True,
-        )
+        return replace(_around_entries(cls, "_source"), kind=Kind.RECORD | Kind.MAPPING)
 
 
 @register_collection("tensordict.TensorDict")
@@ -257,34 +231,40 @@ class TensorClasses(_Batched):
     """Their fields are the entries of an inner TensorDict."""
 
     def form(self, cls: type) -> Form:
-        from tensordict import TensorDict
+        form = _around_entries(cls, "_tensordict", "_non_tensordict")
+        return replace(form, outranks_methods=True)
 
-        attributes, whole = forms.record(cls), Attr("_tensordict", is_state=False)
 
-        def open_(obj: object) -> tuple[Children, Any]:
-            state = dict(attributes.open(obj)[0])
-            inner, plain = state.pop("_tensordict"), state.pop("_non_tensordict")
-            is_opened = isinstance(inner, TensorDict)
-            children, frame = _open_entries(inner) if is_opened else ({whole: inner}, None)
-            children.update(plain)
-            children.update({Attr(name): value for name, value in state.items()})
-            return children, (frame, type(inner), tuple(plain), tuple(state))
+def _around_entries(cls: type, inner_name: str, plain_name: str | None = None) -> Form:
+    """For a class that keeps its fields in an inner TensorDict, and perhaps in a dict beside it."""
+    from tensordict import TensorDict
 
-        def close(children: Children, frame: Any) -> object:
-            inner, inner_class, plain, own_state = frame
-            state = {name: children.pop(Attr(name)) for name in own_state}
-            state["_non_tensordict"] = {name: children.pop(name) for name in plain}
-            state["_tensordict"] = (
-                _close_entries(inner_class, children, inner) if inner else children[whole]
-            )
-            return attributes.close(state, None)
+    attributes, whole = forms.record(cls), Attr(inner_name, is_state=False)
 
-        return replace(
-            attributes,
-            open=open_,
-            close=close,
-            on_transfer=_inner_at_target,
-            outranks_methods=True,
-            needs_tensors=True,
-            pads_children=True,
+    def open_(obj: object) -> tuple[Children, Any]:
+        state = dict(attributes.open(obj)[0])
+        inner, plain = state.pop(inner_name), state.pop(plain_name, {})
+        is_opened = isinstance(inner, TensorDict)
+        children, frame = _open_entries(inner) if is_opened else ({whole: inner}, None)
+        children.update(plain)
+        children.update({Attr(name): value for name, value in state.items()})
+        return children, (frame, type(inner), tuple(plain), tuple(state))
+
+    def close(children: Children, frame: Any) -> object:
+        inner, inner_class, plain, own_state = frame
+        state = {name: children.pop(Attr(name)) for name in own_state}
+        if plain_name is not None:
+            state[plain_name] = {name: children.pop(name) for name in plain}
+        state[inner_name] = (
+            _close_entries(inner_class, children, inner) if inner else children[whole]
         )
+        return attributes.close(state, None)
+
+    return replace(
+        attributes,
+        open=open_,
+        close=close,
+        on_transfer=_inner_at_target,
+        needs_tensors=True,
+        pads_children=True,
+    )

@@ -128,10 +128,10 @@ class Concat(Join):
         return join
 
     def tensor(self, plan: Plan) -> Step:
-        step, unpadded = super().tensor(plan), self.under(self.rules._replace(fill=None))
+        step = super().tensor(plan)
         if self.rules.fill is None:
             return step
-        losses = unpadded.tensor(plan)
+        losses = self.under(self.rules._replace(fill=None)).tensor(plan)
         return lambda first, column, *rest: (
             losses if any(getattr(each, "ndim", 1) == 0 for each in column) else step
         )(first, column, *rest)
