@@ -85,7 +85,6 @@ class Route:
         if any(held() is not None for held in hold.pinned):
             hold.done.synchronize()
 
-    @entry_point
     def arrive(self, flight: Flight) -> Any:
         consumer = torch.accelerator.current_stream(self._device)
         consumer.wait_event(flight.hold.done)

@@ -116,6 +116,7 @@ def pack(batch: T, *, keep: KeepRules | None = None) -> Packed[T]:
     return Packed(buffers, beside, (structure, layout, places, rules, *given))
 
 
+@entry_point
 def unpacked(batch: object, rules: Rules = NO_RULES) -> Any:
     """The batch with each `Packed` in it unpacked. With none, it is the same object."""
     found: list[object] = []

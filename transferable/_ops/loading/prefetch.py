@@ -11,7 +11,6 @@ from torch import Tensor
 from transferable._core.cache import plan_of
 from transferable._core.keep import KeepRules
 from transferable._core.protocols import Target
-from transferable._engine.entry import entry_point
 from transferable._ops.arguments import rules_for
 from transferable._ops.devices.accelerator import has_streams, parse_target, target_for
 from transferable._ops.devices.transfer import Device, transfer
@@ -93,7 +92,6 @@ class Prefetcher(Generic[T]):
         while waiting := list(islice(source, 1)):
             yield self._moved(waiting.pop(), target)
 
-    @entry_point
     def _moved(self, batch: Any, target: Target) -> Any:
         device, dtype, is_overlapped = target
         moved = transfer(batch, device, dtype, non_blocking=is_overlapped, keep=self._keep)
