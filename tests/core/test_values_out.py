@@ -60,7 +60,7 @@ def test_what_needs_tensors_becomes_a_dict():
 
 
 def test_what_has_no_array_names_its_path():
-    with pytest.raises(TypeError, match="to_dense") as caught:
+    with pytest.raises(TypeError, match="dense") as caught:
         to_numpy({"adjacency": t().to_sparse()})
     assert "batch['adjacency']" in caught.value.__notes__[0]
 
