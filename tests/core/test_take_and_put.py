@@ -196,11 +196,11 @@ class Unread(str):
     __transfer__ = lambda self, visit: 1 / 0  # noqa: E731
 
 
-def test_rows_are_never_scanned():
+def test_rows_that_are_not_picked_are_never_scanned():
     for items, keep in ((Rows, None), (list, {"items": Keep.LIST})):
-        buffer = {"x": torch.zeros(3), "items": items([Unread()] * 3)}
+        buffer = {"x": torch.zeros(3), "items": items(["old", "new", Unread()])}
         put(buffer, [0], take(buffer, [1], keep=keep), keep=keep)
-        assert len(buffer["items"]) == 3
+        assert buffer["items"][:2] == ["new", "new"]
 
 
 @pytest.fixture
@@ -248,3 +248,24 @@ def test_the_operations_have_derived_forms():
     assert ops.uncollate(batch)[1].y == "b"
     ops.put(batch, [0], ops.take(batch, [1]))
     assert batch.y == ["b", "b"]
+
+
+def test_new_items_go_where_those_that_they_replace_were():
+    def target(boxes):
+        return {"boxes": torch.rand(boxes, 4), "labels": torch.arange(boxes)}
+
+    buffer = tr.transfer(Rows([target(1), target(2), target(0), None]), "meta", torch.half)
+    put(buffer, slice(None), Rows([target(3), {"mask": t()}, target(1), target(1)]))
+    assert tr.leaves(buffer[0])[0].shape == (3, 4)
+    assert [[(x.device.type, x.dtype) for x in tr.leaves(item)] for item in buffer] == [
+        [("meta", torch.half), ("meta", torch.long)],
+        [("meta", torch.float)],
+        [("meta", torch.half), ("meta", torch.long)],
+        [("cpu", torch.float), ("cpu", torch.long)],
+    ]
+
+
+def test_a_placeholder_item_does_not_make_ids_floats():
+    buffer = Rows([torch.empty(0)] * 2)
+    put(buffer, 0, torch.tensor([30521]))
+    assert buffer[0].dtype == torch.long

@@ -8,9 +8,13 @@ from typing import Any
 import torch
 from torch import Size, Tensor, strided
 
+from transferable._core.cache import holds_tensors
 from transferable._core.errors import StructureError
 from transferable._core.formatting import brief
+from transferable._ops.apply import apply
+from transferable._ops.devices.transfer import transfer
 from transferable._ops.equality import same_value
+from transferable._ops.leaves import leaves
 from transferable._ops.rows.index import INDEXED_AS, One, Picks, Span
 from transferable._ops.rows.roles import wrong_count
 from transferable._ops.rows.runs import Run
@@ -76,6 +80,10 @@ class Writes(Run):
         if len(source) != self.count:
             raise StructureError(f"the index picks {self.count} rows, but this has {len(source)}.")
         positions, items = self.picks.positions, list(source)
+        if holds_tensors(items):
+            items = [
+                _placed_like(new, target[at]) for new, at in zip(items, positions, strict=True)
+            ]
         self.add(lambda: list(map(target.__setitem__, positions, items)))
 
     def add_array(self, target: Any, source: Sequence[Any]) -> None:
@@ -134,6 +142,17 @@ def _check_shapes(target: Size, source: Size, dim: int, total: int, rows: int | 
 def _drops_fractions(source: Tensor, dtype: torch.dtype) -> bool:
     is_narrowed = source.is_floating_point() and not (dtype.is_floating_point or dtype.is_complex)
     return is_narrowed and bool(source.double().frac().any())
+
+
+def _placed_like(new: object, old: object) -> object:
+    """An item, on the devices and in the floating dtypes of the one that it replaces."""
+    mine, theirs = ([(x.device, x.dtype) for x in leaves(item)] for item in (new, old))
+    if not theirs or mine == theirs:
+        return new
+    try:
+        return apply(lambda x, like: transfer(x, like) if isinstance(like, Tensor) else x, new, old)
+    except StructureError:  # Items need not be alike.
+        return apply(lambda x: transfer(x, theirs[0][0]), new)
 
 
 def _as_array(source: Sequence[Any], like: Any) -> Any:
