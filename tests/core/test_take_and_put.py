@@ -269,3 +269,13 @@ def test_a_placeholder_item_does_not_make_ids_floats():
     buffer = Rows([torch.empty(0)] * 2)
     put(buffer, 0, torch.tensor([30521]))
     assert buffer[0].dtype == torch.long
+
+
+def test_one_sample_may_hold_lists_of_numbers():
+    buffer = {"ids": torch.zeros(2, 3, dtype=torch.long), "at": torch.zeros(2, 1).double()}
+    put(buffer, 1, {"ids": [4, 5, 6], "at": [1700000001.5]})
+    assert (buffer["ids"][1].tolist(), buffer["at"][1].item()) == ([4, 5, 6], 1700000001.5)
+    with pytest.raises(StructureError, match=r"batch\['ids'\].*Pad\(length"):
+        put(buffer, 0, {"ids": [4], "at": [1.0]})
+    with pytest.raises(StructureError, match="paired with a list"):
+        put(buffer, 0, {"ids": [[4], [5, 6]], "at": [1.0]})

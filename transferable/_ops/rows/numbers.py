@@ -60,7 +60,7 @@ def from_lists(samples: Sequence[Any], pad: Pad) -> Sequence[Tensor] | None:
     """A tensor for each list, unless they hold something other than numbers."""
     if (flat := _flat_ints(samples)) is not None:
         return flat.split_with_sizes(list(map(len, samples)))
-    if not all(_holds_numbers(each) for each in samples if type(each) is list):
+    if not all(holds_numbers(each) for each in samples if type(each) is list):
         return None
     require_all(samples, lambda each: type(each) is list or hasattr(each, "shape"))
     empty = torch.tensor([], dtype=torch.int64 if pad.value.real % 1 == 0 else None)
@@ -73,10 +73,10 @@ def _or(sample: Any, empty: Tensor) -> Tensor:
     return empty if type(sample) is list else from_array(sample)
 
 
-def _holds_numbers(items: Sequence[Any]) -> bool:
+def holds_numbers(items: Sequence[Any]) -> bool:
     classes = set(map(type, items))
     if classes <= {list, tuple}:
-        return all(map(_holds_numbers, items))
+        return all(map(holds_numbers, items))
     return all(issubclass(cls, Number) or is_numpy(cls, "bool_") for cls in classes)
 
 

@@ -1,6 +1,7 @@
 """`put`."""
 
 from collections.abc import MutableSequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -31,7 +32,7 @@ from transferable._ops.rows.items import (
     refuse_unknown_tensors,
     sure_items_of,
 )
-from transferable._ops.rows.numbers import from_array
+from transferable._ops.rows.numbers import from_array, holds_numbers
 from transferable._ops.rows.own import OwnCall, are_related, enclosing
 from transferable._ops.rows.roles import RowWalk
 from transferable._ops.rows.runs import QUIET, Doubts, warning_of_doubts
@@ -86,7 +87,9 @@ class _Put(RowWalk[None]):
 
         def step(target: Tensor, source: Any, writes: Writes, depth: Depth) -> None:
             if target.ndim:
-                source = source if isinstance(source, Tensor) else _as_tensor(source, target)
+                source = (
+                    source if isinstance(source, Tensor) else _as_tensor(source, target, writes)
+                )
                 writes.add_tensor(target, source, dim)
             elif getattr(source, "ndim", 0):
                 raise StructureError(
@@ -198,12 +201,16 @@ def _has_rows(obj: object, plan: Plan) -> bool:
     return own is None or own(obj) is not NotImplemented
 
 
-def _as_tensor(source: object, target: Tensor) -> Tensor:
-    """A sample may hold numbers and arrays, as for `collate`."""
+def _as_tensor(source: object, target: Tensor, writes: Writes) -> Tensor:
+    """A sample may hold numbers, lists of them and arrays, as for `collate`."""
     if isinstance(source, int | float | complex):
         return torch.tensor(source, dtype=torch.double if isinstance(source, float) else None)
     if is_numpy(type(source), "ndarray", "number", "bool_"):
         return from_array(source)
+    if type(source) is list and type(writes.picks) is One and holds_numbers(source):
+        with suppress(ValueError, TypeError):
+            found = torch.tensor(source)
+            return torch.tensor(source, dtype=torch.double) if found.is_floating_point() else found
     raise different_kinds(type(target), source)
 
 

@@ -135,7 +135,7 @@ def _check_shapes(target: Size, source: Size, dim: int, total: int, rows: int | 
     if list(source) != expected:
         raise StructureError(
             f"the picked rows have the shape {expected}, but got {list(source)}. Nothing is "
-            "broadcast."
+            "broadcast or padded: collate with Pad(length=...) for a buffer of fixed length."
         )
 
 
