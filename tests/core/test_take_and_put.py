@@ -279,3 +279,9 @@ def test_one_sample_may_hold_lists_of_numbers():
         put(buffer, 0, {"ids": [4], "at": [1.0]})
     with pytest.raises(StructureError, match="paired with a list"):
         put(buffer, 0, {"ids": [[4], [5, 6]], "at": [1.0]})
+
+
+@pytest.mark.parametrize("where", [torch.where, np.where])
+def test_what_where_gives_is_an_index(where):
+    mask = torch.tensor([True, False, True])
+    assert same(take(batch_of(range(3)), where(mask)), batch_of([0, 2]))

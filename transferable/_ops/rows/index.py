@@ -127,6 +127,8 @@ def picks_for(index: Index, total: int) -> Picks:
         if rows.step > 0:
             return Span(rows, total)
         index = rows
+    if type(index) is tuple and len(index) == 1 and getattr(index[0], "ndim", 0) == 1:
+        index = index[0]  # As from `where(mask)`.
     indices = index if isinstance(index, Tensor) else _as_tensor(index)
     dtype = indices.dtype
     if dtype is not torch.long or indices.ndim != 1:
