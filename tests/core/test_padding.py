@@ -212,3 +212,8 @@ def test_a_worker_shares_only_what_is_large_among_many():
     )
     assert shared == ["image", "array", "audio"]
     assert same(packed.unpack(), collate(samples, pad=0))
+
+
+def test_an_int_before_floats_does_not_round_a_timestamp():
+    assert collate([0, 1700000001.5]).tolist() == [0, 1700000001.5]
+    assert collate([0, 0.5]).dtype == torch.utils.data.default_collate([0, 0.5]).dtype

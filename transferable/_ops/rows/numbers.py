@@ -16,6 +16,8 @@ from transferable._ops.arrays import is_numpy
 from transferable._ops.rows.join import require_all
 
 _dtype_of = attrgetter("dtype")
+# Beyond it, float32 rounds off whole units.
+_LARGEST_IN_FLOAT32 = 2**24
 
 
 def stack_numbers(values: Sequence[Any]) -> Tensor:
@@ -23,10 +25,14 @@ def stack_numbers(values: Sequence[Any]) -> Tensor:
     if countOf(map(type, values), int) == len(values):
         dtype = torch.int64  # torch would find the same, in twice the time.
     try:
-        return torch.tensor(values, dtype=dtype)
+        stacked = torch.tensor(values, dtype=dtype)
     except (TypeError, ValueError, RuntimeError):
         require_all(values, lambda value: isinstance(value, Number))
         raise
+    is_mixed = dtype is None and isinstance(values[0], int) and stacked.is_floating_point()
+    if is_mixed and max(map(abs, values)) > _LARGEST_IN_FLOAT32:
+        return torch.tensor(values, dtype=torch.float64)
+    return stacked
 
 
 def is_numeric_array(obj: Any) -> bool:
