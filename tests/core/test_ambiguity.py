@@ -38,6 +38,7 @@ DOUBTFUL = {
     "pairs": (cut, {"x": t(), "it": [("q0", "a0"), ("q1", "a1")]}),
     "labels": (cut, {"x": torch.ones(5), "it": (0, 1, 2, 3, 4)}),
     "mixed labels": (cut, {"x": torch.ones(3), "it": (1, 0.5, None)}),
+    "infos": (cut, {"x": torch.ones(3), "it": ({"score": 1}, {}, {"score": 3, "done": True})}),
     "token lists": (cut, {"x": t(), "it": ([1], [2, 3])}),
     "scalars": (lambda b, **k: tr.take(b, [0], **k), {"x": t(), "it": [*t()]}),
     "labels to join": (lambda b, **k: concat([b, b], **k), {"x": t(), "it": (0, 1)}),

@@ -141,4 +141,5 @@ def _are_alike(items: Sequence[Any]) -> bool:
         return all((x.dtype, x.ndim) == (first.dtype, first.ndim) for x in items)
     if plan.is_leaf or plan.kind == SEQUENCE:
         return True
-    return len({frozenset(plan.form.open(item)[0]) for item in items}) == 1
+    keys = [frozenset(plan.form.open(item)[0]) for item in items]
+    return frozenset().union(*keys) in keys  # Some samples may lack an optional key.
