@@ -28,3 +28,10 @@ def test_describe_shows_arrays():
 def test_split_names_its_bad_argument(sizes):
     with pytest.raises(TypeError, match="sizes, the second argument of split"):
         tr.split({"x": t()}, sizes)
+
+
+def test_an_optional_field_points_to_the_rule_that_gathers_it():
+    samples = [{"note": "a"}, {"note": None}]
+    with pytest.raises(tr.StructureError, match=r"batch\['note'\].*Keep.LIST"):
+        tr.collate(samples)
+    assert tr.collate(samples, keep={"note": tr.Keep.LIST})["note"] == ["a", None]

@@ -96,7 +96,7 @@ def different_kinds(cls: type, other: object) -> StructureError:
         present = type(other) if other is not None else cls
         return StructureError(
             f"one batch has a {present.__qualname__} where another has None. Fill the field in "
-            "all of them or in none."
+            "all of them or in none, or for collate mark it Keep.LIST."
         )
     return StructureError(
         f"a {cls.__qualname__} cannot be paired with a {type(other).__qualname__}. {_SAME}"
