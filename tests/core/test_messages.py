@@ -1,5 +1,9 @@
 """Messages stay short, and say which argument is wrong."""
 
+import warnings
+from dataclasses import dataclass
+from typing import Annotated, TypedDict
+
 import numpy as np
 import pytest
 import torch
@@ -35,3 +39,26 @@ def test_an_optional_field_points_to_the_rule_that_gathers_it():
     with pytest.raises(tr.StructureError, match=r"batch\['note'\].*Keep.LIST"):
         tr.collate(samples)
     assert tr.collate(samples, keep={"note": tr.Keep.LIST})["note"] == ["a", None]
+
+
+class Tree(TypedDict):
+    value: torch.Tensor
+    children: list["Tree"]
+
+
+def test_a_rule_on_a_typed_dict_is_not_lost_in_silence():
+    class Event(TypedDict):
+        time: Annotated[torch.Tensor, tr.Keep.DTYPE]
+
+    @dataclass
+    class Quiet:
+        tree: Tree
+
+    @dataclass
+    class Batch:
+        events: list[Event]
+
+    with warnings.catch_warnings(action="error"):
+        tr.transfer(Quiet(Tree(value=t(), children=[])), torch.half)
+    with pytest.warns(UserWarning, match=r"Event\.time is not obeyed"):
+        tr.transfer(Batch([Event(time=t())]), torch.half)
