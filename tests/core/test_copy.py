@@ -203,3 +203,21 @@ def test_a_fused_optimizer_takes_its_step_along():
     transfer(optimizer, "meta")
     assert optimizer.state[model.weight]["step"].is_meta
     assert optimizer.param_groups[0]["lr"].is_meta
+
+
+@dataclass
+class WithArrays:
+    x: torch.Tensor
+    ragged: np.ndarray
+
+    def __post_init__(self):
+        self.view = self.x.numpy()
+
+
+def test_arrays_in_other_state_and_in_object_arrays_are_copied():
+    batch = WithArrays(torch.zeros(2), np.array([np.zeros(1), {"a": np.zeros(2)}], dtype=object))
+    result = transfer(batch, copy=True)
+    batch.x += 1
+    batch.ragged[0] += 1
+    batch.ragged[1]["a"] += 1
+    assert (result.view.sum(), result.ragged[0].sum(), result.ragged[1]["a"].sum()) == (0, 0, 0)

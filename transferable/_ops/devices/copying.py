@@ -1,5 +1,6 @@
 """Transfers whose results share no memory with their inputs."""
 
+import sys
 from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
@@ -14,6 +15,7 @@ from transferable._core.plan import Plan
 from transferable._core.protocols import Target
 from transferable._core.rules import Rules
 from transferable._engine.walk import Step
+from transferable._ops.apply import apply
 from transferable._ops.arrays import is_numpy
 from transferable._ops.devices.move import Move, Order, Run
 from transferable._ops.devices.tensors import Memo
@@ -42,8 +44,11 @@ class Copy(Move):
         if plan.is_tensor and not plan.moves_itself:
             return lambda obj, run, depth: mover(run.__self__, obj)
         if plan.is_leaf and is_numpy(plan.cls, "ndarray"):
-            return lambda obj, run, depth: _copied(run.__self__, obj, lambda array: array.copy())
+            return _if_it_is_an_array
         return super().derive(plan)
+
+    def inert(self) -> Step:
+        return self.untouched() if self.rules.flags & AS_IS else _if_it_is_an_array
 
 
 class DeepCopy(Copy):
@@ -85,9 +90,23 @@ def _copied(memo: Memo, obj: Any, copy: Callable[[Any], Any]) -> Any:
     return memo[key][1]
 
 
+def _if_it_is_an_array(obj: object, run: Run, depth: Depth) -> object:
+    return _copied(run.__self__, obj, _copy_array) if is_numpy(type(obj), "ndarray") else obj
+
+
+def _copy_array(array: Any) -> Any:
+    """An array of objects is how NumPy holds ragged arrays, which `copy` alone would share."""
+    numpy, new = sys.modules["numpy"], array.copy()
+    for at, item in numpy.ndenumerate(array) if array.dtype.kind == "O" else ():
+        new[at] = apply(_copy_array, item, on=numpy.ndarray)
+    return new
+
+
 def _if_it_hides_tensors(obj: object, run: Run, depth: Depth) -> object:
     if is_dynamo_compiling() or not may_hide_tensors(type(obj)):
         return obj
+    if is_numpy(type(obj), "ndarray"):
+        return _if_it_is_an_array(obj, run, depth)
     memo = run.__self__
     return _deep_copy(obj, memo) if search(obj, (), memo.setdefault(_BARREN, {})).tensors else obj
 
