@@ -221,3 +221,12 @@ def test_arrays_in_other_state_and_in_object_arrays_are_copied():
     batch.ragged[0] += 1
     batch.ragged[1]["a"] += 1
     assert (result.view.sum(), result.ragged[0].sum(), result.ragged[1]["a"].sum()) == (0, 0, 0)
+
+
+def test_a_run_with_a_scheduler_moves_strictly_and_copies_as_one():
+    model, optimizer = trained()
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    copy = transfer((model, optimizer, scheduler), copy=True)
+    assert copy[2].optimizer is copy[1] is not optimizer
+    assert transfer(scheduler, "meta", strict=True) is scheduler
+    assert optimizer.state[model.weight]["exp_avg"].is_meta

@@ -1,4 +1,4 @@
-"""Modules, optimizers, torch's return types and PackedSequence."""
+"""Modules, optimizers, schedulers, torch's return types and PackedSequence."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from transferable import (
     Handler,
@@ -60,6 +61,17 @@ class Optimizers(Handler[Optimizer]):
             else:
                 optimizer.state[parameter] = move(state)
         return optimizer
+
+
+@register_collection(LRScheduler)
+class Schedulers(Handler[LRScheduler]):
+    def form(self, cls: type) -> forms.Form:
+        return forms.LEAF
+
+    def transfer(self, scheduler: LRScheduler, target: Target) -> LRScheduler:
+        if hasattr(scheduler, "optimizer"):
+            transfer(scheduler.optimizer, target.device, non_blocking=target.non_blocking)
+        return scheduler
 
 
 @register_collection(PackedSequence)
