@@ -62,3 +62,9 @@ def test_a_rule_on_a_typed_dict_is_not_lost_in_silence():
         tr.transfer(Quiet(Tree(value=t(), children=[])), torch.half)
     with pytest.warns(UserWarning, match=r"Event\.time is not obeyed"):
         tr.transfer(Batch([Event(time=t())]), torch.half)
+
+
+@pytest.mark.parametrize("items", [lambda m: m.parameters(), lambda m: m.state_dict().values()])
+def test_strict_says_that_it_cannot_see_into_a_stream(items):
+    with pytest.warns(UserWarning, match="Pass a list"):
+        tr.transfer(items(torch.nn.Linear(1, 1)), "meta", strict=True)

@@ -1,11 +1,12 @@
 """Checking that every tensor arrived."""
 
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MappingView
 
 from torch import Tensor
+from torch.utils.data import DataLoader
 
-from transferable._core.errors import LeftBehindError, show
+from transferable._core.cache import plan_of
+from transferable._core.errors import LeftBehindError, show, warn
 from transferable._core.formatting import brief, plural
 from transferable._core.keep import AS_IS
 from transferable._core.plan import Plan
@@ -16,6 +17,9 @@ from transferable._ops.devices.accelerator import HOST
 from transferable._ops.devices.tensors import is_castable, masked
 from transferable._ops.survey import Place, Survey
 from transferable._types.layout import Layout
+
+# A search cannot see what these would yield.
+_STREAMS = (Iterator, MappingView, DataLoader)
 
 
 class _Absentees(Survey[Target]):
@@ -42,6 +46,13 @@ class _Absentees(Survey[Target]):
 
 
 def check_arrival(result: object, target: Target, rules: Rules) -> None:
+    if issubclass(type(result), _STREAMS) and plan_of(type(result)).is_leaf:
+        warn(
+            UserWarning(
+                f"no walk enters a {type(result).__qualname__}, so strict=True cannot check its "
+                "items. Pass a list, or for a stream of batches use prefetch."
+            )
+        )
     root = _Absentees.of(target, rules).survey(result)
     if root is None:
         return
@@ -54,10 +65,11 @@ def check_arrival(result: object, target: Target, rules: Rules) -> None:
         raise LeftBehindError("\n".join([heading, *lines, *remedies]))
     for place in root.everything():
         if not place.is_fully_searched:
-            warnings.warn(
-                f"strict=True searched only part of {show(place.path)}, which is very large. Mark "
-                "its field Keep.AS_IS if it holds nothing to move.",
-                stacklevel=4,
+            warn(
+                UserWarning(
+                    f"strict=True searched only part of {show(place.path)}, which is very large. "
+                    "Mark its field Keep.AS_IS if it holds nothing to move."
+                )
             )
 
 
