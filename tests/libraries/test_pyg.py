@@ -159,3 +159,15 @@ def test_the_size_of_what_loaders_give():
 
     data = Data(x=torch.rand(5, 1), edge_index=graph(5).edge_index)
     assert [tr.batch_size(each) for each in LinkLoader(data, Whole(), batch_size=3)] == [3, 2]
+
+
+@pytest.mark.parametrize("make", [graph, hetero])
+def test_a_batch_of_arrays_is_not_cut_at_the_wrong_rows(make):
+    batch = tr.collate([make(2), make(3)])
+    with pytest.raises(tr.StructureError, match="before to_numpy"):
+        tr.uncollate(tr.to_numpy(batch))
+
+
+def test_graphs_that_hold_arrays_come_apart():
+    graphs = [Data(x=torch.rand(n, 2), ids=torch.arange(n).numpy()) for n in (2, 3)]
+    assert tr.uncollate(tr.collate(graphs))[1].ids.tolist() == [0, 1, 2]

@@ -197,6 +197,12 @@ def _graphs(obj: Any) -> list[Any]:
 
     if not isinstance(obj, Batch):
         return [obj]
+    # PyG holds the graphs' own arrays in a list, and would take this one's rows for graphs.
+    if any(type(x).__name__ == "ndarray" for store in obj.stores for x in store.values()):
+        raise StructureError(
+            "PyG cannot tell which rows of an array belong to which graph. Take the batch apart "
+            "before to_numpy, and keep any other array beside it."
+        )
     graphs: list[Any] = obj.to_data_list()
     made_by_pyg = {"batch", "ptr"}
     made_by_pyg |= {f"{key}_{suffix}" for key in _followed(obj) for suffix in ("batch", "ptr")}
