@@ -129,7 +129,7 @@ def jagged(*lengths):
         (lambda: np.array(["a"]), np.array(["b"]), "expected array(['b']"),
         (lambda: np.arange(2)[::-1], np.arange(2), "not equal"),
         (lambda: Graph(t(), 0, "a"), Graph(t(), 0, "b"), "besides its children"),
-        (lambda: Tagged.of("a"), Tagged.of("b"), "{'tag': 'a'}"),
+        (lambda: Tagged.of("a"), Tagged.of("b"), "batch.tag: got 'a'"),
         (lambda: jagged(1, 2), jagged(2, 1), "shape"),
         (lambda: tr.pack({"a": t()}), tr.pack({"b": t()}), "surplus keys ['a']"),
     ],
@@ -141,3 +141,21 @@ def test_kinds_of_difference(make, expected, text):
 
 def test_a_long_list_of_differences_is_cut_short():
     assert differences(list(range(25)), [-1] * 25)[-1] == "and 15 more"
+
+
+def test_ragged_arrays_are_compared_one_by_one():
+    def ragged(last):
+        return np.array([np.zeros(1), np.array([0, last])], dtype=object)
+
+    assert_close(ragged(1.0), ragged(1 + 1e-9))
+    with pytest.raises(AssertionError, match=r"batch\[1\]: .*not close"):
+        assert_close(ragged(1.0), ragged(2.0))
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "reason"),
+    [(0.1 + 0.2, 0.3, "Tolerances apply only"), (torch.nn.ReLU(), torch.nn.ReLU(), "only itself")],
+)
+def test_values_that_look_the_same_say_why_they_are_not(actual, expected, reason):
+    with pytest.raises(AssertionError, match=reason):
+        assert_close({"it": actual}, {"it": expected})

@@ -8,7 +8,7 @@ from monai.data import MetaTensor, decollate_batch, list_data_collate
 from monai.transforms import CenterSpatialCropd, Compose, Flipd
 
 import transferable as tr
-from transferable.testing import check_collection
+from transferable.testing import assert_close, check_collection
 
 TRANSFORM = Compose([Flipd("image", 0), CenterSpatialCropd("image", (2, 2, 2))])
 
@@ -67,3 +67,13 @@ def test_the_channels_of_one_scan_share_its_metadata():
     image = MetaTensor(torch.rand(2, 3, 3), meta={"filename_or_obj": "one.nii"})
     again = tr.concat(tr.split(image, 1))
     assert (again.is_batch, again.meta["filename_or_obj"]) == (False, "one.nii")
+
+
+def test_assert_close_compares_the_metadata():
+    image = scan(1)["image"]
+    assert_close(image, copy.deepcopy(image))
+    with pytest.raises(AssertionError, match="affine"):
+        assert_close(
+            MetaTensor(torch.ones(1, 2), torch.eye(4)),
+            MetaTensor(torch.ones(1, 2), 2 * torch.eye(4)),
+        )

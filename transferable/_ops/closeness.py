@@ -2,6 +2,7 @@
 
 import reprlib
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -75,8 +76,7 @@ def _differences(
         trees = [_tree(node[1].unpack()) for node in (actual, expected)]
         yield from _differences(trees[0], trees[1], path, options)
     elif not any(are_containers):
-        if text := _between_values(actual[1], expected[1], actual[0] == STATE, options):
-            yield path, text
+        yield from _between_leaves(actual[1], expected[1], actual[0] == STATE, path, options)
     elif cls is not other or not all(are_containers):
         yield path, _other_class(cls, other)
     else:
@@ -97,23 +97,38 @@ def _among_children(
         yield from _differences(mine[key], theirs[key], extend(path, key, label(key)), options)
 
 
-def _between_values(actual: Any, expected: Any, is_state: bool, options: Options) -> str | None:
-    are_tensors = isinstance(actual, Tensor) and isinstance(expected, Tensor)
-    if not are_tensors and type(actual) is not type(expected):
-        return _other_class(type(actual), type(expected))
-    if are_tensors or (
-        is_numpy(type(actual), "ndarray", "number") and actual.dtype.kind in "biufc"
-    ):
+def _between_leaves(
+    actual: Any, expected: Any, is_state: bool, path: Path, options: Options
+) -> Iterator[tuple[Path, str]]:
+    cls, are_tensors = type(actual), isinstance(actual, Tensor) and isinstance(expected, Tensor)
+    kind = actual.dtype.kind if is_numpy(cls, "ndarray", "number") else None
+    if not are_tensors and cls is not type(expected):
+        yield path, _other_class(cls, type(expected))
+    elif kind == "O":
+        yield from _differences(_tree(actual.tolist()), _tree(expected.tolist()), path, options)
+    elif are_tensors or kind in tuple("biufc"):
         try:
             torch.testing.assert_close(_comparable(actual), _comparable(expected), **options)
         except AssertionError as difference:
-            return " ".join(str(difference).split())
-        if not are_tensors or type(actual) is not type(expected):
-            return None
-        actual, expected = public_attributes(actual), public_attributes(expected)
-    if same_value(actual, expected, loosely=is_state):
-        return None
-    return f"got {reprlib.repr(actual)}, expected {reprlib.repr(expected)}."
+            yield path, " ".join(str(difference).split())
+        if are_tensors and cls is type(expected):
+            yield from _differences(_notes(actual), _notes(expected), path, options)
+    elif not same_value(actual, expected, loosely=is_state):
+        yield path, f"got {reprlib.repr(actual)}, expected {reprlib.repr(expected)}.{_hint(cls)}"
+
+
+def _notes(tensor: Tensor) -> Node:
+    """A subclass with batching of its own has metadata, whereas another's may be a cache."""
+    has_metadata = "concat" in plan_of(type(tensor)).operations
+    return _tree(SimpleNamespace(**(vars(tensor) if has_metadata else public_attributes(tensor))))
+
+
+def _hint(cls: type) -> str:
+    if cls is float:
+        return " Tolerances apply only to tensors and arrays."
+    if plan_of(cls).is_sealed or any("__eq__" in vars(base) for base in cls.__mro__[:-1]):
+        return ""
+    return f" A {cls.__qualname__} equals only itself: compare its state, or register its class."
 
 
 def _comparable(value: Any) -> Any:
