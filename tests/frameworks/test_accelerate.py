@@ -10,7 +10,7 @@ from tests.core.test_batch_mixin import MIXED_IN, make
 from tests.frameworks.batches import Output
 from tests.ranks import on_two_ranks
 from tests.support import all_meta
-from transferable import collate
+from transferable import collate, uncollate
 
 
 @pytest.mark.parametrize("cls", MIXED_IN)
@@ -28,17 +28,36 @@ class Stream(IterableDataset):
         return (self.wrap(Output(torch.tensor([float(n)]), str(n))) for n in range(8))
 
 
-def read_by_the_recipe(rank):
+def accelerator_for(rank):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
     os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
     config = DataLoaderConfiguration(dispatch_batches=False)
-    accelerator = Accelerator(cpu=True, dataloader_config=config)
-    loader = accelerator.prepare(DataLoader(Stream(), 2, collate_fn=collate))
+    return Accelerator(cpu=True, dataloader_config=config)
+
+
+def read_by_the_recipe(rank):
+    loader = accelerator_for(rank).prepare(DataLoader(Stream(), 2, collate_fn=collate))
     return [(batch.value.flatten().tolist(), batch.name) for batch in loader]
 
 
-def test_each_process_gets_its_share_of_a_stream():
-    assert on_two_ranks(read_by_the_recipe)["read_by_the_recipe"] == [
+def evaluate_by_the_recipe(rank):
+    accelerator, samples = accelerator_for(rank), []
+    for batch in accelerator.prepare(DataLoader(list(Stream())[:5], 2, collate_fn=collate)):
+        samples += accelerator.gather_for_metrics(uncollate(batch), use_gather_object=True)
+    return collate(samples).name
+
+
+@pytest.fixture(scope="module")
+def by_rank():
+    return on_two_ranks(read_by_the_recipe, evaluate_by_the_recipe)
+
+
+def test_an_evaluation_counts_each_sample_once(by_rank):
+    assert by_rank["evaluate_by_the_recipe"] == [list("01234")] * 2
+
+
+def test_each_process_gets_its_share_of_a_stream(by_rank):
+    assert by_rank["read_by_the_recipe"] == [
         [([0, 1], ["0", "1"]), ([4, 5], ["4", "5"])],
         [([2, 3], ["2", "3"]), ([6, 7], ["6", "7"])],
     ]
