@@ -30,6 +30,7 @@ class Map(Selecting):
 _NOTHING = ()
 _allocate = object.__new__
 _MAP, _ZIP, _ZIP_MANY = Map.of(TENSORS), Zip.of(TENSORS), ZipMany.of(TENSORS)
+_WITH_PATH = MapWithPath.of(TENSORS)
 
 
 def apply(
@@ -99,7 +100,11 @@ def apply_with_path(
         path._link = link
         return fn(path, leaf)
 
-    walk = MapWithPath.selecting(on, exclude)
+    if on is Tensor and exclude is _NOTHING and not is_dynamo_compiling():
+        cache.refresh()
+        walk = _WITH_PATH
+    else:
+        walk = MapWithPath.selecting(on, exclude)
     try:
         result = (walk.steps.get(type(batch)) or walk.step(type(batch)))(batch, TOP, run, 0)
     except Exception as error:

@@ -131,8 +131,10 @@ class MapWithPath(Selecting):
 
 
 def links(plan: Plan, children: Children, above: Link) -> Children:
-    label = plan.label
-    return {key: (above, key, label) for key in children}
+    label, below = plan.label, {}
+    for key in children:  # A comprehension would cost a call.
+        below[key] = above, key, label
+    return below
 
 
 def call_with_companion(obj: object, companion: object, run: Fn, depth: Depth) -> object:
