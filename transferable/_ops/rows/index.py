@@ -62,8 +62,7 @@ class Picks(Run):
         return self._on[device]
 
     def of_tensor(self, tensor: Tensor, dim: int) -> Tensor:
-        is_beside = self.is_on_host and tensor.is_cpu
-        indices = self.indices if is_beside else self.beside(tensor)
+        indices = self.beside(tensor)
         try:
             return tensor.index_select(dim, indices)
         except RuntimeError:

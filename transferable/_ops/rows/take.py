@@ -78,7 +78,16 @@ class Take(RowWalk[None]):
                 return unbind_rows(tensor, dim)[picks.positions[0]]
             return select_rows(tensor, dim, picks.positions)
 
-        return questioning_attributes(plan, step)
+        def usual(tensor: Tensor, picks: Picks, depth: Depth) -> Tensor:
+            if type(picks) is Picks and picks.is_on_host and tensor.is_cpu:
+                try:
+                    if tensor.shape[dim] == picks.total and tensor.layout is strided:
+                        return tensor.index_select(dim, picks.indices)
+                except (IndexError, RuntimeError):
+                    pass  # The general way deals with it, or explains it.
+            return step(tensor, picks, depth)
+
+        return usual if plan.cls is Tensor else questioning_attributes(plan, step)
 
     def items(self, plan: Plan) -> Step:
         dim = self.rules.dim

@@ -46,14 +46,15 @@ class Writes(Run):
         _check_shapes(target.shape, source.shape, dim, picks.total, self._rows)
         if source.layout is not strided:
             raise StructureError("a put needs dense tensors, and this one is not dense.")
-        if source.dtype is not (dtype := target.dtype) or not (source.is_cpu and target.is_cpu):
+        dtype, is_on_host = target.dtype, target.is_cpu
+        if source.dtype is not dtype or not (is_on_host and source.is_cpu):
             if source.is_cpu and _drops_fractions(source, dtype):
                 self.doubts.meet(
                     f"these values were read as the buffer's {dtype}, but they have fractions, and "
                     "the buffer could be meant to hold floats. Cast the buffer, or round them."
                 )
             source = source.to(target.device, dtype)
-        if target.is_cpu and not picks.is_on_host:
+        if is_on_host and not picks.is_on_host:
             picks.beside(target)  # This checks the index, while nothing is written.
         if source.requires_grad or target.requires_grad:
             _check_recordable(target)
