@@ -2,12 +2,13 @@
 
 import operator
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from transferable._ops.arrays import is_numpy
 from transferable._ops.devices.accelerator import HOST, has_streams
@@ -151,11 +152,27 @@ def picks_for(index: Index, total: int) -> Picks:
         indices = indices.long()
     if not indices.is_cpu:  # Checking would wait for the device, which checks for itself.
         return Picks(torch.where(indices < 0, indices + total, indices), total)
-    if indices.numel():
+    if not _are_positions(indices, total) and indices.numel():
         ends: Any = indices.aminmax()
         _check_range(low := ends[0].tolist(), ends[1].tolist(), total)
         indices = indices % total if low < 0 else indices
     return Picks(indices, total)
+
+
+def _are_positions(indices: Tensor, total: int) -> bool:
+    """Whether all lie in `range(total)`. torch checks that faster than it finds their extremes."""
+    if type(indices) is not Tensor or is_dynamo_compiling():
+        return False
+    try:
+        _blank_rows(total).index_select(0, indices)
+    except (IndexError, RuntimeError):
+        return False
+    return True
+
+
+@lru_cache(maxsize=16)
+def _blank_rows(total: int) -> Tensor:
+    return torch.zeros(1, dtype=torch.bool, device=HOST).expand(total)
 
 
 def _as_tensor(index: Any) -> Tensor:
