@@ -1,5 +1,6 @@
 """What differs between devices. All accelerators follow one path, with the exceptions here."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -29,6 +30,7 @@ def has_streams(device: torch.device) -> bool:
     return device.type != _UNIFIED_MEMORY and device.type == accelerator_type()
 
 
+@cache  # Asking is slower than pinning a small tensor. An error is not remembered.
 def can_pin() -> bool:
     if not torch.accelerator.is_available():
         raise RuntimeError(

@@ -16,9 +16,6 @@ from transferable._ops.devices.tensors import Memo
 
 T = TypeVar("T")
 
-# The memo's key for the answer of `can_pin`, which is slower than pinning a small tensor.
-_CAN_PIN = "can pin"
-
 
 @entry_point
 def pin_memory(batch: T) -> T:
@@ -58,12 +55,12 @@ class _Pin(ByOwnMethod):
 def _pin(tensor: Tensor, memo: Memo, depth: Depth) -> object:
     if (key := id(tensor)) in memo:
         return memo[key][1]
-    if not (tensor.is_cpu and (_CAN_PIN in memo or can_pin())):
+    if not (tensor.is_cpu and can_pin()):
         return tensor
     source = tensor
     # Pinning keeps the strides, and cannot write to an element twice.
     if tensor.layout is torch.strided and not (tensor.is_contiguous() or tensor.is_nested):
         source = tensor.contiguous() if 0 in tensor.stride() else tensor
     pinned = source.pin_memory()
-    memo[key] = memo[_CAN_PIN] = (tensor, pinned)
+    memo[key] = (tensor, pinned)
     return pinned
