@@ -171,3 +171,14 @@ def test_a_batch_of_arrays_is_not_cut_at_the_wrong_rows(make):
 def test_graphs_that_hold_arrays_come_apart():
     graphs = [Data(x=torch.rand(n, 2), ids=torch.arange(n).numpy()) for n in (2, 3)]
     assert tr.uncollate(tr.collate(graphs))[1].ids.tolist() == [0, 1, 2]
+
+
+def test_put_keeps_the_buffers_dtypes():
+    def stamped(time, dtype=torch.float):
+        return Data(x=torch.ones(2, 1, dtype=dtype), time=torch.tensor([time]))
+
+    buffer = tr.collate([stamped(1700000001, torch.half)] * 2)
+    tr.put(buffer, 1, stamped(5.0))
+    assert (buffer.x.dtype, buffer.time.tolist()) == (torch.half, [1700000001, 5])
+    with pytest.raises(tr.StructureError, match=r"batch\.time: .*fractions"):
+        tr.put(buffer, 1, stamped(5.5))

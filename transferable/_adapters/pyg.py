@@ -8,7 +8,17 @@ from typing import Any
 
 import torch
 
-from transferable import Handler, StructureError, forms, leaves, ops, register_collection, transfer
+from transferable import (
+    Handler,
+    Path,
+    StructureError,
+    apply_with_path,
+    forms,
+    leaves,
+    ops,
+    register_collection,
+    transfer,
+)
 from transferable.forms import Attr, Form, Kind
 
 Children = dict[Any, Any]
@@ -150,9 +160,9 @@ class Batches(Handler[Any]):
 
     def put(self, obj: Any, indices: torch.Tensor, other: Any) -> None:
         """Graphs differ in size, so the batch gets new stores."""
-        graphs, like = _graphs(obj), leaves(obj)[0]
+        graphs, device = _graphs(obj), leaves(obj)[0].device
         for index, graph in zip(indices.tolist(), _graphs(other), strict=True):
-            graphs[index] = transfer(graph, like.device)
+            graphs[index] = _in_dtypes_of(graphs[index], transfer(graph, device))
         new = _batch_of(graphs, like=obj)
         for store in new.stores:
             vars(store)["_parent"] = weakref.ref(obj)
@@ -163,6 +173,21 @@ class Batches(Handler[Any]):
 
     def concat(self, obj: Any, others: Sequence[Any]) -> Any:
         return _join(obj, others)
+
+
+def _in_dtypes_of(like: Any, graph: Any) -> Any:
+    """Joining would otherwise promote the other graphs to this one's dtypes."""
+    olds: dict[Path, torch.Tensor] = {}
+    apply_with_path(olds.setdefault, like)
+
+    def convert(path: Path, new: torch.Tensor) -> torch.Tensor:
+        old = olds.get(path, new)
+        is_narrowed = new.is_floating_point() and not (old.is_floating_point() or old.is_complex())
+        if is_narrowed and new.frac().any():
+            raise StructureError(f"these values have fractions, and the buffer holds {old.dtype}.")
+        return new.to(old.dtype)
+
+    return apply_with_path(convert, graph)
 
 
 def _type_label(key: Hashable) -> str:
