@@ -77,3 +77,9 @@ def test_assert_close_compares_the_metadata():
             MetaTensor(torch.ones(1, 2), torch.eye(4)),
             MetaTensor(torch.ones(1, 2), 2 * torch.eye(4)),
         )
+
+
+def test_put_warns_before_other_rows_lose_their_metadata():
+    buffer = tr.collate([MetaTensor(torch.ones(1), meta={"age": 40})] * 3)
+    with pytest.warns(UserWarning, match=r"lack the metadata \['age'\]"):
+        tr.put(buffer, 1, MetaTensor(torch.ones(1)))

@@ -54,6 +54,13 @@ class MetaTensors(Handler[Any]):
             for index, each in zip(indices.tolist(), _rows_of(other), strict=True):
                 rows[index] = each
             notes = vars(_batch(obj, _plain(obj), rows))
+            lost = sorted(obj.meta.keys() - notes["_meta"].keys())
+            if lost and len(set(indices.tolist())) < len(obj):
+                warnings.warn(
+                    f"the new rows lack the metadata {lost}, so the buffer's other rows lose it "
+                    "too. Give them these keys, or hold the scans in a Keep.LIST field.",
+                    stacklevel=2,
+                )
         ops.put(_plain(obj), indices, _plain(other))
         vars(obj).update(notes)
 
