@@ -83,3 +83,20 @@ def test_put_warns_before_other_rows_lose_their_metadata():
     buffer = tr.collate([MetaTensor(torch.ones(1), meta={"age": 40})] * 3)
     with pytest.warns(UserWarning, match=r"lack the metadata \['age'\]"):
         tr.put(buffer, 1, MetaTensor(torch.ones(1)))
+
+
+@pytest.mark.parametrize("keys", [("image", "graph", "id"), ("graph", "image", "id")])
+def test_a_put_that_another_field_refuses_leaves_the_scans_as_they_were(keys):
+    from torch_geometric.data import Data
+
+    def sample(n, width=2):
+        fields = {**scan(n), "graph": Data(x=torch.rand(2, width))}
+        return {key: fields[key] for key in keys}
+
+    buffer = tr.collate([sample(0), sample(1)])
+    pixels = buffer["image"].as_tensor().clone()
+    with pytest.raises(RuntimeError, match="Sizes of tensors"):
+        tr.put(buffer, 1, sample(7, width=5))
+    assert torch.equal(buffer["image"].as_tensor(), pixels)
+    check([{"image": each["image"]} for each in tr.uncollate(buffer)], [0, 1])
+    assert buffer["id"].tolist() == [0, 1]

@@ -2,6 +2,7 @@
 
 from collections.abc import MutableSequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -38,8 +39,8 @@ from transferable._ops.rows.roles import RowWalk
 from transferable._ops.rows.runs import QUIET, Doubts, warning_of_doubts
 from transferable._ops.rows.size import measure, size_of
 from transferable._ops.rows.split import Cuts, Split, split
-from transferable._ops.rows.take import take
-from transferable._ops.rows.writes import Writes
+from transferable._ops.rows.take import Take, take
+from transferable._ops.rows.writes import Write, Writes
 from transferable._ops.structure import flatten
 from transferable._types.rows import Rows
 
@@ -172,10 +173,18 @@ class _Put(RowWalk[None]):
             if plan.is_tensor:  # Its shapes can be checked now, while nothing is written.
                 trial = Writes(Picks(writes.picks.indices, writes.picks.total))
                 self.tensor(plan)(target, batch, trial, depth)
-            call = OwnCall(target, self, writes)
-            writes.add(
-                lambda: call(plan.operations["put"], writes.picks.indices, batch), first=True
-            )
+            indices, total = writes.picks.indices, writes.picks.total
+            write = partial(OwnCall(target, self, writes), plan.operations["put"], indices)
+
+            def save() -> Write:
+                try:
+                    return partial(
+                        write, Take.of(None, self.rules).walk(target, Picks(indices, total))
+                    )
+                except StructureError:  # The type has no way to give its rows.
+                    return lambda: None
+
+            writes.add_own(partial(write, batch), save)
 
         return step if "put" in plan.operations else self.without_own_put(plan)
 

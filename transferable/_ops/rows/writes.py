@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, MutableSequence, Sequence
+from contextlib import ExitStack
 from functools import lru_cache
 from typing import Any
 
@@ -20,6 +21,8 @@ from transferable._ops.rows.roles import wrong_count
 from transferable._ops.rows.runs import Run
 from transferable._private_torch import is_view
 
+Write = Callable[[], object]
+
 
 class Writes(Run):
     def __init__(self, picks: Picks) -> None:
@@ -28,17 +31,22 @@ class Writes(Run):
         self._rows = None if type(picks) is One else self.count
         self._tensors: list[tuple[Tensor, Tensor, int, Picks | None]] = []
         self._sources: dict[int, Tensor] = {}
-        self._others: list[Callable[[], object]] = []
+        self._others: list[Write] = []
+        self._own: list[tuple[Write, Callable[[], Write]]] = []
 
     def for_rows(self, picks: Picks) -> "Writes":
         """A way to add writes to other rows."""
         writes = Writes(picks)
         writes.doubts, writes._tensors, writes._others = self.doubts, self._tensors, self._others
+        writes._own = self._own
         return writes
 
-    def add(self, write: Callable[[], object], *, first: bool = False) -> None:
-        """A write that can still refuse goes first, while nothing has changed."""
-        self._others.insert(0 if first else len(self._others), write)
+    def add(self, write: Write) -> None:
+        self._others.append(write)
+
+    def add_own(self, write: Write, save: Callable[[], Write]) -> None:
+        """A type's own `put` can still refuse. `save` returns the write that undoes it."""
+        self._own.append((write, save))
 
     def add_tensor(self, target: Tensor, source: Tensor, dim: int) -> None:
         picks = self.picks
@@ -108,6 +116,8 @@ class Writes(Run):
         ]
         if type(self.picks) is Picks and self.picks.indices.untyped_storage() in memory:
             self.picks.indices = self.picks.indices.clone()
+        if self._own:
+            self._commit_own()
         for write in self._others:
             write()
         # Of two writes to one row, the last wins on one thread, and either on several.
@@ -122,6 +132,16 @@ class Writes(Run):
             else:
                 last = last.to(target.device)
                 target.index_copy_(dim, picks.beside(target)[last], source.index_select(dim, last))
+
+    def _commit_own(self) -> None:
+        """They go first, and if one refuses, those before it are undone."""
+        with ExitStack() as undos:
+            for write, save in self._own[:-1]:
+                undo = save()
+                write()
+                undos.callback(undo)
+            self._own[-1][0]()
+            undos.pop_all()
 
 
 @lru_cache(maxsize=256)
