@@ -213,3 +213,10 @@ def test_prefetch_does_not_enter_what_is_kept_as_is(device):
     raw.append(raw)
     (batch,) = tr.prefetch([{"x": t(), "raw": raw}], device, keep={"raw": Keep.AS_IS})
     assert batch["raw"] is raw
+
+
+def test_a_tensordict_on_the_host_takes_an_index_from_the_device(device):
+    from tensordict import TensorDict
+
+    batch = TensorDict(x=torch.arange(4), batch_size=[4])
+    assert tr.take(batch, torch.tensor([2, 1]).to(device))["x"].tolist() == [2, 1]

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from transferable import Handler, StructureError, Target, forms, ops, register_collection
+from transferable import Handler, StructureError, Target, forms, leaves, ops, register_collection
 from transferable.forms import Attr, Form, Kind
 
 Children = dict[Any, Any]
@@ -31,7 +31,8 @@ class _Batched(Handler[Any]):
         return list(obj.unbind(0))
 
     def take(self, obj: Any, indices: torch.Tensor) -> Any:
-        return obj[indices]
+        is_usable = indices.is_cpu or all(x.device == indices.device for x in leaves(obj))
+        return obj[indices if is_usable else indices.cpu()]
 
     def collate(self, obj: Any, others: Sequence[Any]) -> Any:
         return torch.stack([obj, *others])
