@@ -14,7 +14,7 @@ from tensordict import (
 )
 
 import transferable as tr
-from transferable.testing import check_collection
+from transferable.testing import assert_close, check_collection
 
 
 def plain():
@@ -171,3 +171,10 @@ def test_the_integers_among_parameters_are_not_cast():
     moved = tr.transfer(parameters, "cpu", torch.bfloat16)
     assert (type(moved), moved["w"].dtype) == (TensorDictParams, torch.bfloat16)
     assert (moved["inner", "ids"].item(), parameters["w"].dtype) == (30521, torch.float)
+
+
+def test_strings_compare_equal_after_a_take():
+    batch = tr.collate([TensorDict(x=torch.ones(1), name=name) for name in "ab"])
+    assert_close(tr.take(batch, [0, 1]), batch)
+    with pytest.raises(AssertionError, match="got 'b', expected 'a'"):
+        assert_close(tr.take(batch, [1, 0]), batch)

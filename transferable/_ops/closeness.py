@@ -91,10 +91,15 @@ def _among_children(
 ) -> Iterator[tuple[Path, str]]:
     label, mine, theirs = plan_of(class_in(actual)).label, actual[-1], expected[-1]
     for verb, has, lacks in (("has the surplus", mine, theirs), ("lacks the", theirs, mine)):
-        if keys := [name_of(key) for key in has if key not in lacks]:
+        if keys := [name_of(key) for key in has if key not in lacks and not _is_note(key, has)]:
             yield path, f"it {verb} keys {reprlib.repr(keys)}."
     for key in filter(theirs.__contains__, mine):
         yield from _differences(mine[key], theirs[key], extend(path, key, label(key)), options)
+
+
+def _is_note(key: object, nodes: dict[Any, Node]) -> bool:
+    """Private state without tensors, which a library may set on only some of its objects."""
+    return nodes[key][0] == STATE and str(name_of(key)).startswith("_")
 
 
 def _between_leaves(
