@@ -153,3 +153,11 @@ def test_a_walk_leaves_no_cycles_and_keeps_no_tensor(walk):
 def test_swapped_arguments(function):
     with pytest.raises(TypeError, match="function comes first and then the batch, but got a dict"):
         function({"x": t()}, torch.neg)
+
+
+@pytest.mark.parametrize(
+    ("other", "words"), [(1, "an int"), ("x", "a str"), (object(), "an object")]
+)
+def test_a_message_gives_a_class_its_article(other, words):
+    with pytest.raises(StructureError, match=f"a dict cannot be paired with {words}\\."):
+        tr.collate([{"x": t()}, other])

@@ -56,8 +56,8 @@ class Elements(Handler[Any]):
 
     def split(self, obj: object, _: Sequence[Any], /) -> NoReturn:
         raise StructureError(
-            f"a {type(obj).__qualname__} is one sample, and has no rows. Hold the samples in Rows, "
-            "as collate does, or mark their field Keep.LIST."
+            f"each {type(obj).__qualname__} is one sample, and has no rows. Hold the samples in "
+            "Rows, as collate does, or mark their field Keep.LIST."
         )
 
     concat = split

@@ -9,6 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 from transferable._core.errors import RebuildError, RegistrationError
 from transferable._core.form import LEAF, RECORD, Children, Form
+from transferable._core.formatting import instance_of
 from transferable._core.paths import StateName, is_state, name_of
 from transferable._core.protocols import Target, Visitor
 from transferable._core.storage import storage_of
@@ -61,13 +62,14 @@ class _Relay:
 
 def check_rebuilt(old: object, new: Any) -> Any:
     """Return `new`, which user code made from `old`, unless it has lost `old`'s class."""
-    name = type(old).__qualname__
+    cls = type(old)
     if new is None:
-        raise RebuildError(f"rebuilding a {name} gave None. Return the new object.")
-    if type(new) is not type(old) and type(new) in type(old).__mro__:
+        raise RebuildError(f"rebuilding {instance_of(cls)} gave None. Return the new object.")
+    if type(new) is not cls and type(new) in cls.__mro__:
         raise RebuildError(
-            f"a {name} came back as its parent class {type(new).__qualname__}. Build the result "
-            f"with type(obj)(...), or give {name} its own __transfer__ or handler."
+            f"{instance_of(cls)} came back as its parent class {type(new).__qualname__}. Build the "
+            f"result with type(obj)(...), or give {cls.__qualname__} its own __transfer__ or "
+            "handler."
         )
     return new
 
@@ -120,7 +122,7 @@ def guarded(form: Form, cls: type) -> Form:
         if isinstance(new := form.close(children, frame), cls):
             return new
         raise RebuildError(
-            f"the `close` of {cls.__qualname__} returned a {type(new).__qualname__}. Return a new "
+            f"the `close` of {cls.__qualname__} returned {instance_of(type(new))}. Return a new "
             "object of the class that `form` is given."
         )
 

@@ -1,4 +1,4 @@
-"""How tensors and sizes are written in messages."""
+"""How tensors, classes and sizes are written in messages."""
 
 from typing import Any
 
@@ -26,6 +26,13 @@ def brief(tensor: torch.Tensor) -> str:
 
 def brief_array(array: Any) -> str:
     return f"{dtype_name(array.dtype)}[{','.join(map(str, array.shape))}]"
+
+
+def instance_of(cls: type) -> str:
+    """Such as `a list` or `an int`."""
+    name = cls.__qualname__
+    # Not "u", since most such names sound like UserDict and uint8.
+    return f"an {name}" if name.lower().startswith((*"aeio", "nd", "un")) else f"a {name}"
 
 
 def size_text(count: float) -> str:

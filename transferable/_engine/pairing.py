@@ -9,6 +9,7 @@ from torch.compiler import is_dynamo_compiling
 from transferable._core.cache import holds_tensors, plan_of
 from transferable._core.errors import StructureError
 from transferable._core.form import RECORD, SEQUENCE, Children
+from transferable._core.formatting import instance_of
 from transferable._core.paths import is_state, name_of
 from transferable._core.plan import Plan
 from transferable._core.storage import Keys, Positions
@@ -95,11 +96,11 @@ def different_kinds(cls: type, other: object) -> StructureError:
     if other is None or cls is type(None):
         present = type(other) if other is not None else cls
         return StructureError(
-            f"one batch has a {present.__qualname__} where another has None. Fill the field in "
+            f"one batch has {instance_of(present)} where another has None. Fill the field in "
             "all of them or in none, or for collate mark it Keep.LIST."
         )
     return StructureError(
-        f"a {cls.__qualname__} cannot be paired with a {type(other).__qualname__}. {_SAME}"
+        f"{instance_of(cls)} cannot be paired with {instance_of(type(other))}. {_SAME}"
     )
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from transferable._core import cache
+from transferable._core.formatting import instance_of
 from transferable._core.paths import TOP, Link, Path, path_at
 from transferable._core.plan import Plan
 from transferable._core.trail import locate
@@ -127,5 +128,5 @@ def _zip_with_path(fn: Fn, batch: object, others: tuple[Any, ...], *selected: An
 def _not_a_function(fn: object) -> TypeError:
     """Swapped arguments would pass in silence, since a function is a batch with no tensors."""
     return TypeError(
-        f"the function comes first and then the batch, but got a {type(fn).__qualname__} first."
+        f"the function comes first and then the batch, but got {instance_of(type(fn))} first."
     )

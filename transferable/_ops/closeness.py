@@ -133,7 +133,7 @@ def _hint(cls: type) -> str:
         return " Tolerances apply only to tensors and arrays."
     if plan_of(cls).is_sealed or any("__eq__" in vars(base) for base in cls.__mro__[:-1]):
         return ""
-    return f" A {cls.__qualname__} equals only itself: compare its state, or register its class."
+    return f" Each {cls.__qualname__} equals only itself: compare its state, or register its class."
 
 
 def _comparable(value: Any) -> Any:

@@ -8,6 +8,7 @@ from transferable._core.cache import plan_of
 from transferable._core.depth import Depth
 from transferable._core.errors import StructureError
 from transferable._core.form import MAPPING, RECORD, SEQUENCE, Children
+from transferable._core.formatting import instance_of
 from transferable._core.paths import Attr, is_state
 from transferable._core.plan import Plan
 from transferable._core.rules import Rules
@@ -204,5 +205,5 @@ def _as_in_the_original(error: Exception, plan: Plan, mine: Children, other: Any
         return TypeError("Dataclasses fields do not match.")
     return TypeError(
         "Expected inputs to be dataclasses of the same type or to have identical fields, but "
-        f"got a {plan.cls.__qualname__} and a {other_plan.cls.__qualname__}."
+        f"got {instance_of(plan.cls)} and {instance_of(other_plan.cls)}."
     )

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from transferable._core.cache import plan_of, refresh
 from transferable._core.errors import LeftBehindError, RebuildError
+from transferable._core.formatting import instance_of
 from transferable._core.hidden import search
 from transferable._core.paths import name_of
 from transferable._core.plan import Plan
@@ -112,7 +113,7 @@ def _marked(sample: Any) -> tuple[Any, list[Tensor]]:
 def _replacement(sample: Any) -> str | None:
     result, made = _marked(sample)
     if type(result) is not type(sample):
-        raise RebuildError(f"it came back as a {type(result).__qualname__}")
+        raise RebuildError(f"it came back as {instance_of(type(result))}")
     if not _are(leaves(result), made):
         return "the result does not hold the children that visit returned, each in its place"
     return None

@@ -10,6 +10,7 @@ from transferable._core.depth import Depth
 from transferable._core.derive import check_rebuilt
 from transferable._core.errors import StructureError
 from transferable._core.form import Form, class_of
+from transferable._core.formatting import instance_of
 from transferable._core.paths import name_of
 from transferable._core.plan import Plan
 from transferable._core.trail import passed
@@ -81,8 +82,8 @@ def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
     """Build a new batch from a :class:`Structure` and as many leaves as it was taken from."""
     if not isinstance(structure, Structure):
         raise TypeError(
-            f"unflatten takes a Structure and then the leaves, but got a "
-            f"{type(structure).__qualname__} first."
+            f"unflatten takes a Structure and then the leaves, but got "
+            f"{instance_of(type(structure))} first."
         )
     leaves = list(leaves)
     if len(leaves) != structure._count:

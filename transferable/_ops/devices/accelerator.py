@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from transferable._core.formatting import instance_of
 from transferable._core.protocols import Target
 
 # A non-blocking copy to MPS can corrupt its result, and unified memory has nothing to pin.
@@ -71,7 +72,7 @@ def parse_target(device: Any, dtype: Any) -> tuple[torch.device | None, torch.dt
     except TypeError:
         raise TypeError(
             "device, the second argument, must be a device, its name or index, a dtype or a "
-            f"tensor, but got a {type(device).__qualname__}."
+            f"tensor, but got {instance_of(type(device))}."
         ) from None
 
 

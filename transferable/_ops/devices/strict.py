@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader
 
 from transferable._core.cache import plan_of
 from transferable._core.errors import LeftBehindError, show, warn
-from transferable._core.formatting import brief, plural
+from transferable._core.formatting import brief, instance_of, plural
 from transferable._core.keep import AS_IS
 from transferable._core.plan import Plan
 from transferable._core.protocols import Target
@@ -49,7 +49,7 @@ def check_arrival(result: object, target: Target, rules: Rules) -> None:
     if issubclass(type(result), _STREAMS) and plan_of(type(result)).is_leaf:
         warn(
             UserWarning(
-                f"no walk enters a {type(result).__qualname__}, so strict=True cannot check its "
+                f"no walk enters {instance_of(type(result))}, so strict=True cannot check its "
                 "items. Pass a list, or for a stream of batches use prefetch."
             )
         )
@@ -98,7 +98,10 @@ def _remedy(owner: Place) -> str:
     if owner.plan.moves_itself:
         return f"{name} moves itself and left tensors behind. Fix its .to, or call {register}."
     if owner.plan.is_leaf and Layout(owner.plan.cls).base is not object:
-        return f"No walk enters a {name}. Use a list, or describe it with register_collection."
+        return (
+            f"No walk enters {instance_of(owner.plan.cls)}. Use a list, or describe it with "
+            "register_collection."
+        )
     if owner.plan.is_leaf:
         return f"{name} is not a known type. Call {register} or __transfer__."
     return (

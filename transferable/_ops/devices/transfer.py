@@ -7,6 +7,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from transferable._core.cache import refresh
+from transferable._core.formatting import instance_of
 from transferable._core.keep import KeepRules
 from transferable._core.trail import locate
 from transferable._ops.apply import apply
@@ -95,8 +96,8 @@ def _check_order(batch: object, device: object) -> None:
     """A tensor is a batch and a target, so swapped arguments could pass in silence."""
     if names_a_target(batch) and not isinstance(device, Device | torch.dtype | None):
         raise TypeError(
-            f"transfer takes the batch first and then the device, but got {batch!r} first and a "
-            f"{type(device).__qualname__} second."
+            f"transfer takes the batch first and then the device, but got {batch!r} first and "
+            f"{instance_of(type(device))} second."
         )
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from transferable._core.cache import plan_of
+from transferable._core.formatting import instance_of
 from transferable._core.keep import KeepRules
 from transferable._core.protocols import Target
 from transferable._ops.arguments import rules_for
@@ -62,7 +63,7 @@ def prefetch(
         raise ValueError(f"depth must be an int of at least 1, not {depth!r}.")
     if isinstance(batches, Mapping) and "split" not in plan_of(type(batches)).operations:
         raise TypeError(
-            f"prefetch takes an iterable of batches, but a {type(batches).__qualname__} yields its "
+            f"prefetch takes an iterable of batches, but {instance_of(type(batches))} yields its "
             "keys. Put one batch in a list, or call transfer."
         )
     rules_for(keep)  # So that bad rules are reported here, and not at the first batch.

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from transferable._core.formatting import instance_of
 from transferable._ops.arrays import is_numpy
 from transferable._ops.devices.accelerator import HOST, has_streams
 from transferable._ops.rows.runs import Run
@@ -191,8 +192,8 @@ def _as_tensor(index: Any) -> Tensor:
 def _bad_index(index: object) -> TypeError:
     shape = f" of {index.dtype} and shape {tuple(index.shape)}" if hasattr(index, "shape") else ""  # type: ignore[attr-defined]
     return TypeError(
-        "an index is an int, a slice, a row of ints or a boolean mask, but got a "
-        f"{type(index).__qualname__}{shape}."
+        "an index is an int, a slice, a row of ints or a boolean mask, but got "
+        f"{instance_of(type(index))}{shape}."
     )
 
 

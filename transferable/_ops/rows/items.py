@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from transferable._core.cache import holds_tensors, plan_of
 from transferable._core.errors import StructureError
 from transferable._core.form import SEQUENCE
+from transferable._core.formatting import instance_of
 from transferable._core.hidden import may_hide_tensors, search
 from transferable._core.paths import is_state
 from transferable._core.plan import Plan
@@ -105,7 +106,7 @@ def refuse_unknown_tensors(obj: T, plan: Plan) -> T:
         return obj
     if plan.moves_itself or (may_hide_tensors(plan.cls) and search(obj).tensors):
         raise StructureError(
-            f"a {type(obj).__qualname__} holds tensors, but has no known structure to split or "
+            f"{instance_of(type(obj))} holds tensors, but has no known structure to split or "
             "join. Describe it with register_attributes or register_collection, or mark its field "
             "Keep.WHOLE or Keep.LIST."
         )

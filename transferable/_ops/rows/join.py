@@ -11,7 +11,7 @@ from transferable._core.cache import plan_of
 from transferable._core.depth import Depth
 from transferable._core.errors import StructureError
 from transferable._core.form import SEQUENCE, Children
-from transferable._core.formatting import brief
+from transferable._core.formatting import brief, instance_of
 from transferable._core.keep import BOOKKEEPING, DECLARED, PAD_IS_GIVEN, PADDED
 from transferable._core.paths import is_state, name_of
 from transferable._core.plan import Plan
@@ -32,7 +32,7 @@ Column = Sequence[Any]
 def listed(objs: Iterable[Any], function: str, noun: str) -> Sequence[Any]:
     if type(objs) is not list:
         if isinstance(objs, Mapping | Tensor | str):
-            raise TypeError(f"{function} takes a list of {noun}, not a {type(objs).__qualname__}.")
+            raise TypeError(f"{function} takes a list of {noun}, not {instance_of(type(objs))}.")
         objs = list(objs)
     if not objs:
         raise StructureError(

@@ -14,6 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from transferable._core.cache import plan_of
 from transferable._core.derive import check_rebuilt
 from transferable._core.errors import RebuildError, StructureError
+from transferable._core.formatting import instance_of
 from transferable._core.registry import BATCHING
 from transferable._core.rules import NO_RULES, Rules
 from transferable._engine.walk import Walk
@@ -77,7 +78,7 @@ def checked_batch(name: str, obj: object, new: Any) -> Any:
     if are_related(obj, new):
         return new
     raise RebuildError(
-        f"the `{name}` of {type(obj).__qualname__} returned a {type(new).__qualname__}. Return an "
+        f"the `{name}` of {type(obj).__qualname__} returned {instance_of(type(new))}. Return an "
         "object of the class that it was given."
     )
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from transferable._core.cache import holds_tensors, plan_of
 from transferable._core.depth import Depth
 from transferable._core.errors import StructureError
+from transferable._core.formatting import instance_of
 from transferable._core.keep import LIST, Axis, KeepRules
 from transferable._core.plan import Plan
 from transferable._core.rules import Rules
@@ -120,7 +121,7 @@ class _Put(RowWalk[None]):
                 writes.add_items(target, new)
             else:
                 raise StructureError(
-                    f"a {plan.cls.__qualname__} cannot be changed in place. Make it a list."
+                    f"{instance_of(plan.cls)} cannot be changed in place. Make it a list."
                 )
 
         return step
@@ -245,7 +246,7 @@ def _put_by_taking(target: object, batch: object, writes: Writes) -> None:
     replaced = split(take(target, picks.indices), 1)
     if list(map(_outline, replaced)) != list(map(_outline, split(batch, 1))):
         raise StructureError(
-            f"a {type(target).__qualname__} can be written in place only with samples of the same "
+            f"{instance_of(type(target))} can be written in place only with samples of the same "
             "shapes and plain values. Register a `put` operation for it, or use take and concat."
         )
     order = list(range(picks.total))

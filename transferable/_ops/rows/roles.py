@@ -8,7 +8,7 @@ from torch import Tensor
 from transferable._core.cache import holds_tensors
 from transferable._core.errors import StructureError
 from transferable._core.form import SEQUENCE
-from transferable._core.formatting import brief
+from transferable._core.formatting import brief, instance_of
 from transferable._core.keep import AS_IS, LIST, WHOLE, Axis
 from transferable._core.plan import Plan
 from transferable._core.rules import Rules
@@ -151,6 +151,6 @@ def _has_tensors(obj: object, *_: object) -> bool:
 
 def _refuse_as_list(obj: object, *_: object) -> None:
     raise StructureError(
-        "a Keep.LIST field holds a list with one item per sample, but this is a "
-        f"{type(obj).__qualname__}."
+        "a Keep.LIST field holds a list with one item per sample, but this is "
+        f"{instance_of(type(obj))}."
     )

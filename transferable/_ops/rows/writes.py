@@ -82,7 +82,7 @@ class Writes(Run):
     def add_whole(self, target: Tensor, source: Tensor) -> None:
         _check_writable(target)
         if source.shape != target.shape:
-            raise StructureError(f"a put cannot turn a {brief(target)} into a {brief(source)}.")
+            raise StructureError(f"a put cannot turn {brief(target)} into {brief(source)}.")
         self._tensors.append((target, source, 0, None))
 
     def add_items(self, target: MutableSequence[Any], source: Sequence[Any]) -> None:
