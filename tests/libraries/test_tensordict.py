@@ -178,3 +178,63 @@ def test_strings_compare_equal_after_a_take():
     assert_close(tr.take(batch, [0, 1]), batch)
     with pytest.raises(AssertionError, match="got 'b', expected 'a'"):
         assert_close(tr.take(batch, [1, 0]), batch)
+
+
+def named(number, name):
+    return TensorDict(number=torch.tensor(number), name=name)
+
+
+def contents(batch):
+    return batch["number"].tolist(), batch.get("name").tolist()
+
+
+@pytest.mark.parametrize("is_locked", [False, True])
+def test_a_put_leaves_the_strings_of_other_rows_and_batches_alone(is_locked):
+    sample = named(0, "old")
+    first = tr.collate([sample, named(1, "other"), sample])
+    buffer = tr.concat([first, first])
+    tr.put(buffer.lock_() if is_locked else buffer, 0, named(9, "new"))
+    assert contents(buffer) == ([9, 1, 0, 0, 1, 0], ["new", "other", "old", "old", "other", "old"])
+    assert (contents(first), sample["name"]) == (([0, 1, 0], ["old", "other", "old"]), "old")
+    assert buffer.get("name").tensordicts[0].is_locked == is_locked
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_put_of_strings_with_two_batch_dimensions(dim):
+    line = tr.collate([named(0, "a"), named(1, "b")])
+    buffer = torch.stack([line, line], dim)
+    numbers, names = contents(buffer[1])
+    tr.put(buffer, 0, tr.collate([named(8, "y"), named(9, "z")]))
+    assert contents(buffer) == ([[8, 9], numbers], [["y", "z"], names])
+    assert contents(line) == ([0, 1], ["a", "b"])
+
+
+def test_a_lazy_stack_takes_ragged_samples_whole():
+    first = lazy_stack([TensorDict(x=torch.zeros(n)) for n in (1, 2)])
+    buffer = tr.concat([first, first])
+    tr.put(buffer, 1, TensorDict(x=torch.ones(1, dtype=torch.double)))
+    tr.put(buffer, [0], lazy_stack([TensorDict(x=torch.ones(3))]))
+    assert [row["x"].tolist() for row in buffer] == [[1, 1, 1], [1], [0], [0, 0]]
+    assert {x.dtype for x in tr.leaves(buffer)} == {torch.float}
+    assert [row["x"].tolist() for row in first] == [[0], [0, 0]]
+    with pytest.raises(tr.StructureError, match=r"batch size \[\], but got \[1\]"):
+        tr.put(buffer, [0], TensorDict(x=torch.ones(1, 1), batch_size=[1, 1]))
+
+
+def test_a_stack_along_another_dimension_is_checked_before_it_is_written():
+    def stack(value, rows, *widths):
+        members = [TensorDict(x=torch.full((rows, n), value), batch_size=[rows]) for n in widths]
+        return lazy_stack(members, 1)
+
+    buffer = stack(0.0, 2, 1, 2)
+    with pytest.raises(tr.StructureError, match="Nothing is broadcast"):
+        tr.put(buffer, [0], stack(1.0, 1, 1, 1))
+    assert not any(x.any() for x in tr.leaves(buffer))
+    tr.put(buffer, [1], stack(1.0, 1, 1, 2))
+    assert [x.tolist() for x in tr.leaves(buffer)] == [[[0], [1]], [[0, 0], [1, 1]]]
+
+
+def test_a_put_reaches_a_memory_map(tmp_path):
+    buffer = tr.collate([named(0, "a"), named(1, "b")]).memmap_(tmp_path)
+    tr.put(buffer, 1, named(9, "new"))
+    assert contents(TensorDict.load_memmap(tmp_path)) == ([0, 9], ["a", "new"])

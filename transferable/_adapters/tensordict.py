@@ -7,7 +7,17 @@ from typing import Any
 
 import torch
 
-from transferable import Handler, StructureError, Target, forms, leaves, ops, register_collection
+from transferable import (
+    Handler,
+    Rows,
+    StructureError,
+    Target,
+    forms,
+    leaves,
+    ops,
+    put,
+    register_collection,
+)
 from transferable.forms import Attr, Form, Kind
 
 Children = dict[Any, Any]
@@ -222,9 +232,33 @@ class LazyStacks(_Batched):
         return ops.rebuild(obj, dict(enumerate(members)))
 
     def put(self, obj: Any, indices: torch.Tensor, other: Any) -> None:
+        """Members are replaced, since other rows and other stacks may hold the same ones."""
         from tensordict import NonTensorStack
 
-        obj[indices.cpu()] = NonTensorStack(*other) if type(other) is list else other.clone()
+        other = NonTensorStack(*other) if type(other) is list else other.clone()
+        if obj.batch_size[1:] != other.batch_size[1:]:
+            raise StructureError(
+                f"the picked rows have the batch size {list(obj.batch_size[1:])}, but got "
+                f"{list(other.batch_size[1:])}. Nothing is broadcast."
+            )
+        if obj.is_shared() or obj.is_memmap():  # Other processes must see the write.
+            obj[indices.cpu()] = other
+        elif not obj.stack_dim:
+            _replace_members(obj, indices.tolist(), other.unbind(0))
+        elif _is_placeless(obj):
+            written = obj.clone(recurse=False)
+            written[indices.cpu()] = other
+            _replace_members(obj, range(len(obj.tensordicts)), written.tensordicts)
+        else:
+            put(tuple(obj.tensordicts), indices, tuple(other.unbind(obj.stack_dim)))
+
+
+def _replace_members(stack: Any, positions: Sequence[int], new: Iterable[Any]) -> None:
+    # Through Rows, so that each gets the devices and dtypes of the one that it replaces.
+    members = Rows(stack.tensordicts[at] for at in positions)
+    put(members, slice(None), Rows(new))
+    for at, member in zip(positions, members, strict=True):
+        stack.tensordicts[at] = member.lock_() if stack.is_locked else member
 
 
 @register_collection(when=lambda cls: getattr(cls, "_is_tensorclass", False) is True)
