@@ -22,6 +22,7 @@ from transferable._engine.zip_loops import zip_folding
 from transferable._ops.apply import apply
 from transferable._ops.arrays import is_numpy
 from transferable._ops.devices.transfer import transfer
+from transferable._ops.equality import same_value
 from transferable._ops.leaves import leaves
 from transferable._ops.rows.collate import collate
 from transferable._ops.rows.concat import concat
@@ -61,14 +62,14 @@ def put(buffer: Any, index: Index, batch: Any, *, keep: KeepRules | None = None)
         keep: Rules, as for :func:`transfer`.
     """
     size, rules = measure(buffer, keep)
-    step, picks = _Put.of(None, rules).step(type(buffer)), picks_for(index, size)
+    step, picks = _Put.of(False, rules).step(type(buffer)), picks_for(index, size)
     warning_of_doubts(lambda doubts: _planned(step, buffer, batch, picks, doubts)).commit()
 
 
 def derived_put(obj: object, indices: Index, other: object) -> None:
     call = enclosing(obj, _Put)
     picks = picks_for(indices, call.run.picks.total if call.run else size_of(obj, call.rules))
-    step = _Put.of(None, call.rules).cached(_Put.without_own_put, type(obj))
+    step = _Put.of(False, call.rules).cached(_Put.without_own_put, type(obj))
     _planned(step, obj, other, picks, QUIET).commit()
 
 
@@ -79,8 +80,11 @@ def _planned(step: Step, buffer: object, batch: object, picks: Picks, doubts: Do
     return writes
 
 
-class _Put(RowWalk[None]):
-    """It writes nothing itself. It checks each pair, and adds to the `Writes`."""
+class _Put(RowWalk[bool]):
+    """It writes nothing itself. It checks each pair, and adds to the `Writes`.
+
+    Its setting is whether it is within a type that counts even a single value as one for each row.
+    """
 
     operations = ("put", "split")
 
@@ -134,6 +138,12 @@ class _Put(RowWalk[None]):
                 and (items_of(source) is not None or any(leaf.ndim for leaf in leaves(source)))
             ):
                 raise different_kinds(plan.cls, source)
+            if self.setting and writes.count and not same_value(target, source, loosely=True):
+                writes.doubts.meet(
+                    "this was read as a constant of the whole buffer and left as it is, but the "
+                    "new rows have another value. Give the buffer one for each sample, as collate "
+                    "does. For a constant, mark it Keep.WHOLE."
+                )
 
         return step
 
@@ -191,6 +201,8 @@ class _Put(RowWalk[None]):
 
     def without_own_put(self, plan: Plan) -> Step:
         """A type with its own `split` is made anew with the rows replaced, and then copied over."""
+        if plan.form.pads_children and not self.rules.dim:  # Its children have its rows.
+            return self.of(True, self.rules).derive(plan)
         derived = self.derive(plan)
 
         def step(target: object, source: object, writes: Writes, depth: Depth) -> None:
@@ -202,8 +214,7 @@ class _Put(RowWalk[None]):
             elif writes.count and _has_rows(target, plan):
                 _put_by_taking(target, _as_batch(target, source, writes, self.rules), writes)
 
-        has_plain_rows = plan.form.pads_children and not self.rules.dim
-        return step if "split" in plan.operations and not has_plain_rows else derived
+        return step if "split" in plan.operations else derived
 
 
 def _has_rows(obj: object, plan: Plan) -> bool:
