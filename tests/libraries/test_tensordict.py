@@ -247,3 +247,12 @@ def test_a_put_warns_of_a_string_that_the_buffer_holds_once():
     with pytest.warns(tr.AmbiguityWarning, match=r"At batch\['name'\]: .*constant"):
         tr.put(buffer, 1, named(3, "new"))
     assert (buffer["number"].tolist(), buffer["name"]) == ([2, 3], "old")
+
+
+@every_type
+def test_a_snapshot_joins_with_what_it_was_made_from(make):
+    data = make()
+    snapshot = tr.transfer(data, "cpu", copy=True)
+    assert tr.concat([snapshot, data]).batch_size == (6,)
+    assert tr.collate([data, snapshot]).batch_size == (2, 3)
+    assert snapshot.device == torch.device("cpu")

@@ -45,10 +45,18 @@ class _Batched(Handler[Any]):
         return obj[indices if is_usable else indices.cpu()]
 
     def collate(self, obj: Any, others: Sequence[Any]) -> Any:
-        return torch.stack([obj, *others])
+        return torch.stack(_joinable(obj, *others))
 
     def concat(self, obj: Any, others: Sequence[Any]) -> Any:
-        return torch.cat([obj, *others])
+        return torch.cat(_joinable(obj, *others))
+
+
+def _joinable(*batches: Any) -> list[Any]:
+    """A transfer makes one name its device, and it would then not join with one that names none."""
+    devices = {each.device for each in batches}
+    if len(devices) > 1 and None in devices:
+        return [each.clone(recurse=False).clear_device_() for each in batches]
+    return list(batches)
 
 
 @register_collection(when=lambda cls: any(b.__name__ == "TensorDictBase" for b in cls.__mro__))
