@@ -52,3 +52,16 @@ class Run:
     doubts = QUIET
     # The arguments of the step for the nearest container that has a field with counts.
     parent: tuple[Any, ...] = ()
+
+
+class Tripwire(list[Any]):
+    """For a second walk. It raises `error` where the first walk appended its item `index`."""
+
+    def __init__(self, index: int, error: Exception) -> None:
+        self.limit = index
+        self.errors = [error]
+
+    def append(self, item: object) -> None:
+        if len(self) == self.limit:
+            raise self.errors.pop()  # To hold on to it would be a reference cycle.
+        super().append(item)

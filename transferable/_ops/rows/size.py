@@ -20,7 +20,7 @@ from transferable._ops.rows.counts import counts_in
 from transferable._ops.rows.items import is_text_tuple, items_of, plain_items_of, sure_items_of
 from transferable._ops.rows.own import OwnCall, checked_size, enclosing
 from transferable._ops.rows.roles import RowWalk, row_count, rows_in
-from transferable._ops.rows.runs import Run
+from transferable._ops.rows.runs import Run, Tripwire
 from transferable._ops.typos import check_keys
 
 _UNKNOWN = (
@@ -109,23 +109,13 @@ class Tally(Run):
     def place_of(self, record: str, index: int) -> str:
         """A walk builds a path only for an error, so this walks again and raises one."""
         again = Tally(self.step, self.batch)
-        setattr(again, record, _Tripwire(index))
+        setattr(again, record, Tripwire(index, StructureError()))
         try:
             self.step(self.batch, again, 0)
         except StructureError as error:
             locate(error)
             return show(error.path)
         return "one part"
-
-
-class _Tripwire(list[Any]):
-    def __init__(self, index: int) -> None:
-        self.limit = index
-
-    def append(self, item: object) -> None:
-        if len(self) == self.limit:
-            raise StructureError
-        super().append(item)
 
 
 class Sizes(RowWalk[bool]):
