@@ -182,3 +182,16 @@ def test_put_keeps_the_buffers_dtypes():
     assert (buffer.x.dtype, buffer.time.tolist()) == (torch.half, [1700000001, 5])
     with pytest.raises(tr.StructureError, match=r"batch\.time: .*fractions"):
         tr.put(buffer, 1, stamped(5.5))
+
+
+def test_a_refused_put_names_the_field_that_holds_the_graphs():
+    def sample(label, width=1):
+        graph = Data(x=torch.ones(2, width), y=torch.tensor([label]))
+        return {"first": Data(x=torch.full((1, 1), float(label))), "second": graph}
+
+    buffer = tr.collate([sample(0), sample(0)])
+    with pytest.raises(tr.StructureError, match=r"At batch\['second'\]\.y: .*fractions"):
+        tr.put(buffer, 1, sample(1.5))
+    with pytest.raises(RuntimeError, match=r"raised at batch\['second'\]"):
+        tr.put(buffer, 1, sample(1, width=2))
+    assert not buffer["first"].x.any()

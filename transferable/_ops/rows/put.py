@@ -63,14 +63,15 @@ def put(buffer: Any, index: Index, batch: Any, *, keep: KeepRules | None = None)
     """
     size, rules = measure(buffer, keep)
     step, picks = _Put.of(False, rules).step(type(buffer)), picks_for(index, size)
-    warning_of_doubts(lambda doubts: _planned(step, buffer, batch, picks, doubts)).commit()
+    writes = warning_of_doubts(lambda doubts: _planned(step, buffer, batch, picks, doubts))
+    _commit(writes, step, buffer, batch)
 
 
 def derived_put(obj: object, indices: Index, other: object) -> None:
     call = enclosing(obj, _Put)
     picks = picks_for(indices, call.run.picks.total if call.run else size_of(obj, call.rules))
     step = _Put.of(False, call.rules).cached(_Put.without_own_put, type(obj))
-    _planned(step, obj, other, picks, QUIET).commit()
+    _commit(_planned(step, obj, other, picks, QUIET), step, obj, other)
 
 
 def _planned(step: Step, buffer: object, batch: object, picks: Picks, doubts: Doubts) -> Writes:
@@ -78,6 +79,15 @@ def _planned(step: Step, buffer: object, batch: object, picks: Picks, doubts: Do
     writes.doubts = doubts
     step(buffer, batch, writes, 0)
     return writes
+
+
+def _commit(writes: Writes, step: Step, buffer: object, batch: object) -> None:
+    try:
+        writes.commit()
+    except Exception as error:
+        if writes.own_at is not None:
+            step(buffer, batch, writes.raising(writes.own_at, error), 0)
+        raise
 
 
 class _Put(RowWalk[bool]):

@@ -18,13 +18,16 @@ from transferable._ops.equality import same_value
 from transferable._ops.leaves import leaves
 from transferable._ops.rows.index import INDEXED_AS, One, Picks, Span
 from transferable._ops.rows.roles import wrong_count
-from transferable._ops.rows.runs import Run
+from transferable._ops.rows.runs import Run, Tripwire
 from transferable._private_torch import is_view
 
 Write = Callable[[], object]
 
 
 class Writes(Run):
+    # Which of the types' own writes has begun and not ended.
+    own_at: int | None = None
+
     def __init__(self, picks: Picks) -> None:
         self.picks = picks
         self.count = len(picks.positions) if isinstance(picks, Span) else picks.indices.numel()
@@ -39,6 +42,12 @@ class Writes(Run):
         writes = Writes(picks)
         writes.doubts, writes._tensors, writes._others = self.doubts, self._tensors, self._others
         writes._own = self._own
+        return writes
+
+    def raising(self, index: int, error: Exception) -> "Writes":
+        """For planning again, to give an error from one of the types' own writes its path."""
+        writes = Writes(self.picks)
+        writes._own = Tripwire(index, error)
         return writes
 
     def add(self, write: Write) -> None:
@@ -136,12 +145,14 @@ class Writes(Run):
     def _commit_own(self) -> None:
         """They go first, and if one refuses, those before it are undone."""
         with ExitStack() as undos:
-            for write, save in self._own[:-1]:
-                undo = save()
+            for index, (write, save) in enumerate(self._own):
+                self.own_at = index
+                undo = save() if index + 1 < len(self._own) else None
                 write()
-                undos.callback(undo)
-            self._own[-1][0]()
+                if undo is not None:
+                    undos.callback(undo)
             undos.pop_all()
+        self.own_at = None
 
 
 @lru_cache(maxsize=256)
