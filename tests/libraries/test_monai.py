@@ -100,3 +100,13 @@ def test_a_put_that_another_field_refuses_leaves_the_scans_as_they_were(keys):
     assert torch.equal(buffer["image"].as_tensor(), pixels)
     check([{"image": each["image"]} for each in tr.uncollate(buffer)], [0, 1])
     assert buffer["id"].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("pick", [torch.argsort, lambda x: x.topk(2).indices, lambda x: x >= 0])
+def test_scores_of_scans_are_an_index_like_any_other(pick):
+    batch = tr.collate([scan(n) for n in range(3)])
+    index = pick(batch["image"].flatten(1).sum(1))
+    taken = tr.take(batch, index)
+    assert (type(index), type(taken["id"])) == (MetaTensor, torch.Tensor)
+    tr.put(taken, 0, scan(5))
+    check(decollate_batch(taken), taken["id"].tolist())

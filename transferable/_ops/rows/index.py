@@ -131,6 +131,8 @@ def picks_for(index: Index, total: int) -> Picks:
     if type(index) is tuple and len(index) == 1 and getattr(index[0], "ndim", 0) == 1:
         index = index[0]  # As from `where(mask)`.
     indices = index if isinstance(index, Tensor) else _as_tensor(index)
+    if type(indices) is not Tensor and not _dispatches(type(indices)):
+        indices = indices.as_subclass(Tensor)  # Its class would spread to all that it indexes.
     dtype = indices.dtype
     if dtype is not torch.long or indices.ndim != 1:
         is_mask = dtype is torch.bool
@@ -158,6 +160,11 @@ def picks_for(index: Index, total: int) -> Picks:
         _check_range(low := ends[0].tolist(), ends[1].tolist(), total)
         indices = indices % total if low < 0 else indices
     return Picks(indices, total)
+
+
+def _dispatches(cls: type[Tensor]) -> bool:
+    """Such a subclass may have no memory of its own."""
+    return cls.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def _are_positions(indices: Tensor, total: int) -> bool:
