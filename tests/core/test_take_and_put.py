@@ -285,3 +285,8 @@ def test_one_sample_may_hold_lists_of_numbers():
 def test_what_where_gives_is_an_index(where):
     mask = torch.tensor([True, False, True])
     assert same(take(batch_of(range(3)), where(mask)), batch_of([0, 2]))
+
+
+@pytest.mark.parametrize("make", [torch.tensor, np.array])
+def test_an_empty_index_may_have_the_default_dtype(make):
+    assert same(take(batch_of(range(3)), make([])), take(batch_of(range(3)), []))

@@ -140,7 +140,7 @@ def picks_for(index: Index, total: int) -> Picks:
             raise TypeError("a uint8 index could be a mask or positions. Call .bool() or .long().")
         if (
             indices.ndim > 1
-            or dtype.is_floating_point
+            or (dtype.is_floating_point and indices.numel())  # As in torch.tensor([]).
             or dtype.is_complex
             or (is_mask and not indices.ndim)
         ):
@@ -184,7 +184,7 @@ def _blank_rows(total: int) -> Tensor:
 
 
 def _as_tensor(index: Any) -> Tensor:
-    if is_numpy(type(index), "ndarray") and index.dtype.kind in "biu":
+    if is_numpy(type(index), "ndarray") and (index.dtype.kind in "biu" or index.shape == (0,)):
         return torch.from_numpy(index.astype(bool if index.dtype.kind == "b" else "int64"))
     try:
         if isinstance(index, Sequence) and not isinstance(index, str | bytes):
