@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import default_collate
@@ -139,3 +140,12 @@ def test_ordinary_batches_are_quiet(size):
     ]
     for batch in batches:
         assert tr.batch_size(concat(split(batch, 2))) == len(tr.uncollate(batch)) == size
+
+
+@pytest.mark.parametrize("value", [1.7, np.float32(1.7), torch.tensor(1.7)])
+def test_a_put_that_would_drop_fractions_in_an_array(value):
+    buffer = {"reward": np.array([0, 0])}
+    tr.put(buffer, 0, {"reward": 2.0})
+    with pytest.warns(AmbiguityWarning, match=r"At batch\['reward'\]: .*int64.*fractions"):
+        tr.put(buffer, 1, {"reward": value})
+    assert buffer["reward"].tolist() == [2, 1]

@@ -66,10 +66,7 @@ class Writes(Run):
         dtype, is_on_host = target.dtype, target.is_cpu
         if source.dtype is not dtype or not (is_on_host and source.is_cpu):
             if source.is_cpu and _drops_fractions(source, dtype):
-                self.doubts.meet(
-                    f"these values were read as the buffer's {dtype}, but they have fractions, and "
-                    "the buffer could be meant to hold floats. Cast the buffer, or round them."
-                )
+                self._question_fractions(dtype)
             source = source.to(target.device, dtype)
         if is_on_host and not picks.is_on_host:
             picks.beside(target)  # This checks the index, while nothing is written.
@@ -80,6 +77,12 @@ class Writes(Run):
         if self._sources.setdefault(id(target), source) is not source:
             self._check_twin(target, source)
         self._tensors.append((target, source, dim, picks))
+
+    def _question_fractions(self, dtype: object) -> None:
+        self.doubts.meet(
+            f"these values were read as the buffer's {dtype}, but they have fractions, and the "
+            "buffer could be meant to hold floats. Cast the buffer, or round them."
+        )
 
     def _check_twin(self, target: Tensor, source: Tensor) -> None:
         if not same_value(self._sources[id(target)], source):
@@ -113,6 +116,10 @@ class Writes(Run):
             )
         if not target.flags.writeable:
             raise StructureError("this array is read-only.")
+        if new.dtype.kind in "biu":
+            given = sys.modules["numpy"].asarray(source)
+            if given.dtype.kind == "f" and (given != given.round()).any():
+                self._question_fractions(new.dtype)
         positions = list(self.picks.positions)
         self.add(lambda: target.__setitem__(positions, new))
 
