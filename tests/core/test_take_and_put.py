@@ -290,3 +290,17 @@ def test_what_where_gives_is_an_index(where):
 @pytest.mark.parametrize("make", [torch.tensor, np.array])
 def test_an_empty_index_may_have_the_default_dtype(make):
     assert same(take(batch_of(range(3)), make([])), take(batch_of(range(3)), []))
+
+
+@pytest.mark.parametrize(
+    ("index", "shape", "advice"),
+    [
+        ([0, 1], (3, 2), "one sample for each row"),
+        ([0], (2,), "an int index takes one sample"),
+        (0, (1, 2), "an int index takes one sample"),
+        ([0], (1, 1), "Pad"),
+    ],
+)
+def test_the_advice_for_a_wrong_shape_fits_the_mistake(index, shape, advice):
+    with pytest.raises(StructureError, match=advice):
+        put({"x": torch.zeros(3, 2)}, index, {"x": torch.ones(shape)})

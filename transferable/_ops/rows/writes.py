@@ -172,9 +172,14 @@ def _check_shapes(target: Size, source: Size, dim: int, total: int, rows: int | 
     else:
         expected[dim] = rows
     if list(source) != expected:
+        advice = "collate with Pad(length=...) for a buffer of fixed length"
+        if len(source) != len(expected):
+            advice = "an int index takes one sample, and any other a batch"
+        elif rows is not None and source[dim] != rows:
+            advice = "give one sample for each row that the index picks"
         raise StructureError(
             f"the picked rows have the shape {expected}, but got {list(source)}. Nothing is "
-            "broadcast or padded: collate with Pad(length=...) for a buffer of fixed length."
+            f"broadcast or padded: {advice}."
         )
 
 
