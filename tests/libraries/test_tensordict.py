@@ -256,3 +256,11 @@ def test_a_snapshot_joins_with_what_it_was_made_from(make):
     assert tr.concat([snapshot, data]).batch_size == (6,)
     assert tr.collate([data, snapshot]).batch_size == (2, 3)
     assert snapshot.device == torch.device("cpu")
+
+
+def test_to_numpy_leaves_the_strings_a_stack():
+    arrays = tr.to_numpy(tr.collate([named(0, "a"), named(1, "b")]))
+    assert {key: each.tolist() for key, each in arrays.items()} == {
+        "number": [0, 1],
+        "name": ["a", "b"],
+    }

@@ -187,6 +187,12 @@ def _is_batched(entry: Any) -> bool:
     return is_shaped and not isinstance(entry, UnbatchedTensor)
 
 
+def _holds_anything(cls: type) -> bool:
+    from tensordict import NonTensorData, NonTensorStack
+
+    return issubclass(cls, NonTensorData | NonTensorStack)
+
+
 def _is_placeless(part: Any) -> bool:
     from tensordict.utils import is_non_tensor
 
@@ -230,7 +236,8 @@ class LazyStacks(_Batched):
             new = cls(*members.values(), stack_dim=stack_dim, stack_dim_name=name)
             return new.lock_() if is_locked else new
 
-        return Form(Kind.SEQUENCE, open_, close, is_transparent=True, needs_tensors=True)
+        needs_tensors = not _holds_anything(cls)
+        return Form(Kind.SEQUENCE, open_, close, is_transparent=True, needs_tensors=needs_tensors)
 
     def take(self, obj: Any, indices: torch.Tensor) -> Any:
         """Its own indexing shares the members, or makes them one dense TensorDict."""
@@ -308,6 +315,6 @@ def _around_entries(cls: type, inner_name: str, plain_name: str | None = None) -
         open=open_,
         close=close,
         on_transfer=_inner_at_target,
-        needs_tensors=True,
+        needs_tensors=not _holds_anything(cls),
         pads_children=True,
     )
