@@ -264,3 +264,57 @@ def test_to_numpy_leaves_the_strings_a_stack():
         "number": [0, 1],
         "name": ["a", "b"],
     }
+
+
+@pytest.fixture(params=["private", "shared", "mapped"])
+def store(request, tmp_path):
+    """Gives a batch the memory that a replay buffer might have."""
+    return {
+        "private": lambda batch: batch,
+        "shared": lambda batch: batch.share_memory_(),
+        "mapped": lambda batch: batch.memmap(tmp_path),
+    }[request.param]
+
+
+def rows_of(batch):
+    return [(row["number"].item(), row["name"]) for row in batch.unbind(0)]
+
+
+@pytest.mark.parametrize("stack", [torch.stack, lazy_stack])
+@pytest.mark.parametrize(
+    "derive",
+    [
+        lambda buffer: tr.take(buffer, [0, 1, 0]),
+        lambda buffer: tr.concat([buffer, buffer]),
+        lambda buffer: tr.concat([buffer, tr.transfer(buffer, copy=True)]),
+        lambda buffer: tr.transfer(buffer, copy=True),
+    ],
+)
+def test_a_result_and_its_buffer_do_not_see_each_others_writes(store, stack, derive):
+    buffer = store(stack([named(0, "a"), named(1, "b")]))
+    result = derive(buffer)
+    expected = ([(0, "a"), (1, "b")] * 2)[: len(result)]
+    tr.put(buffer, [0], tr.take(buffer, [1]))
+    assert rows_of(pickle.loads(pickle.dumps(result))) == expected
+    tr.put(result, 1, named(9, "new"))
+    expected[1] = (9, "new")
+    assert (rows_of(result), rows_of(buffer)) == (expected, [(1, "b")] * 2)
+
+
+def test_rows_of_a_lazy_tensorclass_have_their_own_memory():
+    buffer = MAKERS["lazy tensorclass"]()
+    taken = tr.take(buffer, [0, 0])
+    taken[0].ids.add_(1)
+    assert (taken.ids.tolist(), buffer.ids.tolist()) == ([2, 1], [1, 1, 1])
+
+
+def test_a_shared_lazy_stack_is_checked_and_written_in_place():
+    buffer = lazy_stack([TensorDict(x=torch.zeros(2), name=name) for name in "ab"]).share_memory_()
+    memory = buffer[1]["x"]
+    with pytest.raises(tr.StructureError, match="Nothing is broadcast"):
+        tr.put(buffer, 1, TensorDict(x=torch.ones(1), name="c"))
+    with pytest.raises(tr.StructureError, match="keys differ"):
+        tr.put(buffer, 1, TensorDict(x=torch.ones(2)))
+    assert not memory.any()
+    tr.put(buffer, 1, TensorDict(x=torch.ones(2), name="c"))
+    assert (memory.tolist(), buffer[1]["name"]) == ([1, 1], "c")

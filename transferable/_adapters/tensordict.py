@@ -1,6 +1,7 @@
 """TensorDict, its lazy stacks, and tensorclasses."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from transferable import (
     Rows,
     StructureError,
     Target,
+    apply,
     forms,
     leaves,
     ops,
@@ -42,21 +44,39 @@ class _Batched(Handler[Any]):
 
     def take(self, obj: Any, indices: torch.Tensor) -> Any:
         is_usable = indices.is_cpu or all(x.device == indices.device for x in leaves(obj))
-        return obj[indices if is_usable else indices.cpu()]
+        return _independent(obj[indices if is_usable else indices.cpu()], [obj])
 
     def collate(self, obj: Any, others: Sequence[Any]) -> Any:
-        return torch.stack(_joinable(obj, *others))
+        return _joined(torch.stack, [obj, *others])
 
     def concat(self, obj: Any, others: Sequence[Any]) -> Any:
-        return torch.cat(_joinable(obj, *others))
+        return _joined(torch.cat, [obj, *others])
 
 
-def _joinable(*batches: Any) -> list[Any]:
-    """A transfer makes one name its device, and it would then not join with one that names none."""
-    devices = {each.device for each in batches}
-    if len(devices) > 1 and None in devices:
-        return [each.clone(recurse=False).clear_device_() for each in batches]
-    return list(batches)
+def _joined(join: Callable[[list[Any]], Any], batches: list[Any]) -> Any:
+    with suppress(RuntimeError):
+        return _independent(join(batches), batches)
+    # One that names its device, as after a transfer, does not join with one that names none.
+    unnamed = [each.clone(recurse=False).clear_device_() for each in batches]
+    return _independent(join(unnamed), batches)
+
+
+def _independent(result: Any, sources: list[Any]) -> Any:
+    """TensorDict's own operations put the very same members in a new lazy stack."""
+    from tensordict import LazyStackedTensorDict
+
+    stacks = leaves(sources, on=LazyStackedTensorDict)
+    is_tied = any(_is_shared(stack) or not _is_placeless(stack) for stack in stacks)
+    return apply(torch.clone, result) if is_tied else result
+
+
+def _is_shared(obj: Any) -> bool:
+    """A stack's own answer would scan all its members, and raise if they differ."""
+    from tensordict import LazyStackedTensorDict
+
+    if isinstance(obj, LazyStackedTensorDict):
+        return any(map(_is_shared, obj.tensordicts[:1]))
+    return bool(obj.is_shared() or obj.is_memmap())
 
 
 @register_collection(when=lambda cls: any(b.__name__ == "TensorDictBase" for b in cls.__mro__))
@@ -187,12 +207,6 @@ def _is_batched(entry: Any) -> bool:
     return is_shaped and not isinstance(entry, UnbatchedTensor)
 
 
-def _holds_anything(cls: type) -> bool:
-    from tensordict import NonTensorData, NonTensorStack
-
-    return issubclass(cls, NonTensorData | NonTensorStack)
-
-
 def _is_placeless(part: Any) -> bool:
     from tensordict.utils import is_non_tensor
 
@@ -223,6 +237,8 @@ def _is_ragged(entry: Any) -> bool:
 @register_collection("tensordict.LazyStackedTensorDict")
 class LazyStacks(_Batched):
     def form(self, cls: Any) -> Form:
+        from tensordict import NonTensorStack
+
         def open_(obj: Any) -> tuple[Children, Any]:
             frame = (obj.stack_dim, obj.names[obj.stack_dim], obj.is_locked, tuple(obj.batch_size))
             return dict(enumerate(obj.tensordicts)), frame
@@ -236,36 +252,53 @@ class LazyStacks(_Batched):
             new = cls(*members.values(), stack_dim=stack_dim, stack_dim_name=name)
             return new.lock_() if is_locked else new
 
-        needs_tensors = not _holds_anything(cls)
+        needs_tensors = not issubclass(cls, NonTensorStack)
         return Form(Kind.SEQUENCE, open_, close, is_transparent=True, needs_tensors=needs_tensors)
 
     def take(self, obj: Any, indices: torch.Tensor) -> Any:
         """Its own indexing shares the members, or makes them one dense TensorDict."""
         if obj.stack_dim:
             return ops.map(obj, lambda _, member: ops.take(member, indices))
-        members = [obj.tensordicts[index].clone() for index in indices.tolist()]
-        return ops.rebuild(obj, dict(enumerate(members)))
+        members = [obj.tensordicts[index] for index in indices.tolist()]
+        return apply(torch.clone, ops.rebuild(obj, dict(enumerate(members))))
 
     def put(self, obj: Any, indices: torch.Tensor, other: Any) -> None:
         """Members are replaced, since other rows and other stacks may hold the same ones."""
         from tensordict import NonTensorStack
 
-        other = NonTensorStack(*other) if type(other) is list else other.clone()
+        other = NonTensorStack(*other) if type(other) is list else apply(torch.clone, other)
         if obj.batch_size[1:] != other.batch_size[1:]:
             raise StructureError(
                 f"the picked rows have the batch size {list(obj.batch_size[1:])}, but got "
                 f"{list(other.batch_size[1:])}. Nothing is broadcast."
             )
-        if obj.is_shared() or obj.is_memmap():  # Other processes must see the write.
-            obj[indices.cpu()] = other
-        elif not obj.stack_dim:
-            _replace_members(obj, indices.tolist(), other.unbind(0))
-        elif _is_placeless(obj):
+        if obj.stack_dim and not _is_placeless(obj):
+            put(tuple(obj.tensordicts), indices, tuple(other.unbind(obj.stack_dim)))
+        elif _is_shared(obj):
+            _write_in_place(obj, indices.cpu(), other)
+        elif obj.stack_dim:
             written = obj.clone(recurse=False)
             written[indices.cpu()] = other
             _replace_members(obj, range(len(obj.tensordicts)), written.tensordicts)
         else:
-            put(tuple(obj.tensordicts), indices, tuple(other.unbind(obj.stack_dim)))
+            _replace_members(obj, indices.tolist(), other.unbind(0))
+
+
+def _write_in_place(stack: Any, indices: torch.Tensor, other: Any) -> None:
+    """For other processes to see. Its own assignment would broadcast, and pass over keys."""
+
+    def check(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+        if old.shape != new.shape:
+            raise StructureError(
+                f"a stack that is shared or memory-mapped cannot turn the shape {list(old.shape)} "
+                f"into {list(new.shape)}. Nothing is broadcast."
+            )
+        return old
+
+    if not _is_placeless(stack):
+        for at, new in zip(indices.tolist(), other.unbind(0), strict=True):
+            apply(check, stack.tensordicts[at], new)
+    stack[indices] = other
 
 
 def _replace_members(stack: Any, positions: Sequence[int], new: Iterable[Any]) -> None:
@@ -273,7 +306,7 @@ def _replace_members(stack: Any, positions: Sequence[int], new: Iterable[Any]) -
     members = Rows(stack.tensordicts[at] for at in positions)
     put(members, slice(None), Rows(new))
     for at, member in zip(positions, members, strict=True):
-        stack.tensordicts[at] = member.lock_() if stack.is_locked else member
+        stack.tensordicts[at] = member.lock_() if stack.tensordicts[at].is_locked else member
 
 
 @register_collection(when=lambda cls: getattr(cls, "_is_tensorclass", False) is True)
@@ -287,16 +320,19 @@ class TensorClasses(_Batched):
 
 def _around_entries(cls: type, inner_name: str, plain_name: str | None = None) -> Form:
     """For a class that keeps its fields in an inner TensorDict, and perhaps in a dict beside it."""
-    from tensordict import TensorDict
+    from tensordict import NonTensorData, TensorDict
 
     attributes, whole = forms.record(cls), Attr(inner_name, is_state=False)
+    is_one_value = issubclass(cls, NonTensorData)
 
-    def open_(obj: object) -> tuple[Children, Any]:
+    def open_(obj: Any) -> tuple[Children, Any]:
         state = dict(attributes.open(obj)[0])
         inner, plain = state.pop(inner_name), state.pop(plain_name, {})
         is_opened = isinstance(inner, TensorDict)
         children, frame = _open_entries(inner) if is_opened else ({whole: inner}, None)
         children.update(plain)
+        if is_one_value:  # In shared memory, what it stores is a wrapper around the value.
+            children["data"] = obj.data
         children.update({Attr(name): value for name, value in state.items()})
         return children, (frame, type(inner), tuple(plain), tuple(state))
 
@@ -315,6 +351,6 @@ def _around_entries(cls: type, inner_name: str, plain_name: str | None = None) -
         open=open_,
         close=close,
         on_transfer=_inner_at_target,
-        needs_tensors=not _holds_anything(cls),
+        needs_tensors=not is_one_value,
         pads_children=True,
     )
