@@ -3,6 +3,7 @@ import pickle
 import pytest
 import torch
 from tensordict import (
+    NonTensorData,
     NonTensorStack,
     TensorClass,
     TensorDict,
@@ -318,3 +319,32 @@ def test_a_shared_lazy_stack_is_checked_and_written_in_place():
     assert not memory.any()
     tr.put(buffer, 1, TensorDict(x=torch.ones(2), name="c"))
     assert (memory.tolist(), buffer[1]["name"]) == ([1, 1], "c")
+
+
+@pytest.mark.parametrize("value", [None, 9, 2.5, False, {"k": 9}, [8, 9], [], (3, 4)], ids=repr)
+def test_one_sample_can_bring_any_value(value):
+    def step(number, info):
+        return TensorDict(number=torch.tensor(number), name=NonTensorData(info))
+
+    buffer = tr.collate([step(n, "old") for n in range(3)])
+    tr.put(buffer, 0, step(9, value))
+    tr.put(buffer, 2, tr.take(buffer, 0))
+    assert rows_of(buffer) == [(9, value), (1, "old"), (9, value)]
+    assert type(buffer[0]["name"]) is type(value)
+
+
+def test_one_string_holds_for_all_the_new_rows():
+    buffer = tr.collate([named(0, "old")] * 3)
+    tr.put(buffer, [0, 2], TensorDict(number=torch.ones(2), name="go", batch_size=[2]))
+    tr.put(buffer, [], TensorDict(number=torch.ones(0), name="none", batch_size=[0]))
+    assert contents(buffer) == ([1, 0, 1], ["go", "old", "go"])
+    episodes = tr.collate([buffer, buffer])
+    tr.put(episodes, 0, TensorDict(number=torch.ones(3), name="stop", batch_size=[3]))
+    tr.put(episodes, [1], {"number": torch.ones(1, 3), "name": [["a", "b", "c"]]})
+    assert episodes.get("name").tolist() == [["stop"] * 3, ["a", "b", "c"]]
+
+
+def test_a_plain_value_does_not_replace_tensors():
+    buffer = TensorDict(ragged=lazy(), batch_size=[3])
+    with pytest.raises(tr.StructureError, match=r"At batch\['ragged'\]: only one"):
+        tr.put(buffer, 0, TensorDict(ragged="text"))

@@ -264,9 +264,9 @@ class LazyStacks(_Batched):
 
     def put(self, obj: Any, indices: torch.Tensor, other: Any) -> None:
         """Members are replaced, since other rows and other stacks may hold the same ones."""
-        from tensordict import NonTensorStack
-
-        other = NonTensorStack(*other) if type(other) is list else apply(torch.clone, other)
+        other = _stack_of(other, obj) if isinstance(other, list) else apply(torch.clone, other)
+        if _is_placeless(obj) != _is_placeless(other):
+            raise StructureError("only one of the buffer and the new rows has tensors here.")
         if obj.batch_size[1:] != other.batch_size[1:]:
             raise StructureError(
                 f"the picked rows have the batch size {list(obj.batch_size[1:])}, but got "
@@ -282,6 +282,18 @@ class LazyStacks(_Batched):
             _replace_members(obj, range(len(obj.tensordicts)), written.tensordicts)
         else:
             _replace_members(obj, indices.tolist(), other.unbind(0))
+
+
+def _stack_of(values: list[Any], like: Any) -> Any:
+    """Each value holds for its whole row, except that a list may run along the next dimension."""
+    from tensordict import NonTensorData, NonTensorStack
+
+    def row(value: Any, size: Sequence[int]) -> Any:
+        if size and isinstance(value, list):
+            return NonTensorStack(*[row(each, size[1:]) for each in value])
+        return NonTensorData(data=value, batch_size=size)
+
+    return row(values, like.batch_size) if values else like[:0]
 
 
 def _write_in_place(stack: Any, indices: torch.Tensor, other: Any) -> None:
@@ -330,9 +342,9 @@ def _around_entries(cls: type, inner_name: str, plain_name: str | None = None) -
         inner, plain = state.pop(inner_name), state.pop(plain_name, {})
         is_opened = isinstance(inner, TensorDict)
         children, frame = _open_entries(inner) if is_opened else ({whole: inner}, None)
-        children.update(plain)
         if is_one_value:  # In shared memory, what it stores is a wrapper around the value.
-            children["data"] = obj.data
+            plain = {**plain, "data": obj.data}
+        children.update(plain)
         children.update({Attr(name): value for name, value in state.items()})
         return children, (frame, type(inner), tuple(plain), tuple(state))
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from transferable._core.cache import holds_tensors, plan_of
 from transferable._core.depth import Depth
 from transferable._core.errors import StructureError
+from transferable._core.form import SEQUENCE
 from transferable._core.formatting import instance_of
 from transferable._core.keep import LIST, Axis, KeepRules
 from transferable._core.plan import Plan
@@ -190,7 +191,10 @@ class _Put(RowWalk[bool]):
 
     def by_own_operation(self, plan: Plan) -> Step:
         def step(target: object, source: object, writes: Writes, depth: Depth) -> None:
-            batch = _as_batch(target, source, writes, self.rules)
+            if self.setting and plan.kind == SEQUENCE and _is_one_value(target, source, writes):
+                batch: object = Rows([source] * writes.count)
+            else:
+                batch = _as_batch(target, source, writes, self.rules)
             if plan.is_tensor:  # Its shapes can be checked now, while nothing is written.
                 trial = Writes(Picks(writes.picks.indices, writes.picks.total))
                 self.tensor(plan)(target, batch, trial, depth)
@@ -225,6 +229,13 @@ class _Put(RowWalk[bool]):
                 _put_by_taking(target, _as_batch(target, source, writes, self.rules), writes)
 
         return step if "split" in plan.operations else derived
+
+
+def _is_one_value(target: object, source: object, writes: Writes) -> bool:
+    """Whether `source` is a bare item for the sequence `target`, and not a batch of items."""
+    if are_related(target, source):
+        return False
+    return type(writes.picks) is One or (items_of(source) is None and not holds_tensors(source))
 
 
 def _has_rows(obj: object, plan: Plan) -> bool:
