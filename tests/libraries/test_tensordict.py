@@ -300,6 +300,7 @@ def test_a_result_and_its_buffer_do_not_see_each_others_writes(store, stack, der
     tr.put(result, 1, named(9, "new"))
     expected[1] = (9, "new")
     assert (rows_of(result), rows_of(buffer)) == (expected, [(1, "b")] * 2)
+    assert rows_of(tr.concat([buffer, result]))[2:] == expected
 
 
 def test_rows_of_a_lazy_tensorclass_have_their_own_memory():

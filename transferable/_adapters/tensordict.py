@@ -318,7 +318,10 @@ def _replace_members(stack: Any, positions: Sequence[int], new: Iterable[Any]) -
     members = Rows(stack.tensordicts[at] for at in positions)
     put(members, slice(None), Rows(new))
     for at, member in zip(positions, members, strict=True):
-        stack.tensordicts[at] = member.lock_() if stack.tensordicts[at].is_locked else member
+        old = stack.tensordicts[at]
+        # A stack whose members name different devices can no longer be joined or indexed.
+        named = member.clear_device_() if old.device is None else member.to(old.device)
+        stack.tensordicts[at] = named.lock_() if old.is_locked else named
 
 
 @register_collection(when=lambda cls: getattr(cls, "_is_tensorclass", False) is True)
