@@ -313,10 +313,12 @@ def test_rows_of_a_lazy_tensorclass_have_their_own_memory():
 def test_a_shared_lazy_stack_is_checked_and_written_in_place():
     buffer = lazy_stack([TensorDict(x=torch.zeros(2), name=name) for name in "ab"]).share_memory_()
     memory = buffer[1]["x"]
-    with pytest.raises(tr.StructureError, match="Nothing is broadcast"):
+    with pytest.raises(tr.StructureError, match=r"the shape \[2\] into the shape \[1\]"):
         tr.put(buffer, 1, TensorDict(x=torch.ones(1), name="c"))
-    with pytest.raises(tr.StructureError, match="keys differ"):
+    with pytest.raises(tr.StructureError, match=r"into .* the keys \['x'\]"):
         tr.put(buffer, 1, TensorDict(x=torch.ones(2)))
+    with pytest.raises(tr.StructureError, match="type str into a value of type dict"):
+        tr.put(buffer, 1, TensorDict(x=torch.ones(2), name=NonTensorData({"a": 1})))
     assert not memory.any()
     tr.put(buffer, 1, TensorDict(x=torch.ones(2), name="c"))
     assert (memory.tolist(), buffer[1]["name"]) == ([1, 1], "c")
@@ -349,3 +351,12 @@ def test_a_plain_value_does_not_replace_tensors():
     buffer = TensorDict(ragged=lazy(), batch_size=[3])
     with pytest.raises(tr.StructureError, match=r"At batch\['ragged'\]: only one"):
         tr.put(buffer, 0, TensorDict(ragged="text"))
+
+
+def test_a_shared_lazy_stack_of_episodes(store):
+    def episode(*names):
+        return lazy_stack([TensorDict(x=torch.ones(n + 1), name=x) for n, x in enumerate(names)])
+
+    buffer = store(lazy_stack([episode("a", "b"), episode("c", "d")]))
+    tr.put(buffer, 1, episode("y", "z"))
+    assert [[step["name"] for step in each] for each in buffer] == [["a", "b"], ["y", "z"]]

@@ -274,8 +274,10 @@ class LazyStacks(_Batched):
             )
         if obj.stack_dim and not _is_placeless(obj):
             put(tuple(obj.tensordicts), indices, tuple(other.unbind(obj.stack_dim)))
-        elif _is_shared(obj):
-            _write_in_place(obj, indices.cpu(), other)
+        elif _is_shared(obj):  # Other processes must see the write.
+            for at, new in zip(indices.tolist(), other.unbind(0), strict=True):
+                _check_in_place(obj[at] if obj.stack_dim else obj.tensordicts[at], new)
+            obj[indices.cpu()] = other
         elif obj.stack_dim:
             written = obj.clone(recurse=False)
             written[indices.cpu()] = other
@@ -296,21 +298,27 @@ def _stack_of(values: list[Any], like: Any) -> Any:
     return row(values, like.batch_size) if values else like[:0]
 
 
-def _write_in_place(stack: Any, indices: torch.Tensor, other: Any) -> None:
-    """For other processes to see. Its own assignment would broadcast, and pass over keys."""
+def _check_in_place(old: Any, new: Any) -> None:
+    """TensorDict's assignment broadcasts, passes over keys, and turns a dict into a shared list."""
+    from tensordict import LazyStackedTensorDict, NonTensorData
 
-    def check(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
-        if old.shape != new.shape:
-            raise StructureError(
-                f"a stack that is shared or memory-mapped cannot turn the shape {list(old.shape)} "
-                f"into {list(new.shape)}. Nothing is broadcast."
-            )
-        return old
+    def outline(entry: Any) -> str:
+        if _is_placeless(entry):
+            is_fixed = type(old) is type(new) is NonTensorData and old.is_shared()
+            return f"a value of type {type(entry.data).__qualname__}" if is_fixed else "a value"
+        keys = "" if isinstance(entry, torch.Tensor) else f" with the keys {sorted(entry.keys())}"
+        return f"the shape {list(entry.shape)}{keys}"
 
-    if not _is_placeless(stack):
-        for at, new in zip(indices.tolist(), other.unbind(0), strict=True):
-            apply(check, stack.tensordicts[at], new)
-    stack[indices] = other
+    if (before := outline(old)) != (after := outline(new)):
+        raise StructureError(
+            f"a stack that is shared or memory-mapped cannot turn {before} into {after}."
+        )
+    if isinstance(old, LazyStackedTensorDict):
+        for pair in zip(old.tensordicts, new.unbind(old.stack_dim), strict=True):
+            _check_in_place(*pair)
+    elif not (isinstance(old, torch.Tensor) or _is_placeless(old)):
+        for key, entry in old.items():
+            _check_in_place(entry, new.get(key))
 
 
 def _replace_members(stack: Any, positions: Sequence[int], new: Iterable[Any]) -> None:
