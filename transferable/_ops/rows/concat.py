@@ -34,7 +34,7 @@ from transferable._ops.rows.layouts import is_unusual, join_rows
 from transferable._ops.rows.own import checked_batch, enclosing
 from transferable._ops.rows.padding import Padder, padded_arrays
 from transferable._ops.rows.runs import QUIET, Doubts, Run, warning_of_doubts
-from transferable._ops.rows.size import Sizes, Tally, check_counts, size_of
+from transferable._ops.rows.size import check_counts, size_of, tally_of
 from transferable._ops.typos import check_keys
 from transferable._types.rows import Rows
 
@@ -90,16 +90,14 @@ class Batches(Run):
     def first_lengths(self) -> list[int | None]:
         """The rows of each part of the first batch, which need not agree."""
         if self._first_lengths is None:
-            self._first_lengths, first = [], self.batches[0]
+            self._first_lengths = []
             with suppress(TransferableError):  # The join reports it, if it matters.
-                step = Sizes.of(False, self.rules).step(type(first))
-                self._first_lengths = Tally.of(step, first).sizes
+                self._first_lengths = tally_of(self.batches[0], self.rules).sizes
         return self._first_lengths
 
 
 def _sizes_of(batches: Column, rules: Rules) -> list[int]:
-    walk = Sizes.of(False, rules)
-    tallies = [Tally.of(walk.step(type(batch)), batch) for batch in batches]
+    tallies = [tally_of(batch, rules) for batch in batches]
     # A field that is 0-dim in some batch has one value for each batch so far, and no rows.
     if len({len(tally.sizes) for tally in tallies}) == 1:
         for place in {at for tally in tallies for at, n in enumerate(tally.sizes) if n is None}:

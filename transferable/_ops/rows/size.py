@@ -48,11 +48,10 @@ def measure(batch: object, keep: KeepRules | None) -> tuple[int, Rules]:
     rules = rules_for(keep)
     if keep is not None:
         check_keys(batch, rules)
-    step = Sizes.of(False, rules).step(type(batch))
-    tally = Tally.of(step, batch)
+    tally = tally_of(batch, rules)
     size = tally.agreed()
     if size is None:
-        size = size_of(batch, rules)
+        size = _size_by_lists(batch, rules)
         if not is_dynamo_compiling():
             _question_texts(tally, size)
         return size, rules
@@ -62,11 +61,19 @@ def measure(batch: object, keep: KeepRules | None) -> tuple[int, Rules]:
 
 
 def size_of(batch: object, rules: Rules) -> int:
-    for counts_lists in (False, True):
-        size = Tally.of(Sizes.of(counts_lists, rules).step(type(batch)), batch).agreed()
-        if size is not None:
-            return size
-    raise StructureError(_UNKNOWN)
+    size = tally_of(batch, rules).agreed()
+    return _size_by_lists(batch, rules) if size is None else size
+
+
+def _size_by_lists(batch: object, rules: Rules) -> int:
+    size = tally_of(batch, rules, counts_lists=True).agreed()
+    if size is None:
+        raise StructureError(_UNKNOWN)
+    return size
+
+
+def tally_of(batch: object, rules: Rules, *, counts_lists: bool = False) -> "Tally":
+    return Tally.of(Sizes.of(counts_lists, rules).step(type(batch)), batch)
 
 
 def derived_batch_size(obj: object) -> int:
@@ -177,7 +184,7 @@ class Sizes(RowWalk[bool]):
 
 
 def check_counts(obj: object, counts: list[int], name: str, rules: Rules) -> None:
-    rows = Tally.of(Sizes.of(False, rules).step(type(obj)), obj).agreed()
+    rows = tally_of(obj, rules).agreed()
     if rows is None and (items := rows_in(obj, None, rules.dim)) is not None:
         rows = len(items)
     if rows not in (None, sum(counts)):
