@@ -10,7 +10,7 @@ from transferable._core.inlining import inline_only
 from transferable._core.plan import Plan
 from transferable._engine.walk import Step, leave
 from transferable._ops.devices.move import Run
-from transferable._ops.devices.tensors import is_castable
+from transferable._ops.devices.tensors import arrival_test
 from transferable.integrations._precision import Cast
 
 # The memo's key for a count of the changes so far.
@@ -46,12 +46,8 @@ class ArgumentCast(Cast):
 
     def _is_at_target(self, obj: object) -> bool:
         """An own `.to` copies regardless, and can reach tensors that no walk does."""
-        (device, dtype, _), finds = self.target, search(obj)
-        return finds.is_complete and all(
-            device in (None, tensor.device)
-            and (dtype is None or dtype is tensor.dtype or not is_castable(tensor.dtype, dtype))
-            for _, tensor in finds.tensors
-        )
+        has_arrived, finds = arrival_test(self.target), search(obj)
+        return finds.is_complete and all(has_arrived(tensor) for _, tensor in finds.tensors)
 
 
 class AutocastArgumentCast(ArgumentCast):

@@ -13,8 +13,7 @@ from transferable._core.plan import Plan
 from transferable._core.protocols import Target
 from transferable._core.rules import Rules
 from transferable._engine.walk import Step
-from transferable._ops.devices.accelerator import HOST
-from transferable._ops.devices.tensors import is_castable, masked
+from transferable._ops.devices.tensors import arrival_test, masked
 from transferable._ops.survey import Place, Survey
 from transferable._types.layout import Layout
 
@@ -32,17 +31,7 @@ class _Absentees(Survey[Target]):
         return self.untouched() if is_exempt else super().choose(plan)
 
     def filter_for(self, flags: int) -> Callable[[Tensor], bool]:
-        device, dtype, _ = Target() if flags & AS_IS else masked(self.setting, flags)
-
-        def has_arrived(tensor: Tensor) -> bool:
-            if dtype is not None and tensor.dtype is not dtype and is_castable(tensor.dtype, dtype):
-                return False
-            if device is None or device is HOST:
-                return device is None or tensor.is_cpu
-            found = tensor.device
-            return found == device or (device.index is None and found.type == device.type)
-
-        return has_arrived
+        return arrival_test(Target() if flags & AS_IS else masked(self.setting, flags))
 
 
 def check_arrival(result: object, target: Target, rules: Rules) -> None:
