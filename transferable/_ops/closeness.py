@@ -16,7 +16,7 @@ from transferable._core.paths import ROOT, Path, extend, name_of
 from transferable._engine.entry import entry_point
 from transferable._engine.walk import Step
 from transferable._ops.arrays import is_numpy
-from transferable._ops.equality import same_value
+from transferable._ops.equality import defines_equality, same_value
 from transferable._ops.loading.pack import Packed
 from transferable._ops.nodes import CUSTOM, PARTS, STATE, VALUE, Node, same_head
 from transferable._ops.rows.roles import public_attributes
@@ -131,7 +131,7 @@ def _notes(tensor: Tensor) -> Node:
 def _hint(cls: type) -> str:
     if cls is float:
         return " Tolerances apply only to tensors and arrays."
-    if plan_of(cls).is_sealed or any("__eq__" in vars(base) for base in cls.__mro__[:-1]):
+    if plan_of(cls).is_sealed or defines_equality(cls):
         return ""
     return f" Each {cls.__qualname__} equals only itself: compare its state, or register its class."
 

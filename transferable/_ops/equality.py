@@ -26,10 +26,13 @@ def same_value(first: Any, second: Any, *, loosely: bool = False, depth: int = 0
             same_value(part, theirs[key], loosely=loosely, depth=depth + 1)
             for key, part in mine.items()
         )
-    defines_equality = any("__eq__" in vars(base) for base in plan.cls.__mro__[:-1])
-    if loosely and not (defines_equality or plan.is_sealed or callable(first)):
+    if loosely and not (defines_equality(plan.cls) or plan.is_sealed or callable(first)):
         return type(first) is type(second) and not _is_named_constant(first)
     return _equal(first, second)
+
+
+def defines_equality(cls: type) -> bool:
+    return any("__eq__" in vars(base) for base in cls.__mro__[:-1])
 
 
 def _is_named_constant(value: object) -> bool:

@@ -40,15 +40,11 @@ def _question(argument: str, batch: object, entries: Entries, *, strict: bool) -
     given = {entry.key for entry in entries}
     for key in missing:
         alike = _alike(key, frozenset(names), frozenset(given)) if isinstance(key, str) else None
-        if alike is not None:
+        if alike is not None or strict:
+            guess = "misspelt" if alike is None else f"meant for {alike!r}"
             warn_of_ambiguity(
                 f"{argument}= has {key!r}, which matches nothing. It was read as an absent field, "
-                f"but could be meant for {alike!r}. Correct it, or leave it out."
-            )
-        elif strict:
-            warn_of_ambiguity(
-                f"{argument}= has {key!r}, which matches nothing. It was read as an absent field, "
-                "but could be misspelt. Correct it, or leave it out."
+                f"but could be {guess}. Correct it, or leave it out."
             )
 
 

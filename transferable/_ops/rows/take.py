@@ -19,7 +19,7 @@ from transferable._ops.rows.counts import counts_in
 from transferable._ops.rows.doubts import is_per_sample, question_counted, questioning_attributes
 from transferable._ops.rows.index import Index, One, Picks, Span, picks_for
 from transferable._ops.rows.items import refuse_unknown_tensors, sure_items_of, with_items
-from transferable._ops.rows.layouts import select_rows, unbind_rows
+from transferable._ops.rows.layouts import is_unusual, select_rows, unbind_rows
 from transferable._ops.rows.own import OwnCall, checked_batch, enclosing
 from transferable._ops.rows.roles import RowWalk, wrong_count
 from transferable._ops.rows.runs import Doubts, warning_of_doubts
@@ -66,7 +66,7 @@ class Take(RowWalk[None]):
         dim = self.rules.dim
 
         def step(tensor: Tensor, picks: Picks, depth: Depth) -> Tensor:
-            is_dense = tensor.layout is strided and not tensor.is_nested
+            is_dense = not is_unusual(tensor)
             shape = tensor.shape if is_dense else (tensor.size(dim),)
             if not shape:
                 return tensor
