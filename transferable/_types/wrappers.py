@@ -19,9 +19,9 @@ class Wrapper(Container):
     collection is walked through its attributes. Neither way assigns to the original's storage.
     """
 
-    def __init__(self, cls: type, kind: Kind, *, attributes_are_fields: bool = False) -> None:
+    def __init__(self, cls: type, kind: Kind) -> None:
         self.kind = kind
-        super().__init__(cls, attributes_are_fields=attributes_are_fields)
+        super().__init__(cls)
         self.is_mapping = kind is Kind.MAPPING
         self.known_store = "data" if issubclass(cls, UserDict | UserList) else None
 
@@ -40,9 +40,7 @@ class Wrapper(Container):
         if stores or children:
             return children, (stores, self.add_attributes(children, attributes))
         for name, value in attributes.items():
-            is_field = (
-                self.attributes_are_fields or name in self.declared or _is_content(value, obj)
-            )
+            is_field = name in self.declared or _is_content(value, obj)
             children[Attr(name, not is_field)] = value
         return children, (stores, ())
 

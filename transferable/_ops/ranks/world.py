@@ -88,7 +88,7 @@ class World:
 
     def all_gather(self, data: Tensor, lengths: list[int]) -> list[Tensor]:
         """Gather byte buffers of the given lengths."""
-        if not self.is_real or not max(lengths):
+        if not max(lengths):
             return [data] * len(lengths)
         # Backends want equal sizes.
         padded = torch.nn.functional.pad(data.to(self.device), (0, max(lengths) - len(data)))
@@ -99,7 +99,7 @@ class World:
     def broadcast(self, data: Tensor | None, length: int, src: int) -> Tensor:
         if data is None:
             data = torch.empty(length, dtype=torch.uint8, device=self.device)
-        if self.is_real and length:
+        if length:
             data = data.to(self.device)
             dist.broadcast(data, src, group=self.group)
         return data
