@@ -66,7 +66,7 @@ def _independent(result: Any, sources: list[Any]) -> Any:
     from tensordict import LazyStackedTensorDict
 
     stacks = leaves(sources, on=LazyStackedTensorDict)
-    is_tied = any(_is_shared(stack) or not _is_placeless(stack) for stack in stacks)
+    is_tied = any(_is_shared(stack) or not _is_non_tensor(stack) for stack in stacks)
     return apply(torch.clone, result) if is_tied else result
 
 
@@ -183,7 +183,7 @@ def _close_entries(cls: type, children: Children, frame: Any) -> object:
         for key, item in items.items()
         if isinstance(item, torch.Tensor) or is_tensor_collection(item)
     }
-    placed = [item for item in shaped.values() if not _is_placeless(item)]
+    placed = [item for item in shaped.values() if not _is_non_tensor(item)]
     batch_size = _batch_shape(batch_size, features, filter(_is_batched, placed or shaped.values()))
     if device is not None and placed:
         # A TensorDict moves its entries to its device, so it may only name a shared one.
@@ -207,7 +207,7 @@ def _is_batched(entry: Any) -> bool:
     return is_shaped and not isinstance(entry, UnbatchedTensor)
 
 
-def _is_placeless(part: Any) -> bool:
+def _is_non_tensor(part: Any) -> bool:
     from tensordict.utils import is_non_tensor
 
     return bool(is_non_tensor(part))
@@ -265,14 +265,14 @@ class LazyStacks(_Batched):
     def put(self, obj: Any, indices: torch.Tensor, other: Any) -> None:
         """Members are replaced, since other rows and other stacks may hold the same ones."""
         other = _stack_of(other, obj) if isinstance(other, list) else apply(torch.clone, other)
-        if _is_placeless(obj) != _is_placeless(other):
+        if _is_non_tensor(obj) != _is_non_tensor(other):
             raise StructureError("only one of the buffer and the new rows has tensors here.")
         if obj.batch_size[1:] != other.batch_size[1:]:
             raise StructureError(
                 f"the picked rows have the batch size {list(obj.batch_size[1:])}, but got "
                 f"{list(other.batch_size[1:])}. Nothing is broadcast."
             )
-        if obj.stack_dim and not _is_placeless(obj):
+        if obj.stack_dim and not _is_non_tensor(obj):
             put(tuple(obj.tensordicts), indices, tuple(other.unbind(obj.stack_dim)))
         elif _is_shared(obj):  # Other processes must see the write.
             for at, new in zip(indices.tolist(), other.unbind(0), strict=True):
@@ -303,7 +303,7 @@ def _check_in_place(old: Any, new: Any) -> None:
     from tensordict import LazyStackedTensorDict, NonTensorData
 
     def outline(entry: Any) -> str:
-        if _is_placeless(entry):
+        if _is_non_tensor(entry):
             is_fixed = type(old) is type(new) is NonTensorData and old.is_shared()
             return f"a value of type {type(entry.data).__qualname__}" if is_fixed else "a value"
         keys = "" if isinstance(entry, torch.Tensor) else f" with the keys {sorted(entry.keys())}"
@@ -316,7 +316,7 @@ def _check_in_place(old: Any, new: Any) -> None:
     if isinstance(old, LazyStackedTensorDict):
         for pair in zip(old.tensordicts, new.unbind(old.stack_dim), strict=True):
             _check_in_place(*pair)
-    elif not (isinstance(old, torch.Tensor) or _is_placeless(old)):
+    elif not (isinstance(old, torch.Tensor) or _is_non_tensor(old)):
         for key, entry in old.items():
             _check_in_place(entry, new.get(key))
 
