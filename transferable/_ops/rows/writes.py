@@ -1,4 +1,4 @@
-"""The writes of one `put`, each checked as it is added, so that none of them can fail."""
+"""The writes of one `put`, each checked as it is added. Only a type's own can still fail."""
 
 import sys
 from collections.abc import Callable, MutableSequence, Sequence
