@@ -28,7 +28,7 @@ def _jobs(rows, picked):
 def against_tensordict():
     small, large, rows = _jobs(8192, 256), _jobs(81920, 2560), []
     for name, (ours, theirs) in small.items():
-        times = race({"ours": ours, "theirs": theirs, "large": large[name][0]})
+        times = race({"ours": ours, "theirs": theirs, "large": large[name][0]}, rounds=45)
         growth = (
             f"{times['large'] / times['ours']:.1f}x",
             f"{peak_bytes(large[name][0]) / peak_bytes(ours):.1f}x",

@@ -10,13 +10,21 @@ SLICE_SECONDS = 0.004
 
 
 def race(candidates, rounds=ROUNDS):
-    """Median seconds per call. Candidates take turns, so that drift hits them all alike."""
+    """Median seconds per call. Candidates take turns, so that drift hits them all alike.
+
+    Each round is scaled to the median pace first. Otherwise, on a machine whose speed jumps, one
+    candidate's median can come from a fast spell and another's from a slow one.
+    """
     calls = {name: _calls_per_slice(run) for name, run in candidates.items()}
-    samples = {name: [] for name in candidates}
-    for _ in range(rounds):
-        for name, run in candidates.items():
-            samples[name].append(_time(run, calls[name]))
-    return {name: statistics.median(times) for name, times in samples.items()}
+    laps = [
+        {name: _time(run, calls[name]) for name, run in candidates.items()} for _ in range(rounds)
+    ]
+    paces = [statistics.geometric_mean(lap.values()) for lap in laps]
+    scales = [statistics.median(paces) / pace for pace in paces]
+    return {
+        name: statistics.median(lap[name] * scale for lap, scale in zip(laps, scales, strict=True))
+        for name in candidates
+    }
 
 
 def _calls_per_slice(run):
