@@ -7,6 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 from torch.utils.data._utils.collate import default_collate_fn_map
 
@@ -153,6 +154,21 @@ def test_gradients_flow(shapes):
         collate(samples, pad=7).sum() + concat([each[None] for each in samples], pad=7).sum()
     ).backward()
     assert all((sample.grad == 2).all() for sample in samples)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize(("length", "trailing"), [(160_000, ()), (2000, (80,)), (12, (3, 64, 64))])
+@pytest.mark.parametrize("dtype", [torch.float, torch.bfloat16, torch.int16, torch.bool])
+def test_long_samples_agree_with_pad_sequence(side, length, trailing, dtype):
+    clips = [torch.randint(2, (n, *trailing)).to(dtype) for n in (length // 2, length, 0, 1)]
+    expected = pad_sequence(clips, True, 1, padding_side=side)
+    assert same(collate(clips, pad=Pad(1, side=side)), expected)
+
+
+def test_long_samples_keep_their_gradients():
+    clips = [torch.rand(n, requires_grad=True) for n in (160_000, 90_000)]
+    collate(clips, pad=-1).square().sum().backward()
+    assert all(torch.equal(clip.grad, 2 * clip) for clip in clips)
 
 
 def test_ragged_arrays_need_a_value():

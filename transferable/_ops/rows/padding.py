@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Sequence
 from functools import lru_cache, reduce
+from math import prod
 from operator import attrgetter, countOf
 from typing import Any, TypeAlias
 
@@ -22,6 +23,8 @@ Allocate: TypeAlias = Callable[[Sequence[Tensor], Shape], Tensor | None]
 _dtype_of, _shape_of = attrgetter("dtype"), attrgetter("shape")
 # Up to this many elements, a run of filling is kept for the next batch.
 _SHORT = 4096
+# From this many elements in a sample, `cat` is quicker to repeat one value than to copy a run.
+_LONG = 1 << 17
 
 
 class Padder:
@@ -94,7 +97,9 @@ class Padder:
             or not first.is_cpu
             or is_dynamo_compiling()
         ):
-            filling = self._canvas([max(gaps), *trailing], None)
+            widest, is_long = [max(gaps), *trailing], first.is_cpu and prod(self.goal) >= _LONG
+            filling = self._canvas([1] if is_long else widest, None)
+            filling = filling.expand(widest) if is_long else filling
             fillings = [filling[:gap] for gap in gaps]
         else:
             fillings = list(map(_fillings(self.pad.value, first.dtype).__getitem__, gaps))
