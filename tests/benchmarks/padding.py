@@ -26,16 +26,18 @@ def against_peers():
     lengths = [rng.randint(16, 128) for _ in range(32)]
     lists = [{key: [rng.randrange(30000) for _ in range(n)] for key in TOKENS} for n in lengths]
     tensors = [{key: torch.tensor(ids) for key, ids in sample.items()} for sample in lists]
-    clips = [{"audio": torch.rand(rng.randint(80_000, 160_000))} for _ in range(16)]
+
+    def ragged(count, longest, *trailing):
+        sizes = [rng.randint(longest // 2, longest) for _ in range(count)]
+        samples = [{"x": torch.rand(size, *trailing)} for size in sizes]
+        return samples, {"x": 0}, "`pad_sequence`", by_pad_sequence
+
     collator = DataCollatorForSeq2Seq(tokenizer())
     workloads = {
         "32 samples of 3 token tensors": (tensors, TOKENS, "`pad_sequence`", by_pad_sequence),
-        "16 audio clips of 5 to 10 seconds": (
-            clips,
-            {"audio": 0},
-            "`pad_sequence`",
-            by_pad_sequence,
-        ),
+        "16 audio clips of 5 to 10 seconds": ragged(16, 160_000),
+        "16 spectrograms of 500 to 1,000 frames": ragged(16, 1000, 80),
+        "32 samples of 10 to 20 boxes": ragged(32, 20, 4),
         "32 samples of 3 token lists": (
             *(lists, TOKENS, "`DataCollatorForSeq2Seq`"),
             lambda samples, _: dict(collator(samples)),
