@@ -11,6 +11,7 @@ from transferable._core.plan import Plan
 from transferable._engine.walk import Step, leave
 from transferable._ops.devices.move import Run
 from transferable._ops.devices.tensors import arrival_test
+from transferable._types.layout import is_record
 from transferable.integrations._precision import Cast
 
 # The memo's key for a count of the changes so far.
@@ -55,8 +56,7 @@ class AutocastArgumentCast(ArgumentCast):
 
     def choose(self, plan: Plan) -> Step:
         cls = plan.cls
-        is_record = hasattr(cls, "__dataclass_fields__") or hasattr(cls, "__attrs_attrs__")
-        is_plain = plan.is_tensor or is_record or issubclass(cls, (Mapping, Sequence))
+        is_plain = plan.is_tensor or is_record(cls) or issubclass(cls, (Mapping, Sequence))
         return super().choose(plan) if is_plain else leave
 
 
