@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from typing import Any, NamedTuple, TypeAlias
 
-from transferable._core.form import SEQUENCE
+from transferable._core.form import SEQUENCE, Children
 from transferable._core.keep import (
     DECLARED,
     LIST,
@@ -13,7 +13,7 @@ from transferable._core.keep import (
     Mark,
 )
 from transferable._core.pad import Pad
-from transferable._core.paths import is_state, name_of
+from transferable._core.paths import Attr, is_state, name_of
 from transferable._core.plan import Plan
 
 
@@ -115,6 +115,11 @@ def advance(entries: Entries, plan: Plan | None, key: Hashable) -> tuple[Entries
         elif is_match:
             beneath.append(Entry(entry.key, entry.value, entry.path[1:], True))
     return tuple(beneath), matched
+
+
+def length_of(children: Children) -> int:
+    """What a negative position counts back from. A sequence's attributes are not its items."""
+    return sum([type(key) is not Attr for key in children])
 
 
 def at_length(entries: Entries, length: int) -> Entries:

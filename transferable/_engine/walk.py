@@ -18,7 +18,7 @@ from transferable._core.form import SEQUENCE
 from transferable._core.keep import AS_IS
 from transferable._core.paths import Attr, is_state
 from transferable._core.plan import Plan
-from transferable._core.rules import NO_RULES, Rules
+from transferable._core.rules import NO_RULES, Rules, length_of
 from transferable._core.storage import Keys, Positions, Slots
 
 Step: TypeAlias = Callable[..., Any]
@@ -174,7 +174,7 @@ class Walk(Generic[Setting]):
                 return make(self, plan)
 
             def by_length(obj: object, *rest: object) -> object:
-                length = sum([type(key) is not Attr for key in plan.form.open(obj)[0]])
+                length = length_of(plan.form.open(obj)[0])
                 return self.under(self.rules.at_length(length)).cached(make, cls)(obj, *rest)
 
             return by_length

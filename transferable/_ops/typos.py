@@ -15,7 +15,7 @@ from transferable._core.hidden import may_hide_tensors, search
 from transferable._core.keep import AS_IS
 from transferable._core.paths import Attr, name_of
 from transferable._core.plan import Plan
-from transferable._core.rules import Entries, Rules, advance, at_length
+from transferable._core.rules import Entries, Rules, advance, at_length, length_of
 from transferable._core.storage import Positions
 
 Keys = tuple[Hashable, ...]
@@ -77,7 +77,7 @@ def _search(batch: object, keep: Entries, *, look_inside: bool) -> tuple[list[Ha
             continue
         children = plan.form.open(obj)[0]
         if plan.kind & SEQUENCE:
-            entries = at_length(entries, sum(type(key) is not Attr for key in children))
+            entries = at_length(entries, length_of(children))
         rest = advance(entries, plan, None)[0]
         is_simple = rest == entries and not any(entry.is_position for entry in entries)
         for key, child in children.items():
