@@ -172,17 +172,13 @@ def _inner_at_target(frame: Any, target: Target) -> Any:
 
 
 def _close_entries(cls: type, children: Children, frame: Any) -> object:
-    from tensordict import NonTensorData, TensorDict, is_tensor_collection
+    from tensordict import NonTensorData, TensorDict
 
     # A stored frame may lack the number of dimensions that follow the batch's.
     device, batch_size, names, is_locked = frame[:4]
     features = frame[4] if len(frame) > 4 else 0
     items = {key: child for key, child in children.items() if type(key) is not Attr}
-    shaped = {
-        key: item
-        for key, item in items.items()
-        if isinstance(item, torch.Tensor) or is_tensor_collection(item)
-    }
+    shaped = {key: item for key, item in items.items() if _is_shaped(item)}
     placed = [item for item in shaped.values() if not _is_non_tensor(item)]
     batch_size = _batch_shape(batch_size, features, filter(_is_batched, placed or shaped.values()))
     if device is not None and placed:
@@ -200,11 +196,18 @@ def _close_entries(cls: type, children: Children, frame: Any) -> object:
     return new.lock_() if is_locked else new
 
 
-def _is_batched(entry: Any) -> bool:
-    from tensordict import UnbatchedTensor, is_tensor_collection
+def _is_shaped(entry: Any) -> bool:
+    if isinstance(entry, torch.Tensor):
+        return True
+    from tensordict import is_tensor_collection
 
-    is_shaped = isinstance(entry, torch.Tensor) or is_tensor_collection(entry)
-    return is_shaped and not isinstance(entry, UnbatchedTensor)
+    return bool(is_tensor_collection(entry))
+
+
+def _is_batched(entry: Any) -> bool:
+    from tensordict import UnbatchedTensor
+
+    return _is_shaped(entry) and not isinstance(entry, UnbatchedTensor)
 
 
 def _is_non_tensor(part: Any) -> bool:
