@@ -75,8 +75,8 @@ class Instances(Handler[Any]):
         return [ops.rebuild(obj, part) for part in split(fields, sizes, keep=keep)]
 
     def concat(self, obj: object, others: Sequence[Any]) -> Any:
-        columns = [_fields(each)[0] for each in (obj, *others)]
-        return ops.rebuild(obj, concat(columns, keep=_fields(obj)[1]))
+        fields, keep = _fields(obj)
+        return ops.rebuild(obj, concat([fields, *(_fields(x)[0] for x in others)], keep=keep))
 
     def take(self, obj: object, indices: Tensor) -> Any:
         fields, keep = _fields(obj)
