@@ -133,8 +133,7 @@ class Take(RowWalk[None]):
         otherwise = self.without_own_take(plan)
 
         def step(obj: object, picks: Picks, depth: Depth) -> object:
-            is_view = isinstance(picks, Span) and picks.positions.step == 1
-            if "take" not in plan.operations or (is_view and "split" in plan.operations):
+            if "take" not in plan.operations or (_is_one_cut(picks) and "split" in plan.operations):
                 return otherwise(obj, picks, depth)
             call = OwnCall(obj, self, picks)
             taken = checked_batch("take", obj, call(plan.operations["take"], picks.indices))
@@ -147,8 +146,7 @@ class Take(RowWalk[None]):
         derived = self.derive(plan)
 
         def step(obj: object, picks: Picks, depth: Depth) -> object:
-            rows = picks.positions
-            is_view = isinstance(picks, Span) and picks.positions.step == 1
+            rows, is_view = picks.positions, _is_one_cut(picks)
             spans = [(rows[0], rows[-1] + 1)] if is_view and rows else [(i, i + 1) for i in rows]
             edges = sorted({0, picks.total, *[edge for span in spans for edge in span]})
             sizes = [stop - start for start, stop in pairwise(edges)]
@@ -176,3 +174,8 @@ class Take(RowWalk[None]):
 
     def _as_sample(self, batch: object, depth: Depth) -> object:
         return Uncollate.of(None, self.rules).step(type(batch))(batch, Cuts([1]), depth)[0]
+
+
+def _is_one_cut(picks: Picks) -> bool:
+    """Whether the rows are one part of a split, which can be a view."""
+    return isinstance(picks, Span) and picks.positions.step == 1
