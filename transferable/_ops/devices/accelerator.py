@@ -92,8 +92,10 @@ def is_host(device: object) -> bool:
 
 def is_fixed(device: Any) -> bool:
     """Whether `device` means the same at every call, unlike "cuda" or a tensor."""
-    if device is None or isinstance(device, torch.dtype | torch.Tensor):
-        return not isinstance(device, torch.Tensor)
+    if isinstance(device, torch.Tensor):
+        return False
+    if device is None or isinstance(device, torch.dtype):
+        return True
     parsed = torch.device(device)
     return parsed.index is not None or parsed.type in _WITHOUT_INDEX
 

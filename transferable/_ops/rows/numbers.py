@@ -70,13 +70,7 @@ def from_lists(samples: Sequence[Any], pad: Pad) -> Sequence[Tensor] | None:
         return None
     require_all(samples, lambda each: type(each) is list or hasattr(each, "shape"))
     empty = torch.tensor([], dtype=torch.int64 if pad.value.real % 1 == 0 else None)
-    return [
-        _from_list(each) if type(each) is list and each else _or(each, empty) for each in samples
-    ]
-
-
-def _or(sample: Any, empty: Tensor) -> Tensor:
-    return empty if type(sample) is list else from_array(sample)
+    return [_from_list(each, empty) if type(each) is list else from_array(each) for each in samples]
 
 
 def holds_numbers(items: Sequence[Any]) -> bool:
@@ -101,7 +95,9 @@ def _flat_ints(samples: Sequence[Any]) -> Tensor | None:
     return torch.frombuffer(flat, dtype=torch.int64) if flat else None
 
 
-def _from_list(sample: list[Any]) -> Tensor:
+def _from_list(sample: list[Any], empty: Tensor) -> Tensor:
+    if not sample:
+        return empty
     try:
         tensor = torch.tensor(sample)
     except (TypeError, ValueError, RuntimeError) as problem:
