@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +24,7 @@ from torch.distributed.fsdp import (
 from torch.utils.data import DataLoader
 
 from tests.frameworks.test_lightning import trainer
+from tests.ranks import LOOPBACK
 from tests.support import run_python
 from transferable import Keep, leaves
 from transferable.integrations.fabric import Fabric
@@ -298,7 +298,7 @@ def test_no_hook_stays_on_the_users_module(seen):
 
 
 if __name__ == "__main__":
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
     with tempfile.TemporaryDirectory() as folder:
         dist.init_process_group("gloo", Path(folder, "store").as_uri(), world_size=1, rank=0)
         print(json.dumps(main()))
