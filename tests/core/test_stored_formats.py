@@ -1,18 +1,27 @@
-"""What a release stored opens in every later one. Never rewrite a file in `stored/`."""
+"""What a release stored opens in every later one. Never rewrite a file in `stored/`.
+
+To store a release's files, run this module under that release, with its version as the argument.
+"""
 
 import pickle
+import sys
 from collections import OrderedDict, UserDict, defaultdict, deque
+from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType, SimpleNamespace
+from typing import Annotated
 
+import pytest
 import torch
 
+import transferable as tr
 from tests.core.test_module_mixin import Net
 from tests.samples import Frozen, Graph, Point, TaggedList
-from tests.support import same, t
-from transferable import unflatten
+from tests.support import TRACES_WHOLE, same, t
+from transferable import Axis, Keep, Pad, Rows, unflatten
 
 STORED = Path(__file__).with_name("stored")
+every_release = pytest.mark.parametrize("release", ["0.1", "0.2"])
 
 
 def stored_batch():
@@ -26,12 +35,66 @@ def stored_batch():
     }
 
 
-def load(name):
-    return pickle.loads((STORED / name).read_bytes())
+@dataclass(frozen=True)
+class Example(tr.BatchMixin):
+    ids: Annotated[torch.Tensor, Pad(-1)]
+    boxes: Annotated[torch.Tensor, Keep.LIST]
+    extra: dict
 
 
-def test_packed_format_1():
-    packed = load("packed-1.pickle")  # pack(stored_batch(), keep={"kept": Keep.DTYPE})
+RULES = {"state": Axis(1), "image": Keep.LIST, "mean": (Keep.WHOLE, Keep.DTYPE)}
+
+
+def examples():
+    def extra(n):
+        state, image = torch.full((3, 2), float(n)), torch.ones(3, n, 2)
+        return {"state": state, "image": image, "mean": t(1.0), "qa": [f"q{n}", f"a{n}"]}
+
+    return [Example(torch.arange(n), torch.ones(n, 4), extra(n)) for n in (1, 2)]
+
+
+def uneven():
+    """Sizes that leave gaps in a buffer, or are flattened to avoid wide ones."""
+    shapes = [(3,), (1, 3), (), (1, 101), (2, 101), (0, 2), (5,)]
+    return [torch.arange(torch.Size(shape).numel() * 1.0).view(shape) for shape in shapes]
+
+
+class Scaled(torch.nn.Module):
+    def forward(self, batch):
+        return tr.apply(lambda x: x * 2, batch)
+
+
+def exported_input():
+    return Example(t(), t(3.0), {"tag": "text", "rows": Rows([t()]), "at": Point(1, None)})
+
+
+def store(release):
+    batch = tr.collate(examples(), keep=RULES)
+    contents = {
+        "packed": tr.pack(stored_batch(), keep={"kept": Keep.DTYPE}),
+        "structure": tr.flatten(stored_batch()),
+        "module": Net().half(),
+        "rows": (batch, tr.pack(batch, keep=RULES), tr.flatten(batch), RULES, Pad(1, side="left")),
+        "uneven": tr.pack(uneven()),
+    }
+    for name, content in contents.items():
+        with (STORED / f"{name}-{release}.pickle").open("xb") as file:
+            pickle.dump(content, file)
+    program = torch.export.export(Scaled(), (exported_input(),), strict=False)
+    program.example_inputs = None
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # It names the folders of whoever ran this.
+    with (STORED / f"export-{release}.pt2").open("xb") as file:
+        torch.export.save(program, file)
+
+
+def load(name, release):
+    return pickle.loads((STORED / f"{name}-{release}.pickle").read_bytes())
+
+
+@every_release
+def test_packed(release):
+    packed = load("packed", release)
     batch = packed.unpack()
     assert same(batch, stored_batch())
     assert batch["custom"].x is batch["records"][0].x
@@ -39,12 +102,38 @@ def test_packed_format_1():
     assert packed.to(torch.bfloat16).unpack()["kept"].item() == 1001
 
 
-def test_structure_format_1():
-    found, structure = load("structure-1.pickle")  # flatten(stored_batch())
+@every_release
+def test_structure(release):
+    found, structure = load("structure", release)
     assert same(unflatten(structure, found), stored_batch())
 
 
-def test_module():
-    module = load("module-1.pickle")  # Net().half()
+@every_release
+def test_module(release):
+    module = load("module", release)
     assert (type(module), module.dtype) == (Net, torch.half)
     assert module.double().anchors[0].dtype == torch.double
+
+
+def test_a_collated_batch_keeps_its_rows():
+    batch, packed, (found, structure), rules, pad = load("rows", "0.2")
+    assert (rules, pad, tr.batch_size(packed)) == (RULES, Pad(1, side="left"), 2)
+    for each in (batch, packed.unpack(), unflatten(structure, found)):
+        assert same(tr.take(each, 1, keep=rules), examples()[1])
+
+
+def test_a_layout_with_gaps():
+    assert same(load("uneven", "0.2").unpack(), uneven())
+
+
+@pytest.mark.skipif(not TRACES_WHOLE, reason="torch 2.13 wrote it, and older ones cannot read it")
+def test_a_saved_export():
+    module = torch.export.load(STORED / "export-0.2.pt2").module()
+    assert same(module(exported_input()), Scaled()(exported_input()))
+
+
+if __name__ == "__main__":
+    # Through the module's own name, by which the pickles must know its classes.
+    from tests.core.test_stored_formats import store as store_by_name
+
+    store_by_name(sys.argv[1])

@@ -1,6 +1,6 @@
 """Every kind of handled type opens as a release stored it. Never rewrite a file in `stored/`.
 
-To store a new format, run this module with the name of a new file.
+To store a release's file, run this module under that release, with the name of a new file.
 """
 
 import pickle
@@ -64,8 +64,8 @@ FILES = sorted(STORED.glob("types-*.pickle"))
 CASES = [(file, name) for file in FILES for name in pickles(file) if name != "collated"]
 
 
-def test_format_1_holds_every_type():
-    assert len(pickles(STORED / "types-1.pickle")) > 90
+def test_each_release_stored_every_type():
+    assert [len(pickles(file)) > 90 for file in FILES] == [True, True]
 
 
 @pytest.mark.parametrize(("file", "name"), CASES, ids=lambda each: getattr(each, "stem", each))
@@ -89,15 +89,16 @@ def test_a_collated_batch_still_tells_fields_from_rows(file):
 def test_old_names_open_before_anything_is_imported():
     code = f"""
         import pickle
-        stored = pickle.load(open({str(STORED / "types-1.pickle")!r}, "rb"))
+        stored = pickle.load(open({str(STORED / "types-0.1.pickle")!r}, "rb"))
         print(pickle.loads(stored["collated"])["qa"], pickle.loads(stored["mapping proxy"])[1])
     """
     assert run_code(code).startswith("[['q0', 'q1'], ['a0', 'a1']] Packed(")
 
 
-def test_what_frames_hold_opens_too():
+@pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
+def test_what_frames_hold_opens_too(file):
     def opened(name):
-        return pickle.loads(pickles(STORED / "types-1.pickle")[name])[1].unpack()
+        return pickle.loads(pickles(file)[name])[1].unpack()
 
     assert [g.y.item() for g in opened("ordinary PyG Batch").to_data_list()] == [0, 1, 2, 3]
     entries = opened("named TensorDict")
