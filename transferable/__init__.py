@@ -42,7 +42,7 @@ from transferable._ops.structure import Structure, flatten, unflatten
 from transferable._ops.to_numpy import to_numpy
 from transferable._stored import keep_old_names as _keep_old_names
 from transferable._types.families import register_attributes
-from transferable._types.rows import Rows
+from transferable._types.rows import Fields, Rows
 
 __version__ = "0.2.0"
 
@@ -52,6 +52,7 @@ __all__ = [
     "BatchMixin",
     "DepthError",
     "DeviceDtypeModuleMixin",
+    "Fields",
     "Handler",
     "Keep",
     "LeftBehindError",

@@ -54,9 +54,16 @@ def test_rows_must_have_one_item_per_sample():
         split({"x": t(), "y": Rows("a")}, 1)
 
 
-def test_rows_stay_rows_as_a_list():
-    rows = Rows("ab")
-    assert {type(x) for x in (rows[:1], rows + rows, [1] + rows, rows * 2, rows.copy())} == {Rows}  # noqa: RUF005
+@pytest.mark.parametrize("cls", [Rows, tr.Fields])
+def test_a_marked_list_keeps_its_class(cls):
+    items, file = cls([t(), t()]), io.BytesIO()
+    torch.save(items, file)
+    results = [
+        *(items[:1], items + items, [1] + items, items * 2, items.copy()),  # noqa: RUF005
+        *(tr.transfer(items, torch.half), tr.to_numpy(items), tr.pack(items).unpack()),
+        *(_pytree.tree_map(torch.neg, items), torch.load(io.BytesIO(file.getvalue()))),
+    ]
+    assert set(map(type, results)) == {cls}
 
 
 def test_collated_batches_collate_as_fields():

@@ -1,7 +1,6 @@
-"""`Rows`."""
+"""`Rows` and `Fields`: lists that say how they are to be read."""
 
-from collections.abc import Iterable
-from typing import Any, SupportsIndex, TypeVar, overload
+from typing import Any, Self, SupportsIndex, TypeVar, overload
 
 import torch
 
@@ -15,8 +14,40 @@ from transferable._types.builders import sequence
 T = TypeVar("T")
 
 
-class Rows(list[T]):
-    """A list with one item per sample, whatever the items are.
+class _Marked(list[T]):
+    """A list whose class survives what would make a plain list of it."""
+
+    __slots__ = ()
+
+    @overload
+    def __getitem__(self, index: SupportsIndex, /) -> T: ...
+    @overload
+    def __getitem__(self, index: slice, /) -> Self: ...
+    def __getitem__(self, index: Any, /) -> Any:
+        picked = list.__getitem__(self, index)
+        return type(self)(picked) if type(index) is slice else picked
+
+    def __add__(self, other: list[Any], /) -> Self:
+        return type(self)([*self, *other]) if isinstance(other, list) else NotImplemented
+
+    def __radd__(self, other: list[Any], /) -> Self:
+        return type(self)([*other, *self]) if isinstance(other, list) else NotImplemented
+
+    def __mul__(self, times: SupportsIndex, /) -> Self:
+        return type(self)(list.__mul__(self, times))
+
+    __rmul__ = __mul__
+
+    def copy(self) -> Self:
+        return type(self)(self)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        # A default `torch.load` appends only to a plain list.
+        return type(self), (list(self),)
+
+
+class Rows(_Marked[T]):
+    """A list with one item for each sample, whatever the items are.
 
     It carries ``Keep.LIST`` in the value itself, for batches that have no class to annotate. A
     slice, a sum, a multiple or a copy of it is ``Rows`` too.
@@ -24,52 +55,36 @@ class Rows(list[T]):
 
     __slots__ = ()
 
-    @overload
-    def __getitem__(self, index: SupportsIndex, /) -> T: ...
-    @overload
-    def __getitem__(self, index: slice, /) -> "Rows[T]": ...
-    def __getitem__(self, index: Any, /) -> Any:
-        picked = list.__getitem__(self, index)
-        return Rows(picked) if type(index) is slice else picked
 
-    def __add__(self, other: list[Any], /) -> "Rows[Any]":
-        return Rows([*self, *other]) if isinstance(other, list) else NotImplemented
+class Fields(_Marked[T]):
+    """A list whose items are separate fields, such as the feature maps of a batch of images.
 
-    def __radd__(self, other: list[Any], /) -> "Rows[Any]":
-        return Rows([*other, *self]) if isinstance(other, list) else NotImplemented
+    It is the twin of :class:`Rows`, and keeps its class in the same ways.
+    """
 
-    def __mul__(self, times: SupportsIndex, /) -> "Rows[T]":
-        return Rows(list.__mul__(self, times))
-
-    __rmul__ = __mul__
-
-    def copy(self) -> "Rows[T]":
-        return Rows(self)
-
-    def __reduce__(self) -> tuple[object, ...]:
-        # A default `torch.load` appends only to a plain list.
-        return type(self), (list(self),)
+    __slots__ = ()
 
 
-@register_collection(Rows)
-class _RowsHandler(Handler[Rows[Any]]):
+@register_collection(_Marked)
+class _MarkedLists(Handler[_Marked[Any]]):
     def form(self, cls: type) -> Form:
-        if cls is not Rows:
+        if cls not in (Rows, Fields):
             return sequence(cls)
-        positions = Positions(Rows)
+        positions = Positions(cls)
         return Form(Kind.SEQUENCE, positions.open, positions.close, is_transparent=True)
 
 
-def _unflatten(items: Iterable[Any], context: None) -> Rows[Any]:
-    return Rows(items)
+def _show_to_torch(cls: type[_Marked[Any]]) -> None:
+    cls.__module__ = "transferable"
+    torch.serialization.add_safe_globals([cls])
+    register_pytree_node(
+        cls,
+        lambda items: (list(items), None),
+        lambda items, context: cls(items),
+        flatten_with_keys_fn=lambda xs: ([(SequenceKey(i), x) for i, x in enumerate(xs)], None),
+        serialized_type_name=f"transferable.{cls.__name__}",
+    )
 
 
-Rows.__module__ = "transferable"
-torch.serialization.add_safe_globals([Rows])
-register_pytree_node(
-    Rows,
-    lambda rows: (list(rows), None),
-    _unflatten,
-    flatten_with_keys_fn=lambda rows: ([(SequenceKey(i), x) for i, x in enumerate(rows)], None),
-    serialized_type_name="transferable.Rows",
-)
+_show_to_torch(Rows)
+_show_to_torch(Fields)
