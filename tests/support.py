@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from transferable import apply_with_path, flatten, leaves
+from transferable import Fields, Rows, apply, apply_with_path, flatten, leaves
 
 ROOT = Path(__file__).parent.parent
 # Older compilers break the graph at a walk. The result must be right all the same.
@@ -24,6 +24,11 @@ def same(first, second):
     return my_structure == their_structure and all(
         a.dtype == b.dtype and torch.equal(a, b) for a, b in zip(mine, theirs, strict=True)
     )
+
+
+def unmarked(batch):
+    """The batch with a plain list for each Rows and Fields."""
+    return apply(lambda items: list(map(unmarked, items)), batch, on=(Rows, Fields))
 
 
 def all_meta(batch):

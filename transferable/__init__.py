@@ -33,11 +33,7 @@ from transferable._ops.leaves import leaves
 from transferable._ops.loading.pack import Packed, pack
 from transferable._ops.loading.prefetch import prefetch
 from transferable._ops.rows.collate import collate
-from transferable._ops.rows.concat import concat
-from transferable._ops.rows.put import put
-from transferable._ops.rows.size import batch_size
-from transferable._ops.rows.split import split, uncollate
-from transferable._ops.rows.take import take
+from transferable._ops.rows.operations import batch_size, concat, put, split, take, uncollate
 from transferable._ops.structure import Structure, flatten, unflatten
 from transferable._ops.to_numpy import to_numpy
 from transferable._stored import keep_old_names as _keep_old_names

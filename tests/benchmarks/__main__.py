@@ -40,7 +40,8 @@ def main():
         *padding.against_peers(),
         *accelerator.on_cuda(),
     ]
-    data += [*rows.against_tensordict(), *rows.long_buffers(), *replay.replay_buffer()]
+    data += [*rows.against_tensordict(), *rows.long_buffers(), *rows.costs()]
+    data += replay.replay_buffer()
     data += [*collectives.gathering(), *scaling.growth(), *scaling.fixed_costs()]
     from tests.benchmarks import chart, engine, walks
 

@@ -13,11 +13,20 @@ def _jobs(rows, picked):
     buffer, batch, index = rollout(rows), rollout(picked), torch.randperm(rows)[:picked]
     their_buffer, theirs = TensorDict(buffer, [rows]), TensorDict(batch, [picked])
     parts, their_parts = tr.split(batch, picked // 8), list(theirs.split(picked // 8))
+    fresh = rollout(picked)
+    row, their_fresh = tr.take(fresh, 0), TensorDict(fresh, [picked])
+    their_row = their_fresh[0]
     return {
         "`take`": (lambda: tr.take(buffer, index), lambda: their_buffer[index]),
         "`put`": (
             lambda: tr.put(buffer, index, batch),
             lambda: their_buffer.__setitem__(index, theirs),
+        ),
+        "read one row": (lambda: tr.take(batch, 3), lambda: theirs[3]),
+        "write one row": (lambda: tr.put(batch, 3, row), lambda: theirs.__setitem__(3, their_row)),
+        "refill all rows": (
+            lambda: tr.put(batch, slice(None), fresh),
+            lambda: theirs.update_(their_fresh),
         ),
         "`split` in 8": (lambda: tr.split(batch, picked // 8), lambda: theirs.split(picked // 8)),
         "`uncollate`": (lambda: tr.uncollate(batch), lambda: theirs.unbind(0)),
@@ -57,3 +66,37 @@ def long_buffers():
         rows.append([name, micros(times["short"]), micros(times["long"])])
     yield "### 256 rows of a tensor and a `Rows`, in microseconds"
     yield table(["call", "buffer of 1,000", "buffer of 1,000,000"], rows)
+
+
+def costs():
+    """Jobs whose cost could grow faster than they do, each beside the least that it can take."""
+    tokens = {"x": torch.zeros(1024), "ids": [list(range(1100)) for _ in range(1024)]}
+    eight, listed, counted = torch.arange(8), {"ids": tr.Keep.LIST}, {"x": tr.Axis(counts="n")}
+    clouds = {"x": torch.rand(1_600_000, 5), "n": torch.full((16,), 100_000)}
+    many = {"x": torch.rand(3_000_000), "n": torch.full((1_000_000,), 3)}
+    order, some = torch.randperm(16), torch.randint(1_000_000, (32,))
+
+    def shuffled_by_hand():
+        parts = clouds["x"].split(clouds["n"].tolist())
+        return torch.cat([parts[at] for at in order.tolist()])
+
+    jobs = {
+        ("8 rows beside 1,024 plain token lists", "the same under `Keep.LIST`"): (
+            lambda: tr.take(tokens, eight),
+            lambda: tr.take(tokens, eight, keep=listed),
+        ),
+        ("16 counted clouds of 100,000 points", "`split` and `cat`"): (
+            lambda: tr.take(clouds, order, keep=counted),
+            shuffled_by_hand,
+        ),
+        ("32 of a million counted samples", "one `cumsum`"): (
+            lambda: tr.take(many, some, keep=counted),
+            lambda: many["n"].cumsum(0),
+        ),
+    }
+    rows = []
+    for names, (ours, least) in jobs.items():
+        times = race({"ours": ours, "least": least})
+        rows.append([*names, f"{times['ours'] / times['least']:.1f}x"])
+    yield "### What a `take` costs beside lists and counts"
+    yield table(["`take` of", "against", "time"], rows)

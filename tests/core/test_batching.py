@@ -14,9 +14,11 @@ from torch.nn.utils.rnn import pack_sequence, unpack_sequence
 from torch.utils.data import DataLoader, default_collate
 
 from tests.samples import MAKERS, Box, Frozen, Graph, Plain, Point, TaggedList
-from tests.support import same, t
+from tests.support import same, t, unmarked
 from transferable import (
+    Fields,
     Keep,
+    Rows,
     StructureError,
     apply,
     batch_size,
@@ -66,7 +68,7 @@ ROUND_TRIPS = recipes(
 @given(ROUND_TRIPS, st.integers(1, 5))
 def test_uncollate_undoes_collate(recipe, count):
     samples = [sample(recipe, n) for n in range(count)]
-    assert same(uncollate(collate(samples)), samples)
+    assert same(unmarked(uncollate(collate(samples))), samples)
 
 
 @given(ROUND_TRIPS, st.integers(1, 5), st.integers(1, 6))
@@ -78,7 +80,7 @@ def test_split_gives_the_collated_parts_and_concat_undoes_it(recipe, count, step
 
 
 @given(
-    recipes(sorted(set(FIELDS) - {"none"}), ["list", "tuple", "dict", "namedtuple"]),
+    recipes(sorted(set(FIELDS) - {"none", "shape"}), ["tuple", "dict", "namedtuple"]),
     st.integers(1, 4),
 )
 def test_collate_agrees_with_default_collate(recipe, count):
@@ -115,8 +117,8 @@ def test_padding():
     [
         (t(1.0), t(), r"f32\[1\] against f32\[2\]. Pass pad="),
         (t(), torch.ones(2, 2), "number of dimensions"),
-        *[(value, None, "Fill the field") for value in (t(), 1, "a", [t()], np.ones(1))],
-        *[(None, value, "Fill the field") for value in (t(), "a", {"a": 1})],
+        *[(value, None, "Fill the field") for value in (t(), 1, [t()], [1], np.ones(1))],
+        *[(None, value, "Fill the field") for value in (t(), 1, {"a": 1})],
         (1, "a", "cannot be paired"),
         ([t()], [t(), t()], "Keep.LIST"),
         ({"a": 1}, {"b": 1}, "keys differ"),
@@ -152,26 +154,27 @@ def test_list_and_whole():
     assert batch_size(batch) == 3
     assert same(uncollate(batch), samples)
     assert same(concat(split(batch, [1, 2])), batch)
-    with pytest.raises(StructureError, match=r"\.boxes: a Keep.LIST field holds a list"):
+    with pytest.raises(StructureError, match=r"\.boxes: this Tensor is under Keep.LIST"):
         batch_size(Detection(t(), t(), t()))
 
 
 def test_list_covers_the_lists_beneath_it():
     batch, keep = {"group": {"a": [t(1.0), t()], "b": None}}, {"group": Keep.LIST}
-    assert same(concat(split(batch, 1, keep=keep), keep=keep), batch)
+    assert same(unmarked(concat(split(batch, 1, keep=keep), keep=keep)), batch)
 
 
 def test_batch_size():
-    assert batch_size({"x": torch.ones(3, 2), "loss": torch.tensor(1.0), "size": (4, 4)}) == 3
+    assert (
+        batch_size({"x": torch.ones(3, 2), "loss": torch.tensor(1.0), "size": torch.Size([4])}) == 3
+    )
     with pytest.raises(
         StructureError, match=r"batch.x has 3 rows and batch.y\[0\] has 2.*Keep.WHOLE"
     ):
-        batch_size(Plain(torch.ones(3), [t()]))
+        batch_size(Plain(torch.ones(3), (t(),)))
     with pytest.raises(StructureError, match="unknown"):
         batch_size({"loss": torch.tensor(1.0)})
 
 
-@pytest.mark.filterwarnings("ignore::transferable.AmbiguityWarning")
 def test_plain_values_in_a_split():
     batch = {
         "x": torch.arange(3),
@@ -185,7 +188,7 @@ def test_plain_values_in_a_split():
         "mean": [1, 2, 3],
         "scale": 2.0,
     }
-    keep = {"mean": Keep.WHOLE}
+    keep = dict.fromkeys(["mean", "size", "classes"], Keep.WHOLE)
     parts = split(batch, 2, keep=keep)
     sliced = {"x": t(2), "ids": TaggedList("tag", "c"), "names": ("c",), "tokens": [[]]}
     assert same(parts[1], {**batch, **sliced, "meta": deque([{"n": 2}]), "array": np.array([2])})
@@ -202,27 +205,10 @@ def test_concat_needs_other_plain_values_to_be_equal():
         concat([Point(t(), "a"), Point(t(), "b")])
 
 
-def test_concat_needs_the_batch_size_only_for_plain_lists():
-    batch = {"images": t(), "boxes": torch.ones(5, 4)}
-    assert concat([batch, batch])["boxes"].shape == (10, 4)
-    with pytest.raises(StructureError, match=r"^At batch\['ids'\]: .*has 2 rows"):
-        concat([{**batch, "ids": ["a", "b"]}] * 2)
-
-
-@pytest.mark.filterwarnings("ignore::transferable.AmbiguityWarning")
-def test_state_without_tensors_is_carried_from_the_first():
-    samples = [Plain(t(), t()), Plain(t(), t())]
-    for n, each in enumerate(samples):
-        each.note, each.derived = n, {"w": t(), "tags": [n, n]}
-    batch = collate(samples)
-    assert (batch.note, batch.derived["w"].shape, batch.derived["tags"]) == (0, (2, 2), [0, 0])
-    assert split(batch, 1)[1].derived["tags"] == [0, 0]
-
-
 @pytest.mark.parametrize("sizes", [0, [1], [3, -1]])
 def test_bad_sizes(sizes):
     with pytest.raises(StructureError, match="must"):
-        split([t()], sizes)
+        split(t(), sizes)
 
 
 def test_an_empty_batch_splits_as_in_torch():
@@ -230,11 +216,11 @@ def test_an_empty_batch_splits_as_in_torch():
 
 
 @pytest.mark.parametrize(
-    "value", [Box(t(), 0), torch.nn.Linear(2, 2), torch.distributions.ExpTransform(), pack([t()])]
+    "value", [Box(t(), 0), torch.nn.Linear(2, 2), torch.distributions.ExpTransform(), pack(t())]
 )
 def test_a_type_that_cannot_be_split_says_so(value):
     with pytest.raises(StructureError, match=r"At batch\[1\]: a \w+ (holds|cannot|has no|alone)"):
-        split([t(), value], 1)
+        split((t(), value), 1)
 
 
 def test_a_type_can_override_each_operation():
@@ -244,7 +230,7 @@ def test_a_type_can_override_each_operation():
     batch = {"seq": TimeMajor(torch.rand(5, 2), None), "y": t()}
     ops.batch_size.register(TimeMajor)(lambda obj: obj.x.shape[1])
     assert batch_size(batch) == 2
-    with pytest.raises(StructureError, match=r"\['seq'\].x: .*Register a `split`"):
+    with pytest.raises(StructureError, match=r"\['seq'\].x: .*Register a `take`"):
         split(batch, 1)
     ops.split.register(TimeMajor)(lambda obj, _: [obj])
     with pytest.raises(StructureError, match="one part for each"):
@@ -303,18 +289,21 @@ def test_in_a_worker_it_stacks_into_shared_memory(start):
 @pytest.mark.parametrize(
     "rows", [[["a"], ["b"]], [["a1", "a2"], ["b1", "b2"]], [{"tags": ["a"]}, {"tags": ["b"]}]]
 )
-def test_a_list_of_lists_of_strings_is_rows_unless_collate_made_it(rows):
+def test_a_list_of_lists_of_strings_has_one_item_for_each_sample(rows):
     batch = {"x": t(), "text": rows}
     assert [part["text"] for part in split(batch, 1)] == [rows[:1], rows[1:]]
     assert same(concat(split(batch, 1)), batch)
     samples = [{"x": t(), "text": row} for row in rows]
-    assert same(uncollate(collate(samples)), samples)
+    assert same(unmarked(uncollate(collate(samples))), samples)
 
 
-@pytest.mark.filterwarnings("ignore::transferable.AmbiguityWarning")
-def test_what_default_collate_makes_of_a_list_of_strings_is_fields():
+def test_what_default_collate_makes_of_a_list_of_strings_must_be_marked():
     samples = [{"x": t(), "text": row} for row in (["a", "b"], ["c", "d"])]
-    assert same(uncollate(default_collate(samples)), samples)
+    batch = default_collate(samples)
+    with pytest.raises(StructureError, match=r"\['text'\].*Rows.*Fields"):
+        uncollate(batch)
+    assert same(unmarked(uncollate({**batch, "text": Fields(batch["text"])})), samples)
+    assert uncollate({**batch, "text": Rows(batch["text"])})[0]["text"] == ("a", "c")
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint8])

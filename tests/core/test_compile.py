@@ -100,13 +100,14 @@ def test_rules_state_caches_and_own_to(use):
         lambda b: tr.split(b, [1, 2], keep={"whole": Keep.WHOLE}),
         lambda b: tr.uncollate(b),
         lambda b: tr.concat([b, b]),
+        lambda b: tr.take(b["x"], b["x"][0].argsort()),
         lambda b: tr.take(b, slice(tr.batch_size(b) - 1)),
     ],
 )
 def test_row_functions(use):
     function, counter = compiled(lambda batch, x: (use(batch), x + 1))
     for _ in range(2):
-        batch = {"x": [torch.rand(3)], "y": Frozen(torch.rand(3), ["a", "b", "c"]), "whole": 2}
+        batch = {"x": (torch.rand(3),), "y": Frozen(torch.rand(3), ["a", "b", "c"]), "whole": 2}
         assert same(function(batch, t())[0], use(batch))
     assert counter.frame_count == 1 or not TRACES_WHOLE
 

@@ -1,3 +1,5 @@
+import contextlib
+from collections import UserString
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -7,6 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import Tensor
+from torch._subclasses import FakeTensorMode
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 from torch.utils.data._utils.collate import default_collate_fn_map
@@ -45,13 +48,16 @@ def test_the_argument_wins_over_an_annotation():
     st.sampled_from(["left", "right"]),
     st.integers(1, 3),
     st.sampled_from([None, 4]),
-    st.sampled_from([0, -1, (0, -1)]),
+    st.sampled_from([None, -1, (0, -1)]),
     st.sampled_from([0, 1]),
 )
 def test_it_agrees_with_padding_each_sample(shapes, side, multiple_of, length, dim, axis):
     pad = Pad(-1, side=side, multiple_of=multiple_of, length=length, dim=dim)
     samples, goal = [torch.rand(shape) for shape in shapes], np.max(shapes, 0)
-    for each in np.atleast_1d(dim):
+    sized = np.atleast_1d(dim or 0) % len(goal)
+    if dim is not None:  # No other dimension may be ragged.
+        samples = [torch.rand(*np.where(np.isin(range(len(goal)), sized), x, goal)) for x in shapes]
+    for each in sized:
         goal[each] = -(-(length or goal[each]) // multiple_of) * multiple_of
 
     def padded(sample):
@@ -72,11 +78,11 @@ def test_it_agrees_with_padding_each_sample(shapes, side, multiple_of, length, d
         ([[1, 2], [3, 4]], t([1, 2], [3, 4])),
         ([[], [1], []], t([0], [1], [0])),
         ([[], []], torch.zeros(2, 0, dtype=torch.long)),
-        ([[0.5], [1, 2]], t([0.5, 0], [1, 2])),
-        ([[1, 2], [0.5]], t([1, 2], [0.5, 0])),
+        ([[0.5], [1, 2]], t([0.5, 0], [1, 2]).double()),
+        ([[1, 2], [0.5]], t([1, 2], [0.5, 0]).double()),
         ([[True], []], t([True], [False])),
         ([[np.int8(1)], [np.int8(2)]], t([1], [2])),
-        ([[np.float64(1)], []], t([1.0], [0.0])),
+        ([[np.float64(1)], []], t([1.0], [0.0]).double()),
         ([[], [[1, 2]]], t([[0, 0]], [[1, 2]])),
         ([t(1), []], t([1], [0])),
         ([[(0, 1)], []], t([[0, 1]], [[0, 0]])),
@@ -88,14 +94,13 @@ def test_a_named_list_of_numbers_is_one_tensor(lists, expected):
     assert same(collate([{"ids": each} for each in lists], pad={"ids": 0})["ids"], expected)
 
 
-def test_other_lists_are_still_fields():
-    assert same(collate([[1, 2], [3, 4]], pad=0), [t(1, 3), t(2, 4)])
-    assert same(collate([{"x": [t(1)]}], pad={"x": 0}), {"x": [t([1])]})
+def test_other_lists_are_not_one_tensor():
+    assert same(collate([{"x": [t(1)]}], pad={"x": 0}), {"x": tr.Fields([t([1])])})
     assert collate([{"x": [1]}], pad={"x": 0}, keep={"x": Keep.LIST}) == {"x": [[1]]}
 
 
 @pytest.mark.parametrize("other", [t(2), t(0.5), "a", None], ids=str)
-def test_a_list_that_only_begins_with_a_number_is_fields(other):
+def test_a_list_that_only_begins_with_a_number_is_not_padded(other):
     assert same(collate([{"x": [1, other]}], pad={"x": 0}), collate([{"x": [1, other]}]))
 
 
@@ -122,7 +127,7 @@ def test_the_dtype_is_that_of_the_result():
         ([t(1.0).half(), t().half()], -1e9, "cannot be padded"),
         ([t()], Pad(multiple_of=2, dim=1), "does not have"),
         ([t(), torch.ones(2, 2)], 0, "number of dimensions"),
-        ([[[1], [2, 3]]], 0, "no tensor of numbers"),
+        ([[[1], [2, 3]]], 0, "make no tensor"),
         *[([first, None], 0, "None") for first in ([1], t(), np.ones(1))],
     ],
 )
@@ -172,9 +177,9 @@ def test_long_samples_keep_their_gradients():
 
 
 def test_ragged_arrays_need_a_value():
-    with pytest.raises(StructureError, match="arrays are ragged"):
+    with pytest.raises(StructureError, match="samples are ragged"):
         concat([np.ones((2, 3)), np.ones((1, 5))])
-    with pytest.raises(StructureError, match="cannot be padded"):
+    with pytest.raises(StructureError, match="ragged"):
         concat([np.array([["a"]]), np.array([["a", "b"]])], pad=0)
 
 
@@ -200,12 +205,12 @@ def test_arrays_of_two_dtypes_are_promoted_as_tensors_are():
     assert collate([np.ones(1, np.int64), np.ones(1, np.float32)]).dtype == torch.float32
 
 
-def test_torchs_own_map_is_used_unless_there_is_a_handler(monkeypatch):
+def test_torchs_own_map_is_used(monkeypatch):
     assert collate([Box(1, 2)])[0].x == 1
     for cls in (Box, Plain):
         monkeypatch.setitem(default_collate_fn_map, cls, lambda batch, collate_fn_map: len(batch))
     assert collate([{"box": Box(t(), 2), "plain": Plain(1, 2)}] * 3)["box"] == 3
-    assert collate([Plain(1, 2)]).x.tolist() == [1]
+    assert collate([Plain(1, 2)]) == 1
 
 
 def report_sharing(samples):
@@ -232,4 +237,71 @@ def test_a_worker_shares_only_what_is_large_among_many():
 
 def test_an_int_before_floats_does_not_round_a_timestamp():
     assert collate([0, 1700000001.5]).tolist() == [0, 1700000001.5]
-    assert collate([0, 0.5]).dtype == torch.utils.data.default_collate([0, 0.5]).dtype
+    assert collate([{"at": [1700000001.5]}, {"at": []}], pad=0)["at"][0, 0] == 1700000001.5
+
+
+def test_a_bare_value_other_than_zero_does_not_fill_a_mask():
+    samples = [{"input_ids": [5] * n, "attention_mask": [1] * n, "label": 0} for n in (1, 2)]
+    assert collate(samples, pad=0)["attention_mask"].tolist() == [[1, 0], [1, 1]]
+    for call in (
+        lambda: collate(samples, pad=1),
+        lambda: collate(samples[:1], pad=-100),
+        lambda: concat([collate([each]) for each in samples], pad=1),
+    ):
+        with pytest.raises(StructureError, match=r"\['attention_mask'\]: .*value for each field"):
+            call()
+    assert collate([(t(1), 0), (t(1, 2), 1)], pad=-1)[0].tolist() == [[1, -1], [1, 2]]
+
+
+def test_only_the_given_dimensions_may_be_ragged():
+    mono, stereo = torch.ones(1, 3), torch.ones(2, 2)
+    assert collate([stereo, stereo[:, :1]], pad=Pad(dim=1)).shape == (2, 2, 2)
+    with pytest.raises(StructureError, match=r"dimension 0, from 1 to 2.*Pad\(dim=1\)"):
+        collate([mono, stereo], pad=Pad(dim=1))
+
+
+def test_no_call_leaves_a_tensor_for_the_next():
+    def calls():
+        return collate([t(1.0), t()], pad=3), tr.take(torch.ones(7), torch.tensor([1]))
+
+    with FakeTensorMode(), contextlib.suppress(RuntimeError):
+        calls()
+    assert [(type(x), x.tolist()) for x in calls()] == [(Tensor, [[1, 3], [1, 2]]), (Tensor, [1])]
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ([[1, 2, 3], [4, 5, 6]], t([1, 2, 3], [4, 5, 6])),
+        ([[True], [False]], t([True], [False])),
+        ([torch.Size([1, 2]), torch.Size([3, 4])], t([1, 2], [3, 4])),
+        ([["yes"], ["no", "maybe"], []], [["yes"], ["no", "maybe"], []]),
+        ([[{"role": "user"}], [{"role": "a"}] * 2], [[{"role": "user"}], [{"role": "a"}] * 2]),
+        ([[None, 0], [None, 1]], [[None, 0], [None, 1]]),
+        ([(1, "a"), (2, "b")], (t(1, 2), ["a", "b"])),
+        ([tr.Fields([1, 2])] * 2, tr.Fields([t(1, 1), t(2, 2)])),
+        (["a", None], ["a", None]),
+        ([None, "a"], [None, "a"]),
+        ([np.timedelta64(1, "s")] * 2, [np.timedelta64(1, "s")] * 2),
+        ([np.uint64(1)] * 2, t(1, 1).to(torch.uint64)),
+        ([np.ones(1, np.uint16), np.ones(1, np.int64)], t([1], [1])),
+        ([UserString("a")] * 2, [UserString("a")] * 2),
+    ],
+    ids=str,
+)
+def test_what_a_value_in_a_sample_becomes(values, expected):
+    batch = collate([{"it": each} for each in values])
+    assert repr(batch) == repr({"it": expected})
+    assert type(batch["it"]) is type(expected)
+
+
+def test_a_sample_that_is_a_list_is_fields_unless_it_is_all_numbers():
+    assert same(collate([[1, 2], [3, 4]]), t([1, 2], [3, 4]))
+    assert same(collate([["a.png", 1], ["b.png", 2]]), [["a.png", "b.png"], t(1, 2)])
+    with pytest.raises(StructureError, match="Pass pad="):
+        collate([[1, 2], [3]])
+
+
+def test_token_lists_under_counts_are_one_tensor():
+    samples = [{"ids": [5, 6], "n": 2}, {"ids": [], "n": 0}, {"ids": [7], "n": 1}]
+    assert same(collate(samples, keep={"ids": Axis(counts="n")})["ids"], t(5, 6, 7))

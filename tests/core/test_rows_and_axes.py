@@ -11,7 +11,7 @@ from torch.utils import _pytree
 from torch.utils.data import DataLoader
 
 import transferable as tr
-from tests.support import same, t
+from tests.support import same, t, unmarked
 from transferable import Axis, Keep, Rows, StructureError, collate, concat, split, take
 
 IMAGES = [{"image": torch.rand(3, n + 1, 2), "name": str(n)} for n in range(4)]
@@ -139,7 +139,7 @@ def test_several_rows_to_a_sample():
     samples = prompts(2, 0, 1)
     batch = collate(samples)
     assert (batch.patches.shape, batch.captions) == ((3, 3), ["0.0", "0.1", "2.0"])
-    assert same(split(batch, 1), [collate([each]) for each in samples])
+    assert same(unmarked(split(batch, 1)), unmarked([collate([each]) for each in samples]))
     assert same(concat(split(batch, 2)), batch)
     assert same(collate(tr.uncollate(batch)), batch)
     for index in ([2, 0, 1], slice(1, None), slice(None, None, 2)):
@@ -180,7 +180,8 @@ def test_ordinary_input_is_accepted():
     assert tr.batch_size({"ids": [[1, 2], [3], [4]], "array": np.ones(3)}) == 3
     assert [len(part) for part in split(torch.ones(4), torch.tensor([1, 3]))] == [1, 3]
     constant = {"x": t(), "limits": np.array([np.nan, 1, 2])}
-    assert concat([constant, pickle.loads(pickle.dumps(constant))])["limits"].shape == (3,)
+    copies = [constant, pickle.loads(pickle.dumps(constant))]
+    assert concat(copies, keep={"limits": Keep.WHOLE})["limits"].shape == (3,)
     keep = {"mean": Keep.WHOLE}
     assert tr.batch_size(tr.pack({"x": t(), "mean": t(1.0)}, keep=keep)) == 2
 

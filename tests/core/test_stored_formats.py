@@ -17,7 +17,7 @@ import torch
 import transferable as tr
 from tests.core.test_module_mixin import Net
 from tests.samples import Frozen, Graph, Point, TaggedList
-from tests.support import TRACES_WHOLE, same, t
+from tests.support import TRACES_WHOLE, same, t, unmarked
 from transferable import Axis, Keep, Pad, Rows, unflatten
 
 STORED = Path(__file__).with_name("stored")
@@ -117,9 +117,9 @@ def test_module(release):
 
 def test_a_collated_batch_keeps_its_rows():
     batch, packed, (found, structure), rules, pad = load("rows", "0.2")
-    assert (rules, pad, tr.batch_size(packed)) == (RULES, Pad(1, side="left"), 2)
+    assert (rules, pad.side, tr.batch_size(packed)) == (RULES, "left", 2)
     for each in (batch, packed.unpack(), unflatten(structure, found)):
-        assert same(tr.take(each, 1, keep=rules), examples()[1])
+        assert same(unmarked(tr.take(each, 1, keep=rules)), examples()[1])
 
 
 def test_a_layout_with_gaps():

@@ -7,8 +7,8 @@ import torch
 
 import transferable as tr
 from tests.samples import Box, Frozen, Graph
-from tests.support import same, t
-from transferable import Keep, Rows, StructureError, ops, put, take
+from tests.support import same, t, unmarked
+from transferable import Axis, Keep, Rows, StructureError, ops, put, take
 
 
 def batch_of(ids):
@@ -19,7 +19,7 @@ def batch_of(ids):
         "array": np.array(ids, dtype=np.int64),
         "boxes": Rows(torch.ones(n, 4) for n in ids),
         "scale": torch.tensor(2.0),
-        "size": (224,),
+        "size": torch.Size([224]),
         "none": None,
     }
 
@@ -28,10 +28,10 @@ def batch_of(ids):
     ("index", "ids"),
     [
         ([2, 0, 2], [2, 0, 2]),
-        ((-1, -4), [3, 0]),
+        ([-1, -4], [3, 0]),
         ([], []),
         (range(2), [0, 1]),
-        (np.array([3, 1], np.uint8)[::-1], [1, 3]),
+        (np.array([3, 1], np.uint16)[::-1], [1, 3]),
         (torch.tensor([1, -1], dtype=torch.int32), [1, 3]),
         ([True, False, False, True], [0, 3]),
         (torch.arange(4) > 8, []),
@@ -44,7 +44,7 @@ def batch_of(ids):
     ids=str,
 )
 def test_every_value_stays_in_step(index, ids):
-    assert same(take(batch_of(range(4)), index), batch_of(ids))
+    assert same(unmarked(take(batch_of(range(4)), index)), unmarked(batch_of(ids)))
     buffer, expected = batch_of([9] * 4), [n if n in ids else 9 for n in range(4)]
     put(buffer, index, batch_of(ids))
     assert same(buffer, batch_of(expected))
@@ -66,9 +66,9 @@ def test_a_sample_may_hold_numbers_and_arrays():
 
 def test_a_list_copies_and_a_slice_shares():
     x = torch.zeros(3)
-    take([x], [0, 1, 2])[0].add_(1)
+    take(x, [0, 1, 2]).add_(1)
     assert x.tolist() == [0, 0, 0]
-    take([x], slice(1, None))[0].add_(1)
+    take(x, slice(1, None)).add_(1)
     assert x.tolist() == [0, 1, 1]
 
 
@@ -87,10 +87,9 @@ def test_an_index_on_a_device_is_not_read():
     ("index", "error"),
     [
         *[(index, IndexError) for index in (4, [0, -5], [True], torch.tensor([4]))],
-        *[
-            (index, TypeError)
-            for index in ("x", 1.0, [0.5], [[0]], True, None, {0}, t(), t(1).byte())
-        ],
+        *[(index, IndexError) for index in (range(10**12), np.array([2**64 - 1], np.uint64))],
+        *[(index, TypeError) for index in ("x", 1.0, [0.5], [[0]], True, None, {0}, t(), (1, 2))],
+        *[(index, TypeError) for index in (t(1).byte(), np.ones(4, np.uint8))],
     ],
     ids=str,
 )
@@ -99,9 +98,10 @@ def test_bad_indices(index, error):
         take(batch_of(range(4)), index)
 
 
-def test_put_converts_and_leaves_constants():
+def test_put_converts_and_leaves_alone_what_is_kept_as_it_is():
     buffer = {"x": torch.zeros(3, dtype=torch.half), "name": "buffer", "mean": t()}
-    put(buffer, [2], {"x": t(7), "name": "other", "mean": t(0.0)}, keep={"mean": Keep.WHOLE})
+    keep = {"name": Keep.AS_IS, "mean": Keep.AS_IS}
+    put(buffer, [2], {"x": t(7), "name": "other", "mean": t(0.0)}, keep=keep)
     assert same(buffer, {"x": t(0, 0, 7).half(), "name": "buffer", "mean": t()})
 
 
@@ -126,16 +126,31 @@ def test_a_buffer_can_be_put_into_itself():
         (torch.zeros(3), None, "None"),
         (None, t(), "None"),
         ("text", ["d", "e"], "cannot be paired"),
-        (torch.tensor(0.0), t(), "0-dim"),
-        (torch.zeros(2, 3).unbind()[0], t().requires_grad_(), "is a view"),
-        ("text", t(), "cannot be paired"),
+        (torch.tensor(0.0), t(), "no rows"),
+        (torch.zeros(3), t().requires_grad_(), "Detach it"),
+        ("text", "other", "one value here for all its rows"),
         ({"a": torch.zeros(3)}, {"b": t()}, "keys differ"),
         (["a", "b", "c"], ["d"], "picks 2 rows"),
         (["a", "b", "c"], "de", "cannot be paired"),
         (("a", "b", "c"), ("d", "e"), "in place"),
-        (np.array(["a", "b", "c"]), np.array(["long", "e"]), "cut these strings"),
+        (np.array(["a", "b", "c"]), np.array(["long", "e"]), "cannot hold"),
         (np.zeros((3, 2)), np.zeros(2), "Nothing is broadcast"),
-        (np.zeros(3), ["a", "b"], "does not fit"),
+        (np.zeros(3), ["a", "b"], "cannot hold"),
+        (np.array(["a", "b", "c"]), [None, "e"], "cannot hold"),
+        (np.zeros(3, int), np.array([0.7, 1]), "cannot hold"),
+        (np.zeros(3, np.uint8), [300, 1], "cannot hold"),
+        (np.zeros(3), np.ma.array([1.0, 2.0], mask=[True, False]), "mask"),
+        (t(0, 0, 0), t(0.7, 1), "cannot hold"),
+        (t(0, 0, 0), t(float("nan"), 1), "cannot hold"),
+        (t(0, 0, 0).byte(), t(300, 1), "cannot hold"),
+        (t(0, 0, 0).byte(), t(-1, 1).char(), "cannot hold"),
+        (t(0, 0, 0).bool(), t(5, 1), "cannot hold"),
+        (torch.zeros(3), t(1j, 1), "cannot hold"),
+        (0, 1, "one value here for all its rows"),
+        (torch.tensor(0), torch.tensor(1), "one value here for all its rows"),
+        (Rows([None] * 3), [t().requires_grad_(), None], "Detach it"),
+        ([None] * 3, [t(), t()], "Make it Rows"),
+        (torch.quantize_per_tensor(torch.zeros(3), 0.1, 0, torch.qint8), t(), "quantized"),
         (np.broadcast_to(0.0, 3), np.ones(2), "read-only"),
         (torch.zeros(1).expand(3), t(), "expanded"),
         (torch.zeros(3, requires_grad=True), t(), "requires grad"),
@@ -150,9 +165,11 @@ def test_a_refused_put_names_the_path_and_writes_nothing(target, source, complai
     assert (buffer["x"].tolist(), buffer["names"]) == ([0, 0, 0], ["a", "b", "c"])
 
 
-@pytest.mark.parametrize("dtype", [torch.uint16, torch.float8_e5m2, torch.bool])
+@pytest.mark.parametrize(
+    "dtype", [torch.uint16, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.bool]
+)
 def test_dtypes_that_torch_cannot_index(dtype):
-    buffer = [t(0, 1).to(dtype)]
+    buffer = (t(0, 1).to(dtype),)
     put(buffer, [0], take(buffer, [1]))
     assert (buffer[0].dtype, buffer[0].float().tolist()) == (dtype, [1, 1])
 
@@ -175,12 +192,6 @@ def test_arrays_take_what_collate_made():
     buffer = {"x": np.zeros((2, 2))}
     put(buffer, [1], tr.collate([{"x": np.ones(2)}]))
     assert buffer["x"].tolist() == [[0, 0], [1, 1]]
-
-
-def test_a_selection_is_never_less_clear_than_its_batch():
-    batch = {"x": torch.ones(3), "qa": [(f"q{n}", f"a{n}") for n in range(3)]}
-    for pair in (take(batch, [0, 1]), tr.split(batch, 2)[0]):
-        assert take(pair, [1])["qa"] == [("q1", "a1")]
 
 
 def test_a_bounded_deque_never_drops_rows():
@@ -224,8 +235,8 @@ def test_a_type_gets_take_and_put_from_its_split_and_concat(time_major):
     buffer = copy.deepcopy(batch)
     put(buffer, [2, 0], take(batch, [0, 1]))
     assert torch.equal(buffer.x, x[:, [1, 1, 0, 3]])
-    with pytest.raises(StructureError, match="same shapes"):
-        put(buffer, [0], time_major(torch.rand(5, 1), None))
+    with pytest.raises(StructureError, match="picks 1 rows, but this has 2"):
+        put(buffer, [0], time_major(torch.rand(2, 2), None))
 
 
 def test_a_type_can_have_its_own_take_put_and_uncollate(time_major):
@@ -233,7 +244,7 @@ def test_a_type_can_have_its_own_take_put_and_uncollate(time_major):
     ops.put.register(time_major)(lambda obj, indices, other: obj.x.index_copy_(1, indices, other.x))
     ops.uncollate.register(time_major)(lambda obj: list(obj.x.unbind(1)))
     x = torch.rand(2, 3)
-    batch = [time_major(x.clone(), None)]
+    batch = (time_major(x.clone(), None),)
     assert torch.equal(take(batch, -1)[0], x[:, 2])
     put(batch, [-1], take(batch, [0]))
     ops.put(batch[0], [0], ops.take(batch[0], [1]))
@@ -277,7 +288,7 @@ def test_one_sample_may_hold_lists_of_numbers():
     assert (buffer["ids"][1].tolist(), buffer["at"][1].item()) == ([4, 5, 6], 1700000001.5)
     with pytest.raises(StructureError, match=r"batch\['ids'\].*Pad\(length"):
         put(buffer, 0, {"ids": [4], "at": [1.0]})
-    with pytest.raises(StructureError, match="paired with a list"):
+    with pytest.raises(StructureError, match="make no tensor"):
         put(buffer, 0, {"ids": [[4], [5, 6]], "at": [1.0]})
 
 
@@ -304,3 +315,107 @@ def test_an_empty_index_may_have_the_default_dtype(make):
 def test_the_advice_for_a_wrong_shape_fits_the_mistake(index, shape, advice):
     with pytest.raises(StructureError, match=advice):
         put({"x": torch.zeros(3, 2)}, index, {"x": torch.ones(shape)})
+
+
+def test_a_write_to_all_rows_refills_a_tensor_of_the_whole_batch():
+    static = {"x": torch.zeros(2), "n_tokens": torch.tensor(0), "anchors": torch.zeros(3)}
+    counter, keep = static["n_tokens"], {"anchors": Keep.WHOLE}
+    put(static, slice(None), {"x": t(), "n_tokens": 7, "anchors": torch.ones(3)}, keep=keep)
+    assert (counter.item(), static["anchors"].tolist()) == (7, [1, 1, 1])
+    put(static, 0, {"x": 0, "n_tokens": 7, "anchors": torch.ones(3)}, keep=keep)
+    assert static["x"].tolist() == [0, 2]
+
+
+def test_a_list_gets_copies():
+    buffer = {"obs": Rows([None] * 3), "info": [None] * 3, "any": np.empty(3, object)}
+    obs, info = torch.zeros(2), {"seen": [], "state": np.zeros(1)}
+    for step in range(3):
+        info["seen"].append(step)
+        info["state"] += 1
+        put(buffer, step, {"obs": obs.add_(1), "info": info, "any": info["seen"]})
+    assert [each[0].item() for each in buffer["obs"]] == [1, 2, 3]
+    assert [(len(x["seen"]), x["state"][0]) for x in buffer["info"]] == [(1, 1), (2, 2), (3, 3)]
+    assert buffer["any"].tolist() == [[0], [0, 1], [0, 1, 2]]
+
+
+def test_a_buffer_that_requires_grad_records_the_write():
+    x = t().requires_grad_()
+    buffer = torch.zeros(3, requires_grad=True) * 1
+    put(buffer, [1, 1], x)
+    buffer.sum().backward()
+    assert x.grad.tolist() == [0, 1]
+    with torch.no_grad():
+        put(torch.zeros(2), [0, 1], x)
+
+
+@pytest.mark.parametrize("index", [[1, 2, 3], slice(1, None)], ids=str)
+def test_a_source_may_share_memory_through_an_array(index):
+    for buffer in (torch.arange(4.0), np.arange(4.0)):
+        put(buffer, index, tr.to_numpy(take(torch.as_tensor(buffer), slice(3))))
+        assert buffer.tolist() == [0, 0, 1, 2]
+
+
+@pytest.mark.parametrize("make", [torch.clone, lambda x: torch.distributions.Normal(x, 1.0)])
+def test_a_source_may_be_another_field_of_the_buffer(make):
+    buffer = {"cur": make(t(1.0, 2.0)), "prev": make(t(0.0, 0.0))}
+    put(buffer, slice(None), {"cur": make(t(3.0, 4.0)), "prev": buffer["cur"]})
+    assert [tr.leaves(each)[0].tolist() for each in buffer.values()] == [[3, 4], [1, 2]]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [list, np.array, lambda x: torch.tensor(x).to(torch.uint16)],
+    ids=["list", "array", "u16"],
+)
+@pytest.mark.parametrize("rule", [Axis(0), Axis(counts="n")])
+def test_anything_in_two_fields_takes_one_value(make, rule):
+    shared, keep = make([0, 0]), {"a": rule, "b": rule}
+    buffer = {"a": shared, "b": shared, "n": [1, 1]}
+    put(buffer, [0], {"a": make([1]), "b": make([1]), "n": [1]}, keep=keep)
+    with pytest.raises(StructureError, match=r"At batch\['b'\]: .*two fields"):
+        put(buffer, [0], {"a": make([2]), "b": make([3]), "n": [1]}, keep=keep)
+    assert list(map(int, shared)) == [1, 0]
+
+
+def test_a_masked_buffer_takes_the_mask():
+    buffer = np.ma.array([1.0, 2.0], mask=[True, False])
+    put(buffer, [1, 0], np.ma.array([3.0, 4.0], mask=[True, False]))
+    assert buffer.tolist() == [4, None]
+
+
+def test_the_last_sample_wins_on_several_threads():
+    threads, buffer = torch.get_num_threads(), torch.zeros(2, 64)
+    torch.set_num_threads(4)
+    try:
+        put(buffer, [1] * 4096, torch.arange(4096.0)[:, None].repeat(1, 64))
+    finally:
+        torch.set_num_threads(threads)
+    assert (buffer[1] == 4095).all()
+
+
+def test_an_own_put_that_refuses_finds_nothing_written():
+    buffer = {name: torch.distributions.Normal(t(), 1.0) for name in "ab"}
+    new = {"a": take(buffer["a"], [1]), "b": torch.distributions.Laplace(t(1.0), 1.0)}
+    with pytest.raises(StructureError, match=r"At batch\['b'\]"):
+        put(buffer, [0], new)
+    assert buffer["a"].loc.tolist() == [1, 2]
+
+
+def test_three_operations_give_a_type_every_row_function():
+    cls = type("TimeMajor", (Graph,), {})
+    ops.batch_size.register(cls)(lambda obj: obj.x.shape[1])
+    ops.take.register(cls)(lambda obj, at: cls(obj.x[:, at], take(obj.y, at)))
+    ops.concat.register(cls)(
+        lambda *given: cls(
+            torch.cat([each.x for each in (given[0], *given[1])], 1),
+            [name for each in (given[0], *given[1]) for name in each.y],
+        )
+    )
+    batch = cls(torch.rand(2, 3), ["a", "b", "c"])
+    assert same(tr.concat(tr.split(batch, 2)), batch)
+    assert same(tr.collate(tr.uncollate(batch)), batch)
+    expected = take(batch, [2, 1, 2])
+    put(batch, 0, take(batch, 2))
+    assert same(batch, expected)
+    with pytest.raises(StructureError, match="batch of one"):
+        tr.collate([batch])

@@ -129,12 +129,30 @@ def tagged(tag):
 
 
 def test_an_unknown_subclass_does_not_lose_attributes_in_silence():
-    tr.collate([tagged("a"), tagged("a")]), tr.split(tagged("a"), 1)
+    batch = tr.collate([tagged("a"), tagged("a")])
+    results = [batch, *tr.split(batch, 1), tr.take(batch, 0), tr.concat([batch, batch])]
+    assert {(type(each), each.tag) for each in results} == {(Tagged, "a")}
     for call in (
         lambda: tr.collate([[tagged("a")], [tagged("b")]]),
-        lambda: tr.concat([[tagged("a")], [tagged("b")]]),
-        lambda: tr.split([tagged(["a", "b"])], 1),
-        lambda: tr.take([tagged(["a", "b"])], [1]),
+        lambda: tr.concat([(tagged("a"),), (tagged("b"),)]),
+        lambda: tr.split((tagged(["a", "b"]),), 1),
+        lambda: tr.take((tagged(["a", "b"]),), [1]),
     ):
-        with pytest.warns(tr.AmbiguityWarning, match=r"At batch\[0\]: this Tagged"):
+        with pytest.raises(tr.StructureError, match=r"At batch\[0\]: this Tagged"):
             call()
+
+
+def test_jagged_fields_keep_their_ragged_dimension_and_share_their_offsets():
+    samples = [torch.rand(3, n) for n in (2, 1, 4)]
+    x = torch.nested.nested_tensor(samples, layout=torch.jagged)
+    batch = {"x": x, "y": x * 2}
+    results = {
+        (2, 0): tr.take(batch, [2, 0]),
+        (1,): tr.take(batch, [1]),
+        (1, 2): tr.split(batch, [1, 2])[1],
+        (2, 0, 1): tr.concat(tr.split(batch, 2)[::-1]),
+    }
+    for rows, part in results.items():
+        assert part["x"].shape[1] == 3
+        expected = [samples[at] * samples[at] * 2 for at in rows]
+        assert dense(part["x"] * part["y"]) == [each.tolist() for each in expected]

@@ -48,9 +48,10 @@ def test_a_batch_holds_its_elements_in_a_list():
     batch = tr.collate(samples)
     assert same(tr.uncollate(tr.concat(tr.split(batch, 2))), samples)
     plain = {**batch, "sample": list(batch["sample"])}
-    assert tr.batch_size(plain) == 3
-    with pytest.raises(tr.StructureError, match=r"\['sample'\]\[0\].*one sample"):
-        tr.split({"x": torch.rand(2), "sample": plain["sample"]}, 1)
+    with pytest.raises(tr.StructureError, match=r"\['sample'\]: .*make it Rows"):
+        tr.split(plain, 1)
+    with pytest.raises(tr.StructureError, match=r"\['sample'\]: .*one sample"):
+        tr.split({"x": torch.rand(2), "sample": plain["sample"][0]}, 1)
 
 
 def test_metainfo_is_not_cast():
@@ -67,8 +68,8 @@ def test_metainfo_is_compared():
 
 def test_a_list_of_tensors_has_one_for_each_instance():
     found = InstanceData(ids=torch.arange(2), polygons=[torch.rand(2), torch.rand(2)])
-    assert same(tr.take(found, [1, 0]).polygons, found[[1, 0]].polygons)
-    assert same(tr.concat(tr.split(found, 1)), found)
+    assert same(list(tr.take(found, [1, 0]).polygons), found[[1, 0]].polygons)
+    assert same(list(tr.concat(tr.split(found, 1)).polygons), found.polygons)
 
 
 def test_the_rows_of_instance_data_are_its_instances():

@@ -16,7 +16,7 @@ from tensordict import NonTensorStack, TensorDict, lazy_stack
 import transferable as tr
 from tests import samples
 from tests.libraries import ordinary, test_records
-from tests.support import run_code, same, t
+from tests.support import run_code, same, t, unmarked
 
 STORED = Path(__file__).with_name("stored")
 
@@ -83,7 +83,7 @@ def test_a_structure_and_a_packed_open(file, name):
 
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
 def test_a_collated_batch_still_tells_fields_from_rows(file):
-    assert same(tr.uncollate(pickle.loads(pickles(file)["collated"])), TEXTS)
+    assert same(unmarked(tr.uncollate(pickle.loads(pickles(file)["collated"]))), TEXTS)
 
 
 def test_old_names_open_before_anything_is_imported():

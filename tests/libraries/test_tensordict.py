@@ -241,13 +241,13 @@ def test_a_put_reaches_a_memory_map(tmp_path):
     assert contents(TensorDict.load_memmap(tmp_path)) == ([0, 9], ["a", "new"])
 
 
-def test_a_put_warns_of_a_string_that_the_buffer_holds_once():
+def test_a_put_refuses_another_value_for_a_string_that_the_buffer_holds_once():
     buffer = TensorDict(number=torch.zeros(2), name="old", batch_size=[2])
     tr.put(buffer, 0, named(1, "old"))
-    tr.put(buffer, 0, named(2, "new"), keep={"name": tr.Keep.WHOLE})
-    with pytest.warns(tr.AmbiguityWarning, match=r"At batch\['name'\]: .*constant"):
+    tr.put(buffer, 0, named(2, "new"), keep={"name": tr.Keep.AS_IS})
+    with pytest.raises(tr.StructureError, match=r"At batch\['name'\]: .*one value"):
         tr.put(buffer, 1, named(3, "new"))
-    assert (buffer["number"].tolist(), buffer["name"]) == ([2, 3], "old")
+    assert (buffer["number"].tolist(), buffer["name"]) == ([2, 0], "old")
 
 
 @every_type

@@ -59,10 +59,11 @@ KeepRules: TypeAlias = Rule | Mapping[Any, Rule]
 DEVICE, DTYPE, AS_IS, WHOLE, LIST = (rule.value for rule in Keep)
 # Set with LIST where a class declares it, so that the batch will know it later too.
 DECLARED = 32
-# Set on a type's private state, which may well differ between samples.
-BOOKKEEPING = 64
 # Set on a field that has a Pad of its own, and where `pad=` has spoken, which annotations yield to.
 PADDED, PAD_IS_GIVEN = 128, 256
+# The row functions set these on attributes that are no declared fields: a private one, a record's
+# public one, a collection's public one, and one that its form names as row state.
+PRIVATE, UNDECLARED, BESIDE_ITEMS, ROW_STATE = 64, 512, 1024, 2048
 
 
 class Mark(NamedTuple):

@@ -9,15 +9,15 @@ from typing import Literal
 class Pad:
     """How to fill out ragged tensors, in ``pad=`` or as ``Annotated[Tensor, Pad(-100)]``.
 
-    Every ragged dimension is filled to the longest. In a field that has the annotation, or that
-    ``pad=`` names, a list of numbers is one tensor.
+    Every ragged dimension is filled to the longest.
 
     Attributes:
         value: What to fill with. It must fit the result's dtype.
         side: Where the filling goes, ``"right"`` or ``"left"``.
         multiple_of: The size is rounded up to a multiple of this, even where all samples agree.
         length: A fixed size, before any rounding. A longer sample is an error.
-        dim: The dimensions that `multiple_of` and `length` size, counted within a sample.
+        dim: The only dimensions that may be ragged, and those that `multiple_of` and `length`
+            size, counted within a sample. By default any may be ragged, and the first is sized.
     """
 
     value: complex = 0
@@ -25,7 +25,7 @@ class Pad:
     side: Literal["right", "left"] = "right"
     multiple_of: int = 1
     length: int | None = None
-    dim: int | tuple[int, ...] = 0
+    dim: int | tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.value, Number):
@@ -35,7 +35,6 @@ class Pad:
         for name, size, least in (("multiple_of", self.multiple_of, 1), ("length", self.length, 0)):
             if not (isinstance(size, Integral) and size >= least) and (least or size is not None):
                 raise ValueError(f"{name} must be an int of at least {least}, not {size!r}.")
-        if not all(
-            type(dim) is int for dim in (self.dim if type(self.dim) is tuple else [self.dim])
-        ):
+        dims = self.dim if type(self.dim) is tuple else [0 if self.dim is None else self.dim]
+        if not all(type(dim) is int for dim in dims):
             raise TypeError(f"dim must be an int or a tuple of ints, not {self.dim!r}.")

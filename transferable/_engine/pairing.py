@@ -17,8 +17,13 @@ from transferable._core.storage import Keys, Positions
 _SAME = "The batches must have the same structure."
 
 
-def opposites(plan: Plan, children: Children, other: object) -> Mapping[Any, Any]:
-    """`other`'s children, under the keys of `children`."""
+def opposites(
+    plan: Plan, children: Children, other: object, by_attribute: bool = False
+) -> Mapping[Any, Any]:
+    """`other`'s children, under the keys of `children`.
+
+    With `by_attribute`, both must have the same public attributes too.
+    """
     other_plan = plan_of(type(other))
     kinds = shared_kinds(plan, other)
     theirs = other_plan.form.open(other)[0]
@@ -36,12 +41,16 @@ def opposites(plan: Plan, children: Children, other: object) -> Mapping[Any, Any
         paired = their_fields
     else:
         raise _different_keys(my_fields, their_fields)
+    if by_attribute and (mine := _public_state(children)) != (others := _public_state(theirs)):
+        raise _different_keys(mine, others)
     if len(my_fields) < len(children):
         paired.update(_state_opposite(children, other_plan, other))
     return paired
 
 
-def columns(plan: Plan, children: Children, others: Sequence[Any]) -> Children:
+def columns(
+    plan: Plan, children: Children, others: Sequence[Any], by_attribute: bool = False
+) -> Children:
     """For each key of `children`, a tuple of what stands opposite it in each of `others`."""
     try:
         if plan.cls is dict and len(others) == 2:  # The commonest case needs no transposing.
@@ -55,7 +64,7 @@ def columns(plan: Plan, children: Children, others: Sequence[Any]) -> Children:
             return dict(zip(children, zip(*rows)))  # noqa: B905 - The keyword is slow.
     except KeyError:
         pass
-    tables = [opposites(plan, children, other) for other in others]
+    tables = [opposites(plan, children, other, by_attribute) for other in others]
     return {key: tuple([table[key] for table in tables]) for key in children}
 
 
@@ -90,6 +99,12 @@ def shared_kinds(plan: Plan, other: object) -> int:
 
 def fields_of(children: Children) -> Children:
     return {key: child for key, child in children.items() if not is_state(key)}
+
+
+def _public_state(children: Children) -> Children:
+    """An attribute that is None counts as absent, as it does in a `ModelOutput`."""
+    names = [name_of(key) for key, child in children.items() if is_state(key) and child is not None]
+    return dict.fromkeys(name for name in names if not str(name).startswith("_"))
 
 
 def different_kinds(cls: type, other: object) -> StructureError:

@@ -19,7 +19,6 @@ from transferable._ops.arrays import is_numpy
 from transferable._ops.equality import defines_equality, same_value
 from transferable._ops.loading.pack import Packed
 from transferable._ops.nodes import CUSTOM, PARTS, STATE, VALUE, Node, same_head
-from transferable._ops.rows.roles import public_attributes
 from transferable._ops.structure import Flatten, class_in
 
 Options = dict[str, Any]
@@ -125,7 +124,8 @@ def _between_leaves(
 def _notes(tensor: Tensor) -> Node:
     """A subclass with batching of its own has metadata, whereas another's may be a cache."""
     has_metadata = "concat" in plan_of(type(tensor)).operations
-    return _tree(SimpleNamespace(**(vars(tensor) if has_metadata else public_attributes(tensor))))
+    public = {name: value for name, value in vars(tensor).items() if not name.startswith("_")}
+    return _tree(SimpleNamespace(**(vars(tensor) if has_metadata else public)))
 
 
 def _hint(cls: type) -> str:

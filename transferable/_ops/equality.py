@@ -11,11 +11,21 @@ from transferable._core.formatting import brief
 _DEEPEST = 32
 
 
-def same_value(first: Any, second: Any, *, loosely: bool = False, depth: int = 0) -> bool:
+def same_constant(first: Any, second: Any) -> bool:
+    """Tensors on an accelerator are compared by shape, so that nothing waits."""
+    return same_value(first, second, may_wait=False)
+
+
+def same_value(
+    first: Any, second: Any, *, loosely: bool = False, may_wait: bool = True, depth: int = 0
+) -> bool:
     """`loosely` lets two objects that define no equality, such as locks, match by class."""
     if first is second:
         return True
     if isinstance(first, torch.Tensor) or isinstance(second, torch.Tensor):
+        are_tensors = isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor)
+        if are_tensors and not (may_wait or (first.is_cpu and second.is_cpu)):
+            return brief(first) == brief(second)
         return type(first) is type(second) and _same_tensor(first, second)
     plan = plan_of(type(first))
     if plan.declared is not None and not plan.is_leaf and type(first) is type(second):
@@ -23,7 +33,7 @@ def same_value(first: Any, second: Any, *, loosely: bool = False, depth: int = 0
             return False
         mine, theirs = plan.declared.open(first)[0], plan.declared.open(second)[0]
         return mine.keys() == theirs.keys() and all(
-            same_value(part, theirs[key], loosely=loosely, depth=depth + 1)
+            same_value(part, theirs[key], loosely=loosely, may_wait=may_wait, depth=depth + 1)
             for key, part in mine.items()
         )
     if loosely and not (defines_equality(plan.cls) or plan.is_sealed or callable(first)):

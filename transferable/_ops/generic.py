@@ -12,12 +12,15 @@ from transferable._ops.devices.accelerator import target_for
 from transferable._ops.devices.move import Move, Order
 from transferable._ops.operation import operation
 from transferable._ops.rows.collate import derived_collate
-from transferable._ops.rows.concat import derived_concat
+from transferable._ops.rows.derived import (
+    derived_batch_size,
+    derived_concat,
+    derived_put,
+    derived_split,
+    derived_take,
+    derived_uncollate,
+)
 from transferable._ops.rows.index import Index, picks_for
-from transferable._ops.rows.put import derived_put
-from transferable._ops.rows.size import derived_batch_size
-from transferable._ops.rows.split import derived_split, derived_uncollate
-from transferable._ops.rows.take import derived_take
 
 T = TypeVar("T")
 
@@ -128,4 +131,4 @@ def put(obj: Any, indices: Index, other: Any) -> None:
 
 def _as_given_to_own(obj: object, indices: Index, name: str) -> Index:
     is_own = name in plan_of(type(obj)).operations
-    return picks_for(indices, batch_size(obj)).indices if is_own else indices
+    return picks_for(indices, batch_size(obj)).indices() if is_own else indices

@@ -10,7 +10,7 @@ import torch
 
 from transferable._core.errors import AmbiguityWarning
 from transferable._ops.drop_in import move_data_to_device
-from transferable._ops.rows.size import batch_size
+from transferable._ops.rows.operations import batch_size
 from transferable.integrations._precision import PACKAGES, cast_like, is_lightnings
 from transferable.integrations._subclassing import extended, subclass
 from transferable.integrations._wrappers import guard_wrappers

@@ -25,7 +25,7 @@ from transferable._ops.arguments import rules_for
 from transferable._ops.devices.batch_mixin import BatchMixin
 from transferable._ops.leaves import Leaves, leaves
 from transferable._ops.loading.buffers import Layout, fuse, is_dense, unfuse
-from transferable._ops.rows.size import batch_size
+from transferable._ops.rows.operations import batch_size
 from transferable._ops.structure import Flatten, Structure, check_format, keys_of_leaves, unflatten
 from transferable._ops.typos import check_keys
 

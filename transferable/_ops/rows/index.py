@@ -1,8 +1,9 @@
 """The rows that an index picks."""
 
 import operator
+import reprlib
+import sys
 from collections.abc import Sequence
-from functools import cached_property, lru_cache
 from itertools import accumulate
 from typing import Any, TypeAlias
 
@@ -10,196 +11,274 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from transferable._core.errors import StructureError
 from transferable._core.formatting import instance_of
-from transferable._ops.arrays import is_numpy
 from transferable._ops.devices.accelerator import HOST, has_streams
-from transferable._ops.rows.runs import Run
 
 Index: TypeAlias = int | slice | Sequence[int] | Sequence[bool] | Tensor | Any
 
-# torch cannot index every dtype, but can index the same bits as another.
-INDEXED_AS = {
-    torch.uint16: torch.int16,
-    torch.uint32: torch.int32,
-    torch.uint64: torch.int64,
-    **dict.fromkeys([torch.float8_e4m3fn, torch.float8_e5m2], torch.int8),
+_INDEXABLE = {
+    *(torch.half, torch.bfloat16, torch.float, torch.double, torch.cfloat, torch.cdouble),
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
 }
+_INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# From this many rows in a run, copying runs is quicker than listing their rows.
+_LONG_RUN = 64
 
 
-class Picks(Run):
-    """Any rows of a batch of `total`, in any order. None of `indices` is negative."""
+def indexable(tensor: Tensor) -> Tensor:
+    """torch cannot index every dtype, but can index the same bits as another."""
+    return tensor if tensor.dtype in _INDEXABLE else tensor.view(_INTEGER_OF_SIZE[tensor.itemsize])
+
+
+class Picks:
+    """`count` rows of a batch of `total`, in any order. No index is negative."""
 
     def __init__(self, indices: Tensor, total: int) -> None:
-        self.indices = indices
         self.total = total
+        self.count = indices.shape[0]
         self.is_on_host = indices.is_cpu
+        self._indices = indices
         self._on: dict[torch.device, Tensor] = {}
+        self._positions: Sequence[int] | None = None
 
-    @cached_property
+    def indices(self) -> Tensor:
+        return self._indices
+
     def positions(self) -> Sequence[int]:
-        """On an accelerator, this waits, and so may as well check them."""
-        positions: list[int] = self.indices.tolist()
-        if positions and not self.is_on_host:
-            # A negative one has had the total added once already.
-            _check_range(min(min(positions), 0) - self.total, max(positions), self.total)
-        return positions
+        """On an accelerator this waits, and so may as well check them."""
+        if self._positions is None:
+            found: list[int] = self.indices().tolist()
+            if found and not self.is_on_host:
+                # A negative one has had the total added once already.
+                _check_range(min(min(found), 0) - self.total, max(found), self.total)
+            self._positions = found
+        return self._positions
 
-    @cached_property
-    def last_of_each(self) -> Tensor | None:
-        """If a row is picked twice, where each row is picked last. An accelerator is not asked."""
-        if not self.is_on_host or len(set(self.positions)) == len(self.positions):
-            return None
-        last = {row: at for at, row in enumerate(self.positions)}
-        return torch.tensor(list(last.values()), device=HOST)
-
-    def beside(self, tensor: Tensor) -> Tensor:
-        if self.is_on_host and tensor.is_cpu:
-            return self.indices
-        if (device := tensor.device) not in self._on:
-            if not self.is_on_host and tensor.is_cpu:
-                self._on[device] = torch.tensor(self.positions, dtype=torch.long, device=HOST)
+    def on(self, device: torch.device) -> Tensor:
+        indices = self.indices()
+        if device == indices.device:
+            return indices
+        if device not in self._on:
+            if device == HOST:
+                self._on[device] = torch.tensor(self.positions(), dtype=torch.long, device=HOST)
             else:  # Pageable memory is read at once, so the copy need not wait for the stream.
-                overlaps = self.is_on_host and has_streams(device) and not self.indices.is_pinned()
-                self._on[device] = self.indices.to(device, non_blocking=overlaps)
+                overlaps = self.is_on_host and has_streams(device) and not indices.is_pinned()
+                self._on[device] = indices.to(device, non_blocking=overlaps)
         return self._on[device]
 
+    def covers_all(self) -> bool:
+        return self.count >= self.total and len(set(self.positions())) == self.total
+
     def of_tensor(self, tensor: Tensor, dim: int) -> Tensor:
-        indices = self.beside(tensor)
+        indices = self._indices if self.is_on_host and tensor.is_cpu else self.on(tensor.device)
         try:
             return tensor.index_select(dim, indices)
         except RuntimeError:
-            if tensor.dtype not in INDEXED_AS:
+            if tensor.dtype in _INDEXABLE:
                 raise
-        return tensor.view(INDEXED_AS[tensor.dtype]).index_select(dim, indices).view(tensor.dtype)
+        return indexable(tensor).index_select(dim, indices).view(tensor.dtype)
 
-    def of_items(self, items: Any) -> Any:
-        if is_numpy(type(items), "ndarray"):
-            return items[self.indices.numpy() if self.is_on_host else list(self.positions)]
-        return [items[position] for position in self.positions]
+    def for_numpy(self) -> Any:
+        return self.on(HOST).numpy()
 
-    def within(self, counts: list[int]) -> "Picks":
-        """The rows that the picked samples own."""
-        starts = [0, *accumulate(counts)]
-        rows = [row for at in self.positions for row in range(starts[at], starts[at + 1])]
-        return Picks(torch.tensor(rows, dtype=torch.long, device=HOST), starts[-1])
+    def of_items(self, items: Sequence[Any]) -> Any:
+        return [items[position] for position in self.positions()]
+
+    def within(self, edges: Tensor) -> "Picks":
+        """The rows that the picked samples own, if sample `i` owns those from `edges[i]` on."""
+        picked = self.on(HOST)
+        starts = edges[picked]
+        return Runs(starts, edges[picked + 1] - starts, int(edges[-1]))
+
+
+class Runs(Picks):
+    """Stretches of rows, each with a start and a length."""
+
+    def __init__(self, starts: Tensor, lengths: Tensor, total: int) -> None:
+        self.starts, self.lengths = starts, lengths
+        self.total, self.count, self.is_on_host = total, int(lengths.sum()), True
+        self._on, self._positions = {}, None
+
+    def indices(self) -> Tensor:
+        if not hasattr(self, "_indices"):
+            shifts = self.starts - (self.lengths.cumsum(0) - self.lengths)
+            self._indices = shifts.repeat_interleave(self.lengths, output_size=self.count)
+            self._indices += torch.arange(self.count, device=HOST)
+        return self._indices
+
+    def of_tensor(self, tensor: Tensor, dim: int) -> Tensor:
+        if self.count > _LONG_RUN * len(self.starts):
+            runs = zip(self.starts.tolist(), self.lengths.tolist(), strict=True)
+            return torch.cat([tensor.narrow(dim, start, length) for start, length in runs], dim)
+        self.indices()
+        return super().of_tensor(tensor, dim)
 
 
 class Span(Picks):
     """Rows at even steps, which can be views."""
 
-    def __init__(self, rows: range, total: int) -> None:
-        self.positions: range = rows
-        self.total = total
-        self.slice = slice(rows.start, rows.stop, rows.step)
-        self.is_on_host = True
+    is_on_host = True
+
+    def __init__(self, start: int, stop: int, step: int, total: int) -> None:
+        self.start, self.stop, self.step = start, max(start, stop), step
+        self.total, self.count = total, (self.stop - start + step - 1) // step
         self._on = {}
 
-    @cached_property
-    def indices(self) -> Tensor:  # type: ignore[override]
-        return torch.arange(len(self.positions), device=HOST) * self.slice.step + self.slice.start
+    def indices(self) -> Tensor:
+        return torch.arange(self.start, self.stop, self.step, device=HOST)
+
+    def positions(self) -> Sequence[int]:
+        return range(self.start, self.stop, self.step)
+
+    def covers_all(self) -> bool:
+        return self.count == self.total
 
     def of_tensor(self, tensor: Tensor, dim: int) -> Tensor:
-        return tensor[(*[slice(None)] * (dim % tensor.ndim), self.slice)]
+        rows = slice(self.start, self.stop, self.step)
+        return tensor[rows] if dim == 0 else tensor[(*[slice(None)] * (dim % tensor.ndim), rows)]
 
-    def of_items(self, items: Any) -> Any:
-        return items[self.slice]
+    def for_numpy(self) -> Any:
+        return slice(self.start, self.stop, self.step)
 
-    def within(self, counts: list[int]) -> Picks:
-        rows = self.positions
-        if rows.step > 1:
-            return super().within(counts)
-        start = sum(counts[: rows.start])
-        return Span(range(start, start + sum(counts[self.slice])), sum(counts))
+    def of_items(self, items: Sequence[Any]) -> Any:
+        return items[self.start : self.stop : self.step]
+
+    def within(self, edges: Tensor) -> Picks:
+        if self.step > 1:
+            return super().within(edges)
+        return Span(int(edges[self.start]), int(edges[self.stop]), 1, int(edges[-1]))
 
 
 class One(Span):
     """One sample, without the dimension of the rows."""
 
-    def of_tensor(self, tensor: Tensor, dim: int) -> Tensor:
-        return tensor.select(dim, self.slice.start)
+    step = count = 1
 
-    def of_items(self, items: Any) -> Any:
-        return items[self.slice.start]
+    def __init__(self, row: int, total: int) -> None:
+        self.start, self.stop, self.total = row, row + 1, total
+        self._on = {}
+
+    def of_tensor(self, tensor: Tensor, dim: int) -> Tensor:
+        return tensor[self.start] if dim == 0 else tensor.select(dim, self.start)
+
+    def for_numpy(self) -> Any:
+        return self.start
+
+    def of_items(self, items: Sequence[Any]) -> Any:
+        return items[self.start]
+
+
+class Cuts:
+    """Consecutive parts of the given sizes."""
+
+    def __init__(self, sizes: list[int]) -> None:
+        self.sizes = sizes
+        self._spans: list[Span] | None = None
+
+    def spans(self) -> list[Span]:
+        if self._spans is None:
+            edges = [0, *accumulate(self.sizes)]
+            self._spans = [
+                Span(edges[at], edges[at + 1], 1, edges[-1]) for at in range(len(self.sizes))
+            ]
+        return self._spans
 
 
 def picks_for(index: Index, total: int) -> Picks:
+    if type(index) is int:
+        _check_range(index, index, total)
+        return One(index % total, total)
     if isinstance(index, slice):
-        rows = range(total)[index]
-        if rows.step > 0:
-            return Span(rows, total)
-        index = rows
-    if type(index) is tuple and len(index) == 1 and getattr(index[0], "ndim", 0) == 1:
-        index = index[0]  # As from `where(mask)`.
-    indices = index if isinstance(index, Tensor) else _as_tensor(index)
-    if type(indices) is not Tensor and not _dispatches(type(indices)):
-        indices = indices.as_subclass(Tensor)  # Its class would spread to all that it indexes.
-    dtype = indices.dtype
-    if dtype is not torch.long or indices.ndim != 1:
-        is_mask = dtype is torch.bool
-        if dtype is torch.uint8:
-            raise TypeError("a uint8 index could be a mask or positions. Call .bool() or .long().")
-        if (
-            indices.ndim > 1
-            or (dtype.is_floating_point and indices.numel())  # As in torch.tensor([]).
-            or dtype.is_complex
-            or (is_mask and not indices.ndim)
-        ):
-            raise _bad_index(index)
+        start, stop, step = index.indices(total)
+        if step > 0:
+            return Span(start, stop, step, total)
+        index = range(start, stop, step)
+    indices = index if type(index) is Tensor else _as_tensor(index, total)
+    if indices.dtype is not torch.long or indices.ndim != 1:
+        indices = _as_positions(indices, total, index)
         if not indices.ndim:
-            _check_range(position := int(indices), position, total)
-            return One(range(position % total, position % total + 1), total)
-        if is_mask and len(indices) != total:
-            raise IndexError(f"a mask of {len(indices)} does not fit a batch of {total}.")
-        if is_mask:
-            return Picks(indices.nonzero().view(-1), total)
-        indices = indices.long()
-    if not indices.is_cpu:  # Checking would wait for the device, which checks for itself.
+            return picks_for(int(indices), total)
+    # Checking would wait for a device, which checks for itself.
+    if not indices.is_cpu or is_dynamo_compiling():
         return Picks(torch.where(indices < 0, indices + total, indices), total)
-    if not _are_positions(indices, total) and indices.numel():
+    if indices.shape[0]:
         ends: Any = indices.aminmax()
-        _check_range(low := ends[0].tolist(), ends[1].tolist(), total)
-        indices = indices % total if low < 0 else indices
+        _check_range(lowest := ends[0].item(), ends[1].item(), total)
+        indices = indices % total if lowest < 0 else indices
     return Picks(indices, total)
 
 
-def _dispatches(cls: type[Tensor]) -> bool:
-    """Such a subclass may have no memory of its own."""
-    return cls.__torch_dispatch__ is not Tensor.__torch_dispatch__
-
-
-def _are_positions(indices: Tensor, total: int) -> bool:
-    """Whether all lie in `range(total)`. torch checks that faster than it finds their extremes."""
-    if type(indices) is not Tensor or is_dynamo_compiling():
-        return False
+def cuts_for(sizes: Any, total: int) -> Cuts:
+    """`sizes` is as for `torch.split`."""
+    given = sizes.tolist() if getattr(sizes, "ndim", 0) == 1 else sizes
+    if isinstance(given, range):  # More than this many different sizes are too many.
+        given = given[: total + 2]
     try:
-        _blank_rows(total).index_select(0, indices)
-    except (IndexError, RuntimeError):
-        return False
-    return True
+        listed = list(map(operator.index, given if isinstance(given, Sequence) else [given]))
+    except TypeError:
+        raise TypeError(
+            "sizes, the second argument of split, must be an int or a list of ints, but got "
+            f"{reprlib.repr(sizes)}."
+        ) from None
+    if isinstance(given, Sequence):
+        if sum(listed) != total or min(listed, default=0) < 0:
+            raise StructureError(
+                f"the sizes {reprlib.repr(sizes)} must not be negative and must add up to the "
+                f"batch size, {total}."
+            )
+        return Cuts(listed)
+    step = listed[0]
+    if step < 1:
+        raise StructureError(f"the size of each part must be at least 1, not {step}.")
+    return Cuts([min(step, total - start) for start in range(0, total, step)] or [0])
 
 
-@lru_cache(maxsize=16)
-def _blank_rows(total: int) -> Tensor:
-    return torch.zeros(1, dtype=torch.bool, device=HOST).expand(total)
-
-
-def _as_tensor(index: Any) -> Tensor:
-    if is_numpy(type(index), "ndarray") and (index.dtype.kind in "biu" or index.shape == (0,)):
-        return torch.from_numpy(index.astype(bool if index.dtype.kind == "b" else "int64"))
+def _as_tensor(index: Any, total: int) -> Tensor:
+    if type(index) is tuple and len(index) == 1 and getattr(index[0], "ndim", 0) == 1:
+        index = index[0]  # As from `where(mask)`.
+    if isinstance(index, Tensor):
+        # Its class would spread to all that it indexes. One that dispatches may have no memory.
+        is_wrapper = type(index).__torch_dispatch__ is not Tensor.__torch_dispatch__
+        return index if is_wrapper else index.as_subclass(Tensor)
+    if isinstance(index, range) and index:
+        _check_range(min(index[0], index[-1]), max(index[0], index[-1]), total)
+        return torch.arange(index.start, index.stop, index.step, device=HOST)
     try:
-        if isinstance(index, Sequence) and not isinstance(index, str | bytes):
+        if getattr(index, "ndim", 0) and hasattr(index, "__array__"):
+            array = sys.modules["numpy"].asarray(index)
+            return torch.from_numpy(array.astype(array.dtype.newbyteorder("=")))
+        if isinstance(index, Sequence) and not isinstance(index, str | bytes | tuple):
             return torch.tensor(index, dtype=None if len(index) else torch.long, device=HOST)
         if not isinstance(index, bool):
             return torch.tensor(operator.index(index), device=HOST)
-    except (TypeError, ValueError, RuntimeError):
+    except (TypeError, ValueError, RuntimeError, OverflowError):
         pass
     raise _bad_index(index)
 
 
-def _bad_index(index: object) -> TypeError:
-    shape = f" of {index.dtype} and shape {tuple(index.shape)}" if hasattr(index, "shape") else ""  # type: ignore[attr-defined]
+def _as_positions(indices: Tensor, total: int, index: object) -> Tensor:
+    dtype, is_mask = indices.dtype, indices.dtype is torch.bool
+    if dtype is torch.uint8:
+        raise TypeError("a uint8 index could be a mask or positions. Make it bool or int64.")
+    # An empty one may well be floating, as `torch.tensor([])` is.
+    is_inexact = (dtype.is_floating_point or dtype.is_complex) and indices.numel()
+    if indices.ndim > 1 or is_inexact or (is_mask and not indices.ndim):
+        raise _bad_index(index)
+    if is_mask:
+        if len(indices) != total:
+            raise IndexError(f"a mask of {len(indices)} does not fit a batch of {total}.")
+        return indices.nonzero().view(-1)
+    positions = indices.long()
+    if dtype is torch.uint64 and positions.numel() and (lowest := int(positions.min())) < 0:
+        _check_range(0, lowest + 2**64, total)
+    return positions
+
+
+def _bad_index(index: Any) -> TypeError:
+    shape = f" of {index.dtype} and shape {tuple(index.shape)}" if hasattr(index, "dtype") else ""
     return TypeError(
-        "an index is an int, a slice, a row of ints or a boolean mask, but got "
+        "an index is an int, a slice, a list of ints or a boolean mask, but got "
         f"{instance_of(type(index))}{shape}."
     )
 

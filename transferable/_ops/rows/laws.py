@@ -9,9 +9,7 @@ from transferable._core.registry import BATCHING
 from transferable._ops.equality import same_value
 from transferable._ops.leaves import leaves
 from transferable._ops.rows.collate import collate
-from transferable._ops.rows.concat import concat
-from transferable._ops.rows.size import batch_size
-from transferable._ops.rows.split import split, uncollate
+from transferable._ops.rows.operations import batch_size, concat, split, uncollate
 
 
 def broken_batching(sample: object, other: object) -> str | None:

@@ -1,6 +1,6 @@
-"""Joining ragged tensors or arrays, with the gaps filled."""
+"""Joining ragged tensors, with the gaps filled."""
 
-import sys
+import cmath
 from collections.abc import Callable, Sequence
 from functools import lru_cache, reduce
 from math import prod
@@ -9,43 +9,55 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from transferable._core.errors import StructureError
+from transferable._core.formatting import brief, brief_array
 from transferable._core.keep import PADDED
 from transferable._core.pad import Pad
 from transferable._core.rules import Rules
-from transferable._ops.rows.sizing import Shape, check_fits, padded_shape, region
 
+Shape: TypeAlias = Sequence[int]
 # `(tensors, shape) ->` memory for their result, or None if any will do.
 Allocate: TypeAlias = Callable[[Sequence[Tensor], Shape], Tensor | None]
 
 _dtype_of, _shape_of = attrgetter("dtype"), attrgetter("shape")
-# Up to this many elements, a run of filling is kept for the next batch.
-_SHORT = 4096
 # From this many elements in a sample, `cat` is quicker to repeat one value than to copy a run.
 _LONG = 1 << 17
+# The key by which a call's memo notes that a bare value has reached a field.
+_BARE = "bare pad"
 
 
 class Padder:
-    """For one column of tensors. `rows` is their dimension of rows, if they have one."""
+    """For one field of several samples, or of batches whose dimension of rows is `rows`."""
 
     __slots__ = ("goal", "is_needed", "pad", "rows", "shapes", "tensors")
 
-    def __init__(self, tensors: Sequence[Tensor], pad: Pad, rules: Rules, rows: int | None) -> None:
+    def __init__(
+        self,
+        tensors: Sequence[Tensor],
+        pad: Pad,
+        rules: Rules,
+        rows: int | None,
+        memo: dict[Any, Any],
+    ) -> None:
         shapes = list(map(_shape_of, tensors))
-        count, dtypes = len(shapes), map(_dtype_of, tensors)
-        if (
-            min(countOf(dtypes, tensors[0].dtype), countOf(map(len, shapes), len(shapes[0])))
-            < count
-        ):
+        same_dtype = countOf(map(_dtype_of, tensors), tensors[0].dtype)
+        if min(same_dtype, countOf(map(len, shapes), len(shapes[0]))) < len(shapes):
+            check_shapes(tensors, rows, rules)
             tensors = _made_alike(tensors)
             shapes = list(map(_shape_of, tensors))
         self.tensors, self.shapes, self.pad, self.rows = tensors, shapes, pad, rows
-        self.goal = padded_shape(shapes, pad, rows, is_named=bool(rules.flags & PADDED))
+        self.goal = list(map(max, zip(*shapes, strict=True)))
+        within = [
+            dim for dim in range(len(self.goal)) if rows is None or dim != rows % len(self.goal)
+        ]
+        if pad.value and within and not rules.flags & PADDED:
+            _refuse_second_field(pad, memo)
+        if pad.dim is not None or pad.length is not None or pad.multiple_of > 1:
+            self._size(within, is_named=bool(rules.flags & PADDED))
         self.is_needed = any(list(shape) != self._goal_for(shape) for shape in shapes)
         if self.is_needed:
-            check_fits(pad.value, tensors[0].dtype)
+            _check_fits(pad.value, tensors[0].dtype)
 
     def stack(self, dim: int, allocate: Allocate) -> Tensor:
         goal, count = self.goal, len(self.tensors)
@@ -55,25 +67,51 @@ class Padder:
         shape.insert(dim % (len(goal) + 1), count)
         canvas = self._canvas(shape, allocate(self.tensors, shape))
         for index, tensor in enumerate(self.tensors):
-            canvas.select(dim, index)[region(tensor.shape, goal, self.pad)] = tensor
+            self._place(tensor, canvas.select(dim, index))
         return canvas
 
-    def cat(self, dim: int) -> Tensor:
+    def cat(self) -> Tensor:
+        dim = self.rows or 0
+        if not self.is_needed:
+            return torch.cat(tuple(self.tensors), dim)
         shape, start = [*self.goal], 0
         shape[dim] = sum(each[dim] for each in self.shapes)
         canvas = self._canvas(shape, None)
-        for tensor, each in zip(self.tensors, self.shapes, strict=True):
-            canvas.narrow(dim, start, each[dim])[region(each, self._goal_for(each), self.pad)] = (
-                tensor
-            )
-            start += each[dim]
+        for tensor in self.tensors:
+            self._place(tensor, canvas.narrow(dim, start, tensor.shape[dim]))
+            start += tensor.shape[dim]
         return canvas
 
-    def each(self) -> list[Tensor]:
-        canvases = [self._canvas(self._goal_for(shape), None) for shape in self.shapes]
-        for canvas, tensor in zip(canvases, self.tensors, strict=True):
-            canvas[region(tensor.shape, canvas.shape, self.pad)] = tensor
-        return canvases
+    def each(self) -> Sequence[Tensor]:
+        if not self.is_needed:
+            return self.tensors
+        return [self._place(x, self._canvas(self._goal_for(x.shape), None)) for x in self.tensors]
+
+    def _size(self, within: list[int], *, is_named: bool) -> None:
+        """`within` are the dimensions of a sample."""
+        pad = self.pad
+        given = pad.dim if isinstance(pad.dim, tuple) else (pad.dim or 0,)
+        sized = [within[dim] for dim in given if -len(within) <= dim < len(within)]
+        if is_named and len(sized) < len(given):  # A bare Pad passes over labels and the like.
+            raise StructureError(
+                f"Pad(dim={pad.dim or 0}) sizes a dimension that a sample of {len(within)} "
+                "dimension(s) does not have."
+            )
+        for at, dim in enumerate(within if pad.dim is not None else ()):
+            sizes = {shape[dim] for shape in self.shapes if 0 not in shape}
+            if dim not in sized and len(sizes) > 1:
+                raise StructureError(
+                    f"the samples differ in their dimension {at}, from {min(sizes)} to "
+                    f"{max(sizes)}, and Pad(dim={pad.dim}) does not fill that one."
+                )
+        for dim in set(sized):
+            if pad.length is not None and self.goal[dim] > pad.length:
+                raise StructureError(
+                    f"a sample of length {self.goal[dim]} does not fit Pad(length={pad.length}). "
+                    "Truncate it."
+                )
+            size = self.goal[dim] if pad.length is None else pad.length
+            self.goal[dim] = int(size + -size % pad.multiple_of)
 
     def _goal_for(self, shape: Shape) -> list[int]:
         goal = [*self.goal]
@@ -85,24 +123,23 @@ class Padder:
         blank = self.tensors[0].new_empty(shape) if memory is None else memory
         return blank.fill_(self.pad.value)
 
+    def _place(self, tensor: Tensor, canvas: Tensor) -> Tensor:
+        is_left = self.pad.side == "left"
+        sizes = zip(tensor.shape, canvas.shape, strict=True)
+        canvas[tuple([slice(end - n, end) if is_left else slice(n) for n, end in sizes])] = tensor
+        return canvas
+
     def _interleaved(self, allocate: Allocate) -> Tensor:
         """One `cat` of the samples and their fillings, which writes each element once."""
         tensors, (length, *trailing) = self.tensors, self.goal
-        gaps = [length - shape[0] for shape in self.shapes]
-        first, at = tensors[0], int(self.pad.side == "left")
-        if (
-            trailing
-            or length > _SHORT
-            or type(first) is not Tensor
-            or not first.is_cpu
-            or is_dynamo_compiling()
-        ):
-            widest, is_long = [max(gaps), *trailing], first.is_cpu and prod(self.goal) >= _LONG
+        gaps, at = [length - shape[0] for shape in self.shapes], int(self.pad.side == "left")
+        if not trailing and prod(self.goal) * len(gaps) < _LONG:
+            fillings = self._canvas([sum(gaps)], None).unsafe_split_with_sizes(gaps)
+        else:
+            widest, is_long = [max(gaps), *trailing], tensors[0].is_cpu and prod(self.goal) >= _LONG
             filling = self._canvas([1] if is_long else widest, None)
             filling = filling.expand(widest) if is_long else filling
-            fillings = [filling[:gap] for gap in gaps]
-        else:
-            fillings = list(map(_fillings(self.pad.value, first.dtype).__getitem__, gaps))
+            fillings = tuple([filling[:gap] for gap in gaps])
         pieces = [*tensors, *fillings]
         pieces[at::2], pieces[1 - at :: 2] = tensors, fillings
         # One empty piece would take `cat` off its fast path. An empty sample has to stay in the
@@ -116,19 +153,61 @@ class Padder:
         return memory
 
 
-class _Fillings(dict[int, Tensor]):
-    """Views of one run of filling, by length. Making a view costs more than copying a sample."""
+def row_count(data: Any, dim: int) -> int:
+    """For a tensor or an array."""
+    is_nested = getattr(data, "is_nested", False)
+    if is_nested and dim:
+        raise StructureError(
+            "the rows of a nested tensor are its first dimension. Give it Axis(0)."
+        )
+    if not -data.ndim <= dim < data.ndim:
+        raise StructureError(
+            f"Axis({dim}) covers this {_brief(data)}, which has no such dimension. Give its field "
+            "an Axis of its own, or mark it Keep.WHOLE."
+        )
+    count: int = data.size(0) if is_nested else data.shape[dim]
+    return count
 
-    def __init__(self, run: Tensor) -> None:
-        self.run = run
 
-    def __missing__(self, length: int) -> Tensor:
-        return self.setdefault(length, self.run[:length])
+def check_shapes(values: Sequence[Any], rows: int | None, rules: Rules) -> None:
+    """Say why some tensors or arrays cannot be joined, if their shapes are the reason."""
+    if rules.fill is not None:  # An empty sample fits any other.
+        values = [each for each in values if 0 not in each.shape] or values
+    first = values[0]
+    for other in values:
+        if other.ndim != first.ndim:
+            raise StructureError(
+                f"{_brief(first)} and {_brief(other)} differ in their number of dimensions. "
+                "Reshape them, or mark the field Keep.LIST."
+            ) from None
+    for other in () if getattr(first, "is_nested", False) or rules.fill is not None else values:
+        if _sample_shape(other, rows) != _sample_shape(first, rows):
+            add = "Add this field to pad=" if rules.pad else "Pass pad= for this field"
+            raise StructureError(
+                f"the samples are ragged: {_brief(first)} against {_brief(other)}. {add}, or "
+                "mark the field Keep.LIST to hold them in a list."
+            ) from None
 
 
-@lru_cache(maxsize=8)
-def _fillings(value: complex, dtype: torch.dtype) -> _Fillings:
-    return _Fillings(torch.empty(_SHORT, dtype=dtype, device="cpu").fill_(value))
+def _brief(data: Any) -> str:
+    return brief(data) if isinstance(data, Tensor) else brief_array(data)
+
+
+def _sample_shape(data: Any, rows: int | None) -> list[int]:
+    shape = list(data.shape)
+    if rows is not None and shape:
+        row_count(data, rows)  # It explains a dimension that is not there.
+        del shape[rows]
+    return shape
+
+
+def _refuse_second_field(pad: Pad, memo: dict[Any, Any]) -> None:
+    if _BARE in memo:
+        raise StructureError(
+            f"pad={pad.value} would fill this field and others alike, though one may be a mask. "
+            "Give a value for each field, as in pad={'labels': -100, 'attention_mask': 0}."
+        )
+    memo[_BARE] = True
 
 
 def _made_alike(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -142,19 +221,15 @@ def _made_alike(tensors: Sequence[Tensor]) -> list[Tensor]:
     ]
 
 
-def padded_arrays(arrays: Sequence[Any], pad: Pad, rules: Rules) -> Sequence[Any]:
-    """Each has its rows first."""
-    numpy = sys.modules["numpy"]
-    goal = padded_shape(
-        [each.shape for each in arrays], pad, 0, is_named=bool(rules.flags & PADDED)
-    )
-    if all(list(each.shape[1:]) == goal[1:] for each in arrays):
-        return arrays
-    dtype = numpy.result_type(*([each for each in arrays if each.size] or arrays))
-    if dtype.kind not in "biufc":
-        raise StructureError(f"an array of {dtype} cannot be padded. Mark the field Keep.WHOLE.")
-    check_fits(pad.value, torch.from_numpy(numpy.empty(0, dtype)).dtype)
-    canvases = [numpy.full([len(each), *goal[1:]], pad.value, dtype) for each in arrays]
-    for canvas, each in zip(canvases, arrays, strict=True):
-        canvas[region(each.shape, canvas.shape, pad)] = each
-    return canvases
+@lru_cache(maxsize=64)
+def _check_fits(value: complex, dtype: torch.dtype) -> None:
+    if dtype.is_floating_point or dtype.is_complex:
+        fits = not cmath.isfinite(value) or abs(value) <= torch.finfo(dtype).max
+    else:
+        limits = (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+        fits = limits[0] <= value.real <= limits[1] and value == int(value.real)
+    if not fits or (value.imag and not dtype.is_complex):
+        raise StructureError(
+            f"a tensor of {dtype} cannot be padded with {value}. Give pad= a value for each field, "
+            "as in {'labels': -100, 'mask': 0}."
+        )

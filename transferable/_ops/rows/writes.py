@@ -1,231 +1,243 @@
-"""The writes of one `put`, each checked as it is added. Only a type's own can still fail."""
+"""The writes of one `put`. Each is checked as it is added, and none is made until all are."""
 
-import sys
-from collections.abc import Callable, MutableSequence, Sequence
-from contextlib import ExitStack
-from functools import lru_cache
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import lru_cache, partial
+from typing import Any, TypeAlias
 
 import torch
-from torch import Size, Tensor, strided
+from torch import Tensor, strided
 
-from transferable._core.cache import holds_tensors
+from transferable._core.cache import holds_tensors, plan_of
 from transferable._core.errors import StructureError
 from transferable._core.formatting import brief
-from transferable._ops.apply import apply
-from transferable._ops.devices.transfer import transfer
-from transferable._ops.equality import same_value
+from transferable._core.trail import passed
+from transferable._engine.pairing import different_kinds, opposites
+from transferable._ops.arrays import is_array
+from transferable._ops.equality import same_constant, same_value
 from transferable._ops.leaves import leaves
-from transferable._ops.rows.index import INDEXED_AS, One, Picks, Span
-from transferable._ops.rows.roles import wrong_count
-from transferable._ops.rows.runs import Run, Tripwire
+from transferable._ops.rows.index import One, Picks, Span, indexable
+from transferable._ops.rows.numbers import array_like, as_tensor, tensor_like
 from transferable._private_torch import is_view
+from transferable._types.layout import Layout
 
-Write = Callable[[], object]
+Write: TypeAlias = Callable[[], object]
 
 
-class Writes(Run):
-    # Which of the types' own writes has begun and not ended.
-    own_at: int | None = None
-
-    def __init__(self, picks: Picks) -> None:
-        self.picks = picks
-        self.count = len(picks.positions) if isinstance(picks, Span) else picks.indices.numel()
-        self._rows = None if type(picks) is One else self.count
+class Writes:
+    def __init__(self, collate: Callable[..., Any]) -> None:
+        # A type's own `put` takes a batch, even where the caller gave one sample.
+        self.collate = collate
+        # The types' own, which can still refuse and so go first.
+        self.own: list[Write] = []
+        self.others: list[Write] = []
+        # Each is a target, its source, and the dimension and picks unless all of it is written.
         self._tensors: list[tuple[Tensor, Tensor, int, Picks | None]] = []
-        self._sources: dict[int, Tensor] = {}
-        self._others: list[Write] = []
-        self._own: list[tuple[Write, Callable[[], Write]]] = []
+        self._memory: list[tuple[int, int]] = []
+        self._claims: dict[int, tuple[Any, Any, Picks | None]] = {}
 
-    def for_rows(self, picks: Picks) -> "Writes":
-        """A way to add writes to other rows."""
-        writes = Writes(picks)
-        writes.doubts, writes._tensors, writes._others = self.doubts, self._tensors, self._others
-        writes._own = self._own
-        return writes
+    def add_rows(self, target: Tensor, dim: int, picks: Picks, source: Any) -> None:
+        if not isinstance(source, Tensor):
+            source = as_tensor(source, like=target)
+        _check_tensors(target, source)
+        if isinstance(picks, Span):
+            is_all = picks.count == picks.total and type(picks) is not One
+            rows = target if is_all else picks.of_tensor(target, dim)
+            if rows.shape != source.shape:
+                raise wrong_shape(rows.shape, source.shape, dim, picks)
+            self._add(rows, source, 0, None)
+            return
+        shape = list(target.shape)
+        shape[dim] = picks.count
+        if shape != list(source.shape):
+            raise wrong_shape(shape, source.shape, dim, picks)
+        if not picks.is_on_host:
+            picks.on(target.device)  # On the host this checks the index, while nothing is written.
+        self._add(target, source, dim, picks)
 
-    def raising(self, index: int, error: Exception) -> "Writes":
-        """For planning again, to give an error from one of the types' own writes its path."""
-        writes = Writes(self.picks)
-        writes._own = Tripwire(index, error)
-        return writes
+    def add_whole(self, target: Any, source: Any, *, may_differ: bool) -> None:
+        """Make `target` equal to `source`, in place, or with no `may_differ` require that it is."""
+        plan = plan_of(type(target))
+        if target is source:
+            return
+        if plan.is_tensor:
+            self._add_whole_tensor(target, source, may_differ=may_differ)
+        elif same_constant(target, source) and not (may_differ and holds_tensors(target)):
+            return
+        elif may_differ and is_array(target) and target.shape == getattr(source, "shape", None):
+            self.others.append(partial(target.__setitem__, ..., array_like(target, source)))
+        elif may_differ and type(target) is type(source) is list and not holds_tensors(target):
+            self.others.append(partial(target.__setitem__, slice(None), list(source)))
+        elif plan.is_leaf or (target is None) != (source is None):
+            raise _differs(target, source)
+        else:
+            children = plan.form.open(target)[0]
+            twins = opposites(plan, children, source)
+            for key, child in children.items():
+                try:
+                    self.add_whole(child, twins[key], may_differ=may_differ)
+                except Exception as error:
+                    passed(error, target, key, plan.label(key))
+                    raise
+            self.drop_cached(target)
 
-    def add(self, write: Write) -> None:
-        self._others.append(write)
+    def claim(self, target: object, source: object, picks: Picks) -> None:
+        """For what is no tensor. A buffer may hold one object in two fields."""
+        _, earlier, earlier_picks = self._claims.setdefault(id(target), (target, source, picks))
+        _check_twins(earlier, earlier_picks, source, picks)
 
-    def add_own(self, write: Write, save: Callable[[], Write]) -> None:
-        """A type's own `put` can still refuse. `save` returns the write that undoes it."""
-        self._own.append((write, save))
-
-    def add_tensor(self, target: Tensor, source: Tensor, dim: int) -> None:
-        picks = self.picks
-        _check_writable(target)
-        _check_shapes(target.shape, source.shape, dim, picks.total, self._rows)
-        if source.layout is not strided:
-            raise StructureError("a put needs dense tensors, and this one is not dense.")
-        dtype, is_on_host = target.dtype, target.is_cpu
-        if source.dtype is not dtype or not (is_on_host and source.is_cpu):
-            if source.is_cpu and _drops_fractions(source, dtype):
-                self._question_fractions(dtype)
-            source = source.to(target.device, dtype)
-        if is_on_host and not picks.is_on_host:
-            picks.beside(target)  # This checks the index, while nothing is written.
-        if source.requires_grad or target.requires_grad:
-            _check_recordable(target)
-        elif dtype in INDEXED_AS:
-            target, source = (each.view(INDEXED_AS[dtype]) for each in (target, source))
-        if self._sources.setdefault(id(target), source) is not source:
-            self._check_twin(target, source)
-        self._tensors.append((target, source, dim, picks))
-
-    def _question_fractions(self, dtype: object) -> None:
-        self.doubts.meet(
-            f"these values were read as the buffer's {dtype}, but they have fractions, and the "
-            "buffer could be meant to hold floats. Cast the buffer, or round them."
-        )
-
-    def _check_twin(self, target: Tensor, source: Tensor) -> None:
-        if not same_value(self._sources[id(target)], source):
-            raise StructureError(
-                "the buffer holds this tensor in two fields, and the batch has different values "
-                "for them. Clone it."
-            )
-
-    def add_whole(self, target: Tensor, source: Tensor) -> None:
-        _check_writable(target)
-        if source.shape != target.shape:
-            raise StructureError(f"a put cannot turn {brief(target)} into {brief(source)}.")
-        self._tensors.append((target, source, 0, None))
-
-    def add_items(self, target: MutableSequence[Any], source: Sequence[Any]) -> None:
-        if len(source) != self.count:
-            raise StructureError(f"the index picks {self.count} rows, but this has {len(source)}.")
-        positions, items = self.picks.positions, list(source)
-        if holds_tensors(items):
-            items = [
-                _placed_like(new, target[at]) for new, at in zip(items, positions, strict=True)
-            ]
-        self.add(lambda: list(map(target.__setitem__, positions, items)))
-
-    def add_array(self, target: Any, source: Sequence[Any]) -> None:
-        new, expected = _as_array(source, like=target), (self.count, *target.shape[1:])
-        if new.shape != expected:
-            raise StructureError(
-                f"the picked rows have the shape {list(expected)}, but got "
-                f"{list(new.shape)}. Nothing is broadcast."
-            )
-        if not target.flags.writeable:
-            raise StructureError("this array is read-only.")
-        if new.dtype.kind in "biu":
-            given = sys.modules["numpy"].asarray(source)
-            if given.dtype.kind == "f" and (given != given.round()).any():
-                self._question_fractions(new.dtype)
-        positions = list(self.picks.positions)
-        self.add(lambda: target.__setitem__(positions, new))
+    def drop_cached(self, obj: object) -> None:
+        for name in _cached_names(type(obj)):
+            self.others.append(partial(_forget, obj, name))
 
     def commit(self) -> None:
-        # A source that is a view of the buffer would change on the way.
-        memory = {write[0].untyped_storage() for write in self._tensors}
-        sources = [
-            source.clone() if source.untyped_storage() in memory else source
-            for _, source, _, _ in self._tensors
-        ]
-        if type(self.picks) is Picks and self.picks.indices.untyped_storage() in memory:
-            self.picks.indices = self.picks.indices.clone()
-        if self._own:
-            self._commit_own()
-        for write in self._others:
+        tensors = self._tensors
+        if self.own or _overlap(self._memory):  # A source could change before it is read.
+            tensors = [(target, source.clone(), *rest) for target, source, *rest in tensors]  # type: ignore[misc]
+        for write in self.own:
             write()
-        # Of two writes to one row, the last wins on one thread, and either on several.
-        is_in_order = torch.get_num_threads() == 1
-        for (target, _, dim, picks), source in zip(self._tensors, sources, strict=True):
-            if picks is None or type(picks) is not Picks:
-                (target if picks is None else picks.of_tensor(target, dim)).copy_(source)
-            elif is_in_order and target.is_cpu and picks.is_on_host:
-                target.index_copy_(dim, picks.indices, source)
-            elif (last := picks.last_of_each) is None:
-                target.index_copy_(dim, picks.beside(target), source)
+        for target, source, dim, picks in tensors:
+            if picks is None:
+                target.copy_(source)
             else:
-                last = last.to(target.device)
-                target.index_copy_(dim, picks.beside(target)[last], source.index_select(dim, last))
+                _scatter(target, source, dim, picks)
+        for write in self.others:
+            write()
 
-    def _commit_own(self) -> None:
-        """They go first, and if one refuses, those before it are undone."""
-        with ExitStack() as undos:
-            for index, (write, save) in enumerate(self._own):
-                self.own_at = index
-                undo = save() if index + 1 < len(self._own) else None
-                write()
-                if undo is not None:
-                    undos.callback(undo)
-            undos.pop_all()
-        self.own_at = None
+    def _add_whole_tensor(self, target: Tensor, source: Any, *, may_differ: bool) -> None:
+        source = source if isinstance(source, Tensor) else as_tensor(source, like=target)
+        if source.shape != target.shape:
+            raise StructureError(
+                f"the buffer has {brief(target)} here, with no rows, and a put cannot turn that "
+                f"into {brief(source)}."
+            )
+        if target.is_cpu or not may_differ:
+            if same_constant(
+                target.as_subclass(Tensor), source.as_subclass(Tensor).to(target.dtype)
+            ):
+                return
+            if not may_differ:
+                raise _differs(target, source)
+        _check_tensors(target, source)
+        self._add(target, source, 0, None)
+
+    def _add(self, target: Tensor, source: Tensor, dim: int, picks: Picks | None) -> None:
+        if source.dtype is not target.dtype or not (target.is_cpu and source.is_cpu):
+            source = tensor_like(target, source)
+        memory = _memory_of(target)
+        self._memory += memory, _memory_of(source)
+        claim = (target, source, picks)
+        other, earlier, earlier_picks = self._claims.setdefault(~target.data_ptr(), claim)
+        if earlier is not source and _is_same_memory(other, target):
+            _check_twins(earlier, earlier_picks, source, picks)
+        self._tensors.append((target, source, dim, picks))
+
+
+def wrong_shape(
+    expected: Sequence[int], found: Sequence[int], dim: int, picks: Picks
+) -> StructureError:
+    advice = "collate with Pad(length=...) for a buffer of fixed length"
+    if len(found) != len(expected):
+        advice = "an int index takes one sample, and any other a batch"
+    elif type(picks) is not One and found[dim] != picks.count:
+        advice = "give one sample for each row that the index picks"
+    return StructureError(
+        f"the picked rows have the shape {list(expected)}, but got {list(found)}. Nothing is "
+        f"broadcast or padded: {advice}."
+    )
+
+
+def check_detached(source: object, target: object) -> None:
+    def requires_grad(value: object) -> bool:
+        return any(tensor.requires_grad for tensor in leaves(value))
+
+    if torch.is_grad_enabled() and requires_grad(source) and not requires_grad(target):
+        raise StructureError(
+            "this requires grad, so the buffer would keep its autograd graph alive. Detach it."
+        )
+
+
+def _scatter(target: Tensor, source: Tensor, dim: int, picks: Picks) -> None:
+    """Of two writes to one row, torch lets the last win only on one thread of the host."""
+    indices = picks.on(target.device)
+    if not picks.is_on_host:  # Without a wait: each repeat gets the last one's values.
+        ordered, order = indices.sort(stable=True)
+        last = order[torch.searchsorted(ordered, indices, right=True) - 1]
+        source = indexable(source).index_select(dim, last)
+    elif not target.is_cpu or torch.get_num_threads() > 1 or source.requires_grad:
+        lasts = dict(zip(picks.positions(), range(picks.count), strict=True))
+        if len(lasts) < picks.count:
+            kept = Picks(torch.tensor(list(lasts.values()), device="cpu"), picks.count)
+            indices, source = kept.of_tensor(indices, 0), kept.of_tensor(source, dim)
+    indexable(target).index_copy_(dim, indices, indexable(source))
+
+
+def _check_tensors(target: Tensor, source: Tensor) -> None:
+    problem = None
+    if source.layout is not strided or source.is_nested or source.is_quantized:
+        raise StructureError("a put needs dense tensors that are not quantized.")
+    if target.layout is not strided or target.is_quantized:
+        problem = "is sparse or quantized"
+    elif not target.is_contiguous() and 0 in target.stride():
+        problem = "is expanded, so that its rows share their memory"
+    elif target.is_inference() and not torch.is_inference_mode_enabled():
+        problem = "was made in inference mode"
+    elif (target.requires_grad or source.requires_grad) and torch.is_grad_enabled():
+        check_detached(source, target)
+        if target.is_leaf or is_view(target):
+            problem = "requires grad, and is a leaf or a view"
+    if problem is not None:
+        raise StructureError(f"this tensor cannot be written in place: it {problem}.")
+
+
+def _memory_of(tensor: Tensor) -> tuple[int, int]:
+    """By address, since an array and the tensors made from it have storages of their own."""
+    if tensor.is_contiguous():
+        start = tensor.data_ptr()
+        return start, start + tensor.nbytes
+    storage = tensor.untyped_storage()
+    return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+
+
+def _overlap(memory: list[tuple[int, int]]) -> bool:
+    memory.sort()
+    end = 0
+    for start, stop in memory:
+        if start < end:
+            return True
+        end = stop
+    return False
+
+
+def _is_same_memory(first: Tensor, second: Tensor) -> bool:
+    """For two tensors that have one address, as all that have no memory do."""
+    is_alike = first.shape == second.shape and first.stride() == second.stride()
+    return first is second or (is_alike and first.data_ptr() != 0)
+
+
+def _check_twins(first: object, rows: Picks | None, second: object, others: Picks | None) -> None:
+    is_in_step = rows is others or (rows and others and rows.positions() == others.positions())
+    if not (is_in_step and same_value(first, second)):
+        raise StructureError(
+            "the buffer holds this in two fields, and the batch has different values for them. "
+            "Give each field a copy of its own."
+        )
+
+
+def _differs(target: object, source: object) -> StructureError:
+    if (target is None) != (source is None) or not plan_of(type(source)).is_leaf:
+        return different_kinds(type(target), source)
+    return StructureError(
+        "the buffer has one value here for all its rows, and the new rows have another. Give it "
+        "one for each sample, as collate does, or mark the field Keep.AS_IS to leave it alone."
+    )
 
 
 @lru_cache(maxsize=256)
-def _check_shapes(target: Size, source: Size, dim: int, total: int, rows: int | None) -> None:
-    if target[dim] != total:
-        raise wrong_count(target[dim], total)
-    expected = list(target)
-    if rows is None:
-        del expected[dim]
-    else:
-        expected[dim] = rows
-    if list(source) != expected:
-        advice = "collate with Pad(length=...) for a buffer of fixed length"
-        if len(source) != len(expected):
-            advice = "an int index takes one sample, and any other a batch"
-        elif rows is not None and source[dim] != rows:
-            advice = "give one sample for each row that the index picks"
-        raise StructureError(
-            f"the picked rows have the shape {expected}, but got {list(source)}. Nothing is "
-            f"broadcast or padded: {advice}."
-        )
+def _cached_names(cls: type) -> list[str]:
+    return [name for name in Layout(cls).cached if not name.startswith("_attrs")]
 
 
-def _drops_fractions(source: Tensor, dtype: torch.dtype) -> bool:
-    is_narrowed = source.is_floating_point() and not (dtype.is_floating_point or dtype.is_complex)
-    return is_narrowed and bool(source.double().frac().any())
-
-
-def _placed_like(new: object, old: object) -> object:
-    """An item, on the devices and in the floating dtypes of the one that it replaces."""
-    mine, theirs = ([(x.device, x.dtype) for x in leaves(item)] for item in (new, old))
-    if not theirs or mine == theirs:
-        return new
-    try:
-        return apply(lambda x, like: transfer(x, like) if isinstance(like, Tensor) else x, new, old)
-    except StructureError:  # Items need not be alike.
-        return apply(lambda x: transfer(x, theirs[0][0]), new)
-
-
-def _as_array(source: Sequence[Any], like: Any) -> Any:
-    numpy = sys.modules["numpy"]
-    try:
-        new = numpy.array(source, dtype=like.dtype)
-    except (TypeError, ValueError) as problem:
-        raise StructureError(f"this does not fit an array of {like.dtype}: {problem}") from None
-    if like.dtype.kind in "SU" and not numpy.array_equal(new, numpy.array(source, like.dtype.kind)):
-        raise StructureError(f"an array of {like.dtype} would cut these strings short. Use a list.")
-    return new
-
-
-def _check_recordable(tensor: Tensor) -> None:
-    if torch.is_grad_enabled() and is_view(tensor):
-        raise StructureError(
-            "this tensor is a view, and autograd may refuse a write to it. Detach the batch."
-        )
-
-
-def _check_writable(tensor: Tensor) -> None:
-    problem = None
-    if tensor.layout is not strided or tensor.is_nested:
-        problem = "is not dense"
-    elif tensor.requires_grad and tensor.is_leaf and torch.is_grad_enabled():
-        problem = "is a leaf that requires grad"
-    elif not tensor.is_contiguous() and 0 in tensor.stride():
-        problem = "is expanded, so that its rows share their memory"
-    elif tensor.is_inference() and not torch.is_inference_mode_enabled():
-        problem = "was made in inference mode"
-    if problem is not None:
-        raise StructureError(f"this tensor cannot be written in place: it {problem}.")
+def _forget(obj: object, name: str) -> None:
+    with suppress(AttributeError):
+        object.__delattr__(obj, name)
