@@ -8,11 +8,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from tests.core.test_batch_mixin import Frozen as Mixed
 from tests.core.test_module_mixin import Noisy
-from tests.core.test_pack import assorted
+from tests.core.test_pack import assorted, owns_its_memory
 from tests.ranks import on_two_ranks
 from tests.samples import Box, Frozen, Graph
 from tests.support import same, t
-from transferable import StructureError, TransferableError, pack
+from transferable import StructureError, TransferableError, leaves, pack
 from transferable._ops.ranks import world as _world
 from transferable.distributed import all_gather, all_reduce, broadcast
 
@@ -31,6 +31,17 @@ def gather_odd_ones(rank):
     x = t(1.0, rank)
     gathered = all_gather([x, x, x.to_sparse()])[1]
     return gathered[0] is gathered[1], gathered[2].to_dense().tolist(), all_gather(rank)
+
+
+class Marked(torch.Tensor):
+    pass
+
+
+def own_memory(rank):
+    batch = [t(), t(3.0), torch.tensor(1.0), torch.ones(2, 3).T]
+    with_view = [*batch, torch.ones(100).as_subclass(Marked)[:2]]
+    results = [all_gather(with_view), broadcast(with_view), all_reduce(batch)]
+    return [owns_its_memory(tensor) for tensor in leaves(results)]
 
 
 def broadcast_uneven(rank):
@@ -149,13 +160,17 @@ def results():
         *(reduce_other_shapes, reduce_other_keys, gather_unpicklable, in_a_subgroup),
         *(average_narrow_dtypes, count_collectives, ddp_with_a_static_graph, fsdp2),
         *(disagree_on_src, disagree_on_op, disagree_on_the_call, one_bad_src, one_bad_op),
-        *(fail_while_staging, send_shards, reduce_by_parameter),
+        *(fail_while_staging, send_shards, reduce_by_parameter, own_memory),
     )
 
 
 def test_all_gather(results):
     assert same(results["gather_uneven"], [[uneven(0), uneven(1)]] * 2)
     assert results["gather_odd_ones"] == [(True, [1, 1], [0, 1])] * 2
+
+
+def test_results_own_their_memory(results):
+    assert results["own_memory"] == [[True] * 19] * 2
 
 
 def test_broadcast(results):

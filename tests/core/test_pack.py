@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
+from tests.core.test_stored_formats import load
 from tests.samples import Box, Frozen, Graph
 from tests.support import same, t
 from transferable import Keep, Packed, StructureError, leaves, pack, prefetch, transfer
@@ -141,10 +142,26 @@ def test_every_unpacked_tensor_is_aligned(dtype):
     assert result[3].stride()[1:] == odd_image.stride()[1:]
 
 
-def test_alignment_wastes_little():
-    batch = [torch.rand(1, 10_001) for _ in range(3)]
-    assert pack(batch).nbytes <= 3 * 4 * (10_001 + 15)
-    assert torch.view_as_complex(pack([torch.rand(3), torch.rand(8, 2)]).unpack()[1]).shape == (8,)
+def owns_its_memory(tensor):
+    return tensor.untyped_storage().nbytes() == tensor.nbytes
+
+
+def test_the_buffers_have_no_gaps():
+    batch = [torch.rand(1, 10_001), torch.rand(3), *assorted()]
+    assert pack(batch).nbytes == sum(tensor.nbytes for tensor in batch)
+
+
+def test_unpacked_tensors_own_their_memory():
+    batch = [*assorted(), *assorted()]
+    packed = pack(batch)
+    for tensor in packed.unpack():
+        assert owns_its_memory(tensor)
+        tensor.detach_().zero_()  # A view would refuse `detach_`.
+    assert same(packed.unpack(), batch)
+
+
+def test_tensors_that_were_stored_with_gaps_own_their_memory():
+    assert all(map(owns_its_memory, load("uneven", "0.2").unpack()))
 
 
 def test_prefetch_refuses_one_batch_for_a_source():

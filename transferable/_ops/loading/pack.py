@@ -24,7 +24,7 @@ from transferable._ops.apply import Map
 from transferable._ops.arguments import rules_for
 from transferable._ops.devices.batch_mixin import BatchMixin
 from transferable._ops.leaves import Leaves, leaves
-from transferable._ops.loading.buffers import Layout, fuse, is_dense, unfuse
+from transferable._ops.loading.buffers import Grouping, fuse, is_dense, unfuse
 from transferable._ops.rows.operations import batch_size
 from transferable._ops.structure import Flatten, Structure, check_format, keys_of_leaves, unflatten
 from transferable._ops.typos import check_keys
@@ -36,10 +36,10 @@ _BESIDE = "beside "
 # From here on, copying a tensor into a buffer costs about what sending it alone does.
 _LARGE = 1 << 20
 
-# What a Packed holds besides tensors: the batch's structure, the buffers' layout, each leaf's
+# What a Packed holds besides tensors: the batch's structure, the buffers' grouping, each leaf's
 # index among the fused tensors (or ~index among those beside), the rules for those beside, and
 # last, if it was given, `keep=`.
-_Manifest = tuple[Structure, Layout, list[int], dict[str, int], *tuple[KeepRules, ...]]
+_Manifest = tuple[Structure, Grouping, list[int], dict[str, int], *tuple[KeepRules, ...]]
 
 
 class Packed(BatchMixin, Generic[T]):
@@ -56,9 +56,9 @@ class Packed(BatchMixin, Generic[T]):
         self._manifest = _manifest
 
     def unpack(self) -> T:
-        """The batch again. Its tensors are views that keep their buffer alive."""
-        structure, layout, places, *_ = self._manifest
-        pool = unfuse(self._buffers, layout) + self._beside[::-1]
+        """The batch again. Each tensor that was in a buffer gets memory of its own."""
+        structure, grouping, places, *_ = self._manifest
+        pool = unfuse(self._buffers, grouping) + self._beside[::-1]
         batch: T = unflatten(structure, [pool[place] for place in places])
         return batch
 
@@ -111,9 +111,9 @@ def pack(batch: T, *, keep: KeepRules | None = None) -> Packed[T]:
             place_of[id(leaf)] = len(fused)
             fused.append(leaf)
         places.append(place_of[id(leaf)])
-    buffers, layout = fuse(fused)
+    buffers, grouping = fuse(fused)
     given = [] if keep is None else [dict(keep) if isinstance(keep, Mapping) else keep]
-    return Packed(buffers, beside, (structure, layout, places, rules, *given))
+    return Packed(buffers, beside, (structure, grouping, places, rules, *given))
 
 
 @entry_point
@@ -189,8 +189,8 @@ class _Packeds(Handler[Packed[Any]]):
 
 
 def _arrangement(packed: Packed[Any]) -> object:
-    structure, layout, places, *_ = packed._manifest
-    return keys_of_leaves(structure), layout, places
+    structure, grouping, places, *_ = packed._manifest
+    return keys_of_leaves(structure), grouping, places
 
 
 def _open(packed: Packed[Any]) -> tuple[Children, _Manifest]:

@@ -12,7 +12,7 @@ from transferable._core.errors import StructureError, TransferableError
 from transferable._engine.entry import entry_point
 from transferable._ops.apply import apply
 from transferable._ops.leaves import leaves
-from transferable._ops.loading.buffers import Layout, element_count, fuse, is_dense, unfuse_to
+from transferable._ops.loading.buffers import Grouping, element_count, fuse, is_dense, unfuse_to
 from transferable._ops.ranks.world import World
 from transferable._ops.structure import flatten, unflatten
 
@@ -23,7 +23,7 @@ class _Manifest(NamedTuple):
     """All that another rank needs, besides the buffers, to rebuild a batch."""
 
     dtypes: list[torch.dtype]
-    layout: Layout
+    grouping: Grouping
     # For each leaf, its index among the fused tensors (or ~index among the others), and the
     # kind of device that it is on.
     places: list[tuple[int, str]]
@@ -34,7 +34,7 @@ class _Manifest(NamedTuple):
     def byte_count(self, dtype: torch.dtype) -> int:
         if dtype not in self.dtypes:
             return 0
-        return element_count(self.layout[self.dtypes.index(dtype)]) * dtype.itemsize
+        return element_count(self.grouping[self.dtypes.index(dtype)]) * dtype.itemsize
 
 
 @entry_point
@@ -103,11 +103,14 @@ def _take_apart(batch: Any, world: World) -> tuple[dict[torch.dtype, Tensor], _M
             staged = world.staged(tensor)
             fits = is_dense(staged)
             place_of[id(tensor)] = (len(fused) if fits else ~len(others), tensor.device.type)
-            (fused if fits else others).append(staged if fits else staged.cpu())
-    buffers, layout = fuse(fused)
+            if fits:
+                fused.append(staged)
+            else:  # The pickle of a view would hold all that it is a view of.
+                others.append(staged.cpu().clone())
+    buffers, grouping = fuse(fused)
     places = [place_of[id(tensor)] for tensor in tensors]
     manifest = _Manifest(
-        [b.dtype for b in buffers], layout, places, pickle.dumps((structure, others))
+        [b.dtype for b in buffers], grouping, places, pickle.dumps((structure, others))
     )
     # As bytes, since no backend knows every dtype.
     return {buffer.dtype: buffer.view(torch.uint8) for buffer in buffers}, manifest
@@ -131,7 +134,7 @@ def _put_together(manifest: _Manifest, data: dict[torch.dtype, Tensor], world: W
         for dtype in manifest.dtypes
     ]
     pool = unfuse_to(
-        buffers, manifest.layout, [device_of[i] for i in range(len(device_of) - len(others))]
+        buffers, manifest.grouping, [device_of[i] for i in range(len(device_of) - len(others))]
     )
     pool += [tensor.to(device_of[~index]) for index, tensor in enumerate(others)][::-1]
     return unflatten(structure, [pool[place] for place, _ in manifest.places])

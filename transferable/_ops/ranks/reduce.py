@@ -40,19 +40,19 @@ def all_reduce(batch: T, op: Any = _SUM, *, group: "dist.ProcessGroup | None" = 
         warn_of_unreached(batch, "it is not reduced")
         world.settle_among(list(by_path.values()))
         # Sorted by path, since mappings pair by key and ranks may have filled them in any order.
-        buffers, layout = fuse([world.staged(by_path[x]).contiguous() for x in sorted(by_path)])
+        buffers, grouping = fuse([world.staged(by_path[x]).contiguous() for x in sorted(by_path)])
         staged = [(x.to(_wide(x.dtype)) if is_mean else x, x.dtype) for x in buffers]
-        return (by_path, flatten(batch)[1], staged, layout), {
+        return (by_path, flatten(batch)[1], staged, grouping), {
             path: brief(tensor) for path, tensor in by_path.items()
         }
 
     local, signatures = world.announce(f"all_reduce with op={name}", prepare)
     _require_agreement(signatures, world.ranks)
-    by_path, structure, staged, layout = local
+    by_path, structure, staged, grouping = local
     totals = [(world.all_reduce(x, _SUM if is_mean else op), dtype) for x, dtype in staged]
     buffers = [_mean(x, dtype, len(world.ranks)) if is_mean else x for x, dtype in totals]
     paths = sorted(by_path)
-    tensors = unfuse_to(buffers, layout, [by_path[path].device for path in paths])
+    tensors = unfuse_to(buffers, grouping, [by_path[path].device for path in paths])
     reduced = dict(zip(paths, tensors, strict=True))
     result: T = unflatten(structure, [reduced[path] for path in by_path])
     return result
