@@ -1,6 +1,10 @@
 import threading
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import Annotated
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -12,7 +16,7 @@ from tests.core.test_pack import assorted, owns_its_memory
 from tests.ranks import on_two_ranks
 from tests.samples import Box, Frozen, Graph
 from tests.support import same, t
-from transferable import StructureError, TransferableError, leaves, pack
+from transferable import Keep, StructureError, TransferableError, leaves, pack
 from transferable._ops.ranks import world as _world
 from transferable.distributed import all_gather, all_reduce, broadcast
 
@@ -49,7 +53,7 @@ def broadcast_uneven(rank):
 
 
 def reduce_in_any_order(rank):
-    batch = {"a": t(1.0, 2.0), "b": t(rank + 5), "c": torch.eye(2).T * 3, "note": rank}
+    batch = {"a": t(1.0, 2.0), "b": t(rank + 5), "c": torch.eye(2).T * 3, "note": str(rank)}
     batch = dict(reversed(batch.items())) if rank else batch
     ops = (dist.ReduceOp.SUM, dist.ReduceOp.MAX, dist.ReduceOp.AVG)
     return [all_reduce(batch, op) for op in ops], batch
@@ -65,6 +69,15 @@ def reduce_other_shapes(rank):
 
 def reduce_other_keys(rank):
     return all_reduce({"x": t(), "y": t() if rank else None})
+
+
+def reduce_a_number_on_one_rank(rank):
+    return all_reduce({"correct": t(), "n": 4 if rank else None})
+
+
+def reduce_beside_kept_values(rank):
+    batch = {"correct": t(rank + 1), "step": rank, "own": t(rank)}
+    return all_reduce(batch, keep={"step": Keep.WHOLE, "own": Keep.AS_IS})
 
 
 def gather_unpicklable(rank):
@@ -161,6 +174,7 @@ def results():
         *(average_narrow_dtypes, count_collectives, ddp_with_a_static_graph, fsdp2),
         *(disagree_on_src, disagree_on_op, disagree_on_the_call, one_bad_src, one_bad_op),
         *(fail_while_staging, send_shards, reduce_by_parameter, own_memory),
+        *(reduce_a_number_on_one_rank, reduce_beside_kept_values),
     )
 
 
@@ -186,7 +200,7 @@ def test_all_reduce(results):
             5.5,
             rank + 5,
         ]
-        assert (list(total), total["note"]) == (list(batch), rank)
+        assert (list(total), total["note"]) == (list(batch), str(rank))
 
 
 @pytest.mark.parametrize(
@@ -218,12 +232,35 @@ def test_a_failure_on_one_rank_reaches_the_others(results):
         ("disagree_on_the_call", "rank 0 called all_gather"),
         ("one_bad_src", "src must be"),
         ("one_bad_op", "op must be"),
+        ("reduce_a_number_on_one_rank", "At batch['n']: all_reduce reduces tensors only"),
         ("fail_while_staging", "meta"),
         ("send_shards", "At batch['weight']: each rank holds only its own part"),
     ],
 )
 def test_no_rank_goes_on_alone(results, name, text):
     assert [isinstance(e, Exception) and text in str(e) for e in results[name]] == [True, True]
+
+
+def test_kept_values_stay_each_ranks_own(results):
+    expected = [{"correct": t(3), "step": rank, "own": t(rank)} for rank in range(2)]
+    assert same(results["reduce_beside_kept_values"], expected)
+
+
+@pytest.mark.parametrize("value", [4, 0.5, True, np.float32(1), np.True_, np.ones(2), [1, 2]])
+def test_a_number_or_an_array_is_not_passed_off_as_reduced(value):
+    with pytest.raises(StructureError, match=r"At batch\['n'\].*Keep\.WHOLE"):
+        all_reduce({"correct": t(), "n": value})
+    assert np.array_equal(all_reduce({"n": value}, keep={"n": Keep.WHOLE})["n"], value)
+
+
+def test_what_is_no_quantity_needs_no_rule():
+    @dataclass
+    class Metrics:
+        loss: torch.Tensor
+        epoch: Annotated[int, Keep.WHOLE]
+
+    batch = [Metrics(t(), 3), "text", None, HTTPStatus.OK, torch.nn.BatchNorm1d(2).state_dict()]
+    assert same(all_reduce(batch), batch)
 
 
 def test_keys_that_print_alike_are_reduced_apart(results):
@@ -256,7 +293,7 @@ def test_module_mixin_under_fsdp2(results):
 
 def test_a_world_of_one():
     batch = uneven(1)
-    for result in (all_gather(batch)[0], broadcast(batch), all_reduce(batch)):
+    for result in (all_gather(batch)[0], broadcast(batch), all_reduce(batch, keep=Keep.WHOLE)):
         assert same(result, batch)
         assert result.x.x.data_ptr() != batch.x.x.data_ptr()
     with pytest.raises(StructureError, match="unpack"):
@@ -265,7 +302,7 @@ def test_a_world_of_one():
         all_reduce(batch, "mean")
     with pytest.raises(ValueError, match="src must be"):
         broadcast(batch, src=1)
-    with pytest.raises(StructureError, match=r"batch\[0\] is not a plain dense"):
+    with pytest.raises(StructureError, match=r"batch\[0\]: this is not a plain dense"):
         all_reduce([t().to_sparse()])
 
 

@@ -1,20 +1,31 @@
 """`all_reduce`."""
 
-from typing import Any, TypeVar
+from enum import Enum
+from numbers import Number
+from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from transferable._core.errors import StructureError
-from transferable._core.formatting import brief
+from transferable._core.formatting import brief, instance_of
+from transferable._core.keep import AS_IS, WHOLE, KeepRules
+from transferable._core.paths import TOP, Link, path_at
+from transferable._core.plan import Plan
+from transferable._core.rules import Rules
 from transferable._engine.entry import entry_point
-from transferable._ops.leaves import leaves, leaves_with_paths
+from transferable._engine.selector import TENSORS
+from transferable._engine.walk import Step
+from transferable._ops.arguments import rules_for
+from transferable._ops.arrays import is_numpy
 from transferable._ops.loading.buffers import fuse, is_dense, unfuse_to
 from transferable._ops.loading.pack import Packed
 from transferable._ops.ranks.world import World
-from transferable._ops.structure import flatten, unflatten
+from transferable._ops.structure import Flatten, unflatten
+from transferable._ops.typos import check_keys
 from transferable._ops.unreached import warn_of_unreached
+from transferable._ops.zips import MapWithPath
 
 T = TypeVar("T")
 
@@ -22,12 +33,25 @@ _SUM: Any = dist.ReduceOp.SUM if dist.is_available() else None
 
 
 @entry_point
-def all_reduce(batch: T, op: Any = _SUM, *, group: "dist.ProcessGroup | None" = None) -> T:
-    """A new batch with each tensor reduced across ranks. Plain values are this rank's own.
+def all_reduce(
+    batch: T,
+    op: Any = _SUM,
+    *,
+    keep: KeepRules | None = None,
+    group: "dist.ProcessGroup | None" = None,
+) -> T:
+    """A new batch with each tensor reduced across ranks. Strings are this rank's own.
+
+    Args:
+        batch: Any nesting of supported types. It is not changed.
+        op: A ``torch.distributed.ReduceOp``.
+        keep: ``Keep.WHOLE`` lets numbers and arrays stay this rank's own. ``Keep.AS_IS`` does so
+            for tensors too.
+        group: The process group, by default the world.
 
     Raises:
-        StructureError: On every rank, if they differ in `op`, or in a tensor's path, shape or
-            dtype.
+        StructureError: If the batch has a number or an array under neither rule, or if the ranks
+            differ in `op`, or in a tensor's path, shape or dtype. If one rank raises, all do.
     """
     world, name = World(group), str(getattr(op, "op", op)).rpartition(".")[2]
     # Not every backend has AVG. The sum is taken in a dtype in which it does not overflow.
@@ -36,13 +60,16 @@ def all_reduce(batch: T, op: Any = _SUM, *, group: "dist.ProcessGroup | None" = 
     def prepare() -> tuple[Any, dict[str, str]]:
         if isinstance(op, str):
             raise TypeError(f"op must be a torch.distributed.ReduceOp, such as AVG, not {op!r}.")
-        by_path = _by_path(batch)
+        walk = _Summands.of(TENSORS).under(rules_for(keep))
+        check_keys(batch, walk.rules)
+        _, structure = walk.flatten(batch, [])
+        by_path = _by_path(batch, walk.rules)
         warn_of_unreached(batch, "it is not reduced")
         world.settle_among(list(by_path.values()))
         # Sorted by path, since mappings pair by key and ranks may have filled them in any order.
         buffers, grouping = fuse([world.staged(by_path[x]).contiguous() for x in sorted(by_path)])
         staged = [(x.to(_wide(x.dtype)) if is_mean else x, x.dtype) for x in buffers]
-        return (by_path, flatten(batch)[1], staged, grouping), {
+        return (by_path, structure, staged, grouping), {
             path: brief(tensor) for path, tensor in by_path.items()
         }
 
@@ -67,16 +94,44 @@ def _mean(total: Tensor, dtype: torch.dtype, count: int) -> Tensor:
     return total / count if total.dtype is torch.long else (total / count).to(dtype)
 
 
-def _by_path(batch: object) -> dict[str, Tensor]:
-    if leaves(batch, on=Packed):
-        raise StructureError("a Packed has no fields to pair across ranks. Call .unpack() first.")
+class _Summands(Flatten):
+    """Flattens a batch, and refuses what would pass for reduced without being so."""
+
+    obeys = AS_IS | WHOLE
+
+    def derive(self, plan: Plan) -> Step:
+        if plan.cls is Packed:
+            return _refuse_packed
+        is_number = issubclass(plan.cls, Number) and not issubclass(plan.cls, Enum)
+        is_excused = self.rules.flags & WHOLE or self.rules.in_state
+        if (is_number or is_numpy(plan.cls, "ndarray", "bool_")) and not is_excused:
+            return _refuse_number
+        return super().derive(plan)
+
+
+def _refuse_packed(*_: object) -> NoReturn:
+    raise StructureError("a Packed has no fields to pair across ranks. Call .unpack() first.")
+
+
+def _refuse_number(value: object, *_: object) -> NoReturn:
+    raise StructureError(
+        f"all_reduce reduces tensors only, and this is {instance_of(type(value))}. Make it a "
+        "tensor to reduce it, or mark it Keep.WHOLE to keep this rank's own."
+    )
+
+
+def _by_path(batch: object, rules: Rules) -> dict[str, Tensor]:
     found: dict[str, Tensor] = {}
-    for path, tensor in leaves_with_paths(batch):
-        text = f"batch{path}"
+
+    def note(tensor: Tensor, link: Link) -> Tensor:
+        text = f"batch{path_at(link)}"
         if not is_dense(tensor.detach() if type(tensor) is not Tensor else tensor):
-            raise StructureError(f"{text} is not a plain dense tensor, so it cannot be reduced.")
+            raise StructureError("this is not a plain dense tensor, so it cannot be reduced.")
         # Keys that print alike, such as parameters of one shape, pair in their order.
         found[f"{text} (tensor {len(found)})" if text in found else text] = tensor
+        return tensor
+
+    MapWithPath.of(TENSORS).under(rules).walk(batch, TOP, note)
     return found
 
 

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from transferable._core.errors import StructureError, TransferableError
+from transferable._engine.entry import entry_point
 from transferable._ops.devices.accelerator import HOST, accelerator_type, target_for
 
 T = TypeVar("T")
@@ -47,7 +48,7 @@ class World:
             local, message = prepare()
             return local, [message]
         try:
-            local, message = prepare()
+            local, message = entry_point(prepare)()  # Which gives an error its path.
             payload = pickle.dumps(message)
         except Exception as error:
             self._gather(f"{type(error).__name__}: {error}")
