@@ -1,7 +1,7 @@
 """`pack` and `Packed`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
 from torch import Tensor
 
@@ -36,10 +36,18 @@ _BESIDE = "beside "
 # From here on, copying a tensor into a buffer costs about what sending it alone does.
 _LARGE = 1 << 20
 
-# What a Packed holds besides tensors: the batch's structure, the buffers' grouping, each leaf's
-# index among the fused tensors (or ~index among those beside), the rules for those beside, and
-# last, if it was given, `keep=`.
-_Manifest = tuple[Structure, Grouping, list[int], dict[str, int], *tuple[KeepRules, ...]]
+
+class _Manifest(NamedTuple):
+    """What a Packed holds besides tensors. Pickles and frames hold it as a plain tuple."""
+
+    structure: Structure
+    grouping: Grouping
+    # Each leaf's index among the fused tensors, or ~index among those beside.
+    places: list[int]
+    # The Keep flags of those beside, by key.
+    flags: dict[str, int]
+    # As it was given to `pack`.
+    keep: KeepRules | None = None
 
 
 class Packed(BatchMixin, Generic[T]):
@@ -57,9 +65,9 @@ class Packed(BatchMixin, Generic[T]):
 
     def unpack(self) -> T:
         """The batch again. Each tensor that was in a buffer gets memory of its own."""
-        structure, grouping, places, *_ = self._manifest
-        pool = unfuse(self._buffers, grouping) + self._beside[::-1]
-        batch: T = unflatten(structure, [pool[place] for place in places])
+        manifest = self._manifest
+        pool = unfuse(self._buffers, manifest.grouping) + self._beside[::-1]
+        batch: T = unflatten(manifest.structure, [pool[place] for place in manifest.places])
         return batch
 
     @property
@@ -72,12 +80,13 @@ class Packed(BatchMixin, Generic[T]):
         return f"Packed({counts}, {size_text(self.nbytes)})"
 
     def __getstate__(self) -> dict[str, Any]:
-        contents = (self._buffers, self._beside, self._manifest)
+        contents = (self._buffers, self._beside, tuple(self._manifest))
         return {"format_version": _FORMAT, "contents": contents}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_format("Packed", state.get("format_version"), _FORMAT)
-        self._buffers, self._beside, self._manifest = state["contents"]
+        self._buffers, self._beside, manifest = state["contents"]
+        self._manifest = _Manifest(*manifest)
 
 
 _PACKED = (Packed, ())
@@ -112,8 +121,8 @@ def pack(batch: T, *, keep: KeepRules | None = None) -> Packed[T]:
             fused.append(leaf)
         places.append(place_of[id(leaf)])
     buffers, grouping = fuse(fused)
-    given = [] if keep is None else [dict(keep) if isinstance(keep, Mapping) else keep]
-    return Packed(buffers, beside, (structure, grouping, places, rules, *given))
+    given = dict(keep) if isinstance(keep, Mapping) else keep
+    return Packed(buffers, beside, _Manifest(structure, grouping, places, rules, given))
 
 
 @entry_point
@@ -173,14 +182,12 @@ class _Packeds(Handler[Packed[Any]]):
                 "a Packed pairs only with one whose fields lie in the same places. Call .unpack() "
                 "on both first."
             )
-        children, manifest = _open(obj)
+        children, frame = _open(obj)
         twins = [_open(other)[0] for other in others]
-        return _close(
-            {k: visit(k, x, *[t[k] for t in twins]) for k, x in children.items()}, manifest
-        )
+        return _close({k: visit(k, x, *[t[k] for t in twins]) for k, x in children.items()}, frame)
 
     def batch_size(self, obj: Packed[Any]) -> int:
-        return batch_size(obj.unpack(), keep=next(iter(obj._manifest[4:]), None))
+        return batch_size(obj.unpack(), keep=obj._manifest.keep)
 
     def split(self, *_: object) -> NoReturn:
         raise StructureError("a Packed has no rows. Call .unpack() first.")
@@ -189,22 +196,23 @@ class _Packeds(Handler[Packed[Any]]):
 
 
 def _arrangement(packed: Packed[Any]) -> object:
-    structure, grouping, places, *_ = packed._manifest
-    return keys_of_leaves(structure), grouping, places
+    manifest = packed._manifest
+    return keys_of_leaves(manifest.structure), manifest.grouping, manifest.places
 
 
-def _open(packed: Packed[Any]) -> tuple[Children, _Manifest]:
+def _open(packed: Packed[Any]) -> tuple[Children, tuple[Any, ...]]:
     children = {f"buffer {index}": buffer for index, buffer in enumerate(packed._buffers)}
     children.update({_beside_key(index): leaf for index, leaf in enumerate(packed._beside)})
-    return children, packed._manifest
+    return children, tuple(packed._manifest)
 
 
-def _close(children: Children, manifest: _Manifest) -> Packed[Any]:
-    values, count = list(children.values()), len(manifest[1])
+def _close(children: Children, frame: tuple[Any, ...]) -> Packed[Any]:
+    manifest = _Manifest(*frame)
+    values, count = list(children.values()), len(manifest.grouping)
     return Packed(values[:count], values[count:], manifest)
 
 
 def _rules_given_to_pack(packed: Packed[Any], keep: Mapping[Any, Rule]) -> KeepRules:
     if any(not str(name).startswith(_BESIDE) for name in keep):
         raise TypeError("a Packed has no fields for keep= to match. Give the rules to pack().")
-    return {name: Keep(flags) for name, flags in packed._manifest[3].items() if flags}
+    return {name: Keep(flags) for name, flags in packed._manifest.flags.items() if flags}
