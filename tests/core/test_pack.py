@@ -78,6 +78,26 @@ def test_rules_go_to_pack():
         transfer([pack([t()])], "meta", keep={"x": Keep.DEVICE})
 
 
+class Aware(Box):
+    def __transfer__(self, visit):
+        return Aware(visit("x", self.x), visit.target)
+
+
+@pytest.mark.parametrize("key", [1, -1, 0, "w", "a.x", "a.x.1", "b.0.x.-1", "1.w", "x.1.w"])
+def test_rules_reach_into_a_type_that_reads_the_target(key):
+    def aware():
+        return Aware([t(), {"w": t(), "x": t()}], None)
+
+    batch, keep = {"a": aware(), "b": [aware(), t()], "c": aware()}, {key: Keep.DTYPE}
+    packed = pickle.loads(pickle.dumps(pack(batch, keep=keep)))
+    expected = [leaf.dtype for leaf in leaves(transfer(batch, torch.half, keep=keep))]
+    assert set(expected) == {torch.half, torch.float}
+    for copy in (False, True):
+        result = transfer(packed, torch.half, copy=copy, strict=True).unpack()
+        assert [leaf.dtype for leaf in leaves(result)] == expected
+        assert result["a"].y.dtype == torch.half
+
+
 def test_a_newer_format_is_refused():
     with pytest.raises(StructureError, match=r"format 2.*Upgrade"):
         object.__new__(Packed).__setstate__({"format_version": 2})

@@ -32,7 +32,7 @@ from transferable._ops.typos import check_keys
 T = TypeVar("T")
 
 _FORMAT = 1
-_BESIDE = "beside "
+_BESIDE, _HELD = "beside ", "held object"
 # From here on, copying a tensor into a buffer costs about what sending it alone does.
 _LARGE = 1 << 20
 
@@ -48,6 +48,19 @@ class _Manifest(NamedTuple):
     flags: dict[str, int]
     # As it was given to `pack`.
     keep: KeepRules | None = None
+
+
+class _Ruled(NamedTuple):
+    """An object beside the buffers, with the keys of `keep=` that may yet match inside it."""
+
+    held: Any
+    keep: dict[str | int, Keep]
+
+
+class _RuledItem(_Ruled):
+    """One beneath a sequence, which is where a position in `keep=` has had its say."""
+
+    __slots__ = ()
 
 
 class Packed(BatchMixin, Generic[T]):
@@ -66,7 +79,8 @@ class Packed(BatchMixin, Generic[T]):
     def unpack(self) -> T:
         """The batch again. Each tensor that was in a buffer gets memory of its own."""
         manifest = self._manifest
-        pool = unfuse(self._buffers, manifest.grouping) + self._beside[::-1]
+        beside = [each.held if isinstance(each, _Ruled) else each for each in self._beside]
+        pool = unfuse(self._buffers, manifest.grouping) + beside[::-1]
         batch: T = unflatten(manifest.structure, [pool[place] for place in manifest.places])
         return batch
 
@@ -108,21 +122,20 @@ def pack(batch: T, *, keep: KeepRules | None = None) -> Packed[T]:
     check_keys(batch, walk.rules)
     _, structure = walk.flatten(batch, found)
     fused, beside, places = list[Tensor](), list[Any](), list[int]()
-    rules = {e.key: e.value.flags for e in walk.rules.keep if isinstance(e.key, str)}
-    place_of: dict[int, int] = {}
-    for leaf, flags in zip(found, found.flags, strict=True):
-        if flags or not _is_small(leaf):
-            rules[_beside_key(len(beside))] = flags
+    flags, place_of = dict[str, int](), dict[int, int]()
+    for leaf, rules in zip(found, found.rules, strict=True):
+        if rules.flags or not is_dense(leaf) or leaf.requires_grad or leaf.nbytes >= _LARGE:
+            flags[_beside_key(len(beside))] = rules.flags
             places.append(~len(beside))
-            beside.append(leaf)
+            beside.append(_with_keys(leaf, rules))
             continue
-        if id(leaf) not in place_of:
-            place_of[id(leaf)] = len(fused)
+        place = place_of.setdefault(id(leaf), len(fused))
+        if place == len(fused):
             fused.append(leaf)
-        places.append(place_of[id(leaf)])
+        places.append(place)
     buffers, grouping = fuse(fused)
     given = dict(keep) if isinstance(keep, Mapping) else keep
-    return Packed(buffers, beside, _Manifest(structure, grouping, places, rules, given))
+    return Packed(buffers, beside, _Manifest(structure, grouping, places, flags, given))
 
 
 @entry_point
@@ -133,8 +146,16 @@ def unpacked(batch: object, rules: Rules = NO_RULES) -> Any:
     return Map.of(_PACKED).under(rules).walk(batch, Packed.unpack) if found else batch
 
 
-def _is_small(leaf: Any) -> bool:
-    return is_dense(leaf) and not leaf.requires_grad and leaf.nbytes < _LARGE
+def _with_keys(leaf: object, rules: Rules) -> object:
+    if not rules.keep or isinstance(leaf, Tensor):
+        return leaf
+    keep: dict[str | int, Keep] = {}
+    for entry in rules.keep:
+        # What is left of a dotted key goes on from the object itself, and from nowhere deeper.
+        key = ".".join(map(str, (_HELD, *entry.path))) if entry.has_begun else entry.key
+        keep[key] = keep.get(key, Keep(0)) | Keep(entry.value.flags)
+    awaits_a_sequence = any(entry.is_position and not entry.has_begun for entry in rules.keep)
+    return (_Ruled if awaits_a_sequence else _RuledItem)(leaf, keep)
 
 
 def _beside_key(index: int) -> str:
@@ -145,7 +166,7 @@ class _Found(list[Any]):
     """Leaves, and the rules that each is under."""
 
     def __init__(self) -> None:
-        self.flags: list[int] = []
+        self.rules: list[Rules] = []
 
 
 class _Movables(Flatten):
@@ -159,13 +180,26 @@ class _Movables(Flatten):
         return plan.follows_target if plan.may_follow_target else False
 
     def at_leaf(self) -> Step:
-        take, flags = super().at_leaf(), self.rules.flags
+        take, rules = super().at_leaf(), self.rules
 
         def step(obj: object, found: _Found, depth: Depth) -> object:
-            found.flags.append(flags)
+            found.rules.append(rules)
             return take(obj, found, depth)
 
         return step
+
+
+@register_collection(_Ruled)
+class _Ruleds(Handler[_Ruled]):
+    def form(self, cls: type) -> Form:
+        return Form(
+            Kind.RECORD if cls is _Ruled else Kind.SEQUENCE,
+            lambda ruled: ({_HELD: ruled.held}, ruled.keep),
+            lambda children, keep: cls(children[_HELD], keep),
+            label=lambda key: "",
+            is_transparent=True,
+            own_keep=lambda ruled, _: ruled.keep,
+        )
 
 
 @register_collection(Packed)
