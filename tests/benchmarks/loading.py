@@ -68,10 +68,39 @@ def _routes_table(routes, load, expected):
 
 def through_a_worker():
     sample = small_tensors()
+    yield from round_trip()
     yield "## Batches of 4 samples of 528 small tensors, through a DataLoader worker"
     yield _routes_table(COLLATING, lambda: [sample] * 4, default_collate([sample] * 4))
     yield "### One such sample, with nothing to collate"
     yield _routes_table(SENDING, lambda: {key: x.clone() for key, x in sample.items()}, sample)
+
+
+def _bare_round_trip(tensors):
+    """One `cat`, split and clone for each dtype and trailing shape, with no checks or nesting."""
+    groups, clones = {}, []
+    for tensor in tensors:
+        groups.setdefault((tensor.dtype, tensor.shape[1:]), []).append(tensor)
+    for members in groups.values():
+        pieces = torch.cat(members).unsafe_split_with_sizes([each.shape[0] for each in members])
+        clones += torch._foreach_clone(pieces)
+    return clones
+
+
+def round_trip():
+    batch = small_tensors()
+    packed, tensors = pack(batch), list(batch.values())
+    assert same(packed.unpack(), batch)
+    candidates = {
+        "bare `cat`, split and clone": lambda: _bare_round_trip(tensors),
+        "`pack(batch).unpack()`": lambda: pack(batch).unpack(),
+        "`pack` alone": lambda: pack(batch),
+        "`unpack` alone": packed.unpack,
+    }
+    times = race(candidates, rounds=45)
+    bare = next(iter(times.values()))
+    rows = [[name, micros(seconds), f"{seconds / bare:.2f}x"] for name, seconds in times.items()]
+    yield "## Packing and unpacking 528 small tensors, in microseconds"
+    yield table(["route", "time", "against the bare calls"], rows)
 
 
 def collating():

@@ -166,6 +166,10 @@ class _Builder:
             return node[1]
         first_leaf, children = self.used, {}
         for key, child in node[-1].items():
+            if child[0] == LEAF:  # Most are, and a call for each would double the time.
+                children[key] = self.leaves[self.used]
+                self.used += 1
+                continue
             try:
                 children[key] = self.build(child)
             except Exception as error:

@@ -9,7 +9,7 @@ from math import prod
 from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor
+from torch import Tensor, strided
 
 Dims: TypeAlias = tuple[int, ...]
 # (trailing shape, order, each piece's rows, each piece's index). The order is the permutation that
@@ -28,31 +28,29 @@ _split_into_copies: Any = torch.split_with_sizes_copy
 
 
 def is_dense(obj: Any) -> bool:
-    return (
-        type(obj) is Tensor
-        and obj.layout is torch.strided
-        and not (obj.is_nested or obj.is_quantized)
-    )
+    return type(obj) is Tensor and obj.layout is strided and not (obj.is_nested or obj.is_quantized)
 
 
 def fuse(tensors: Sequence[Tensor]) -> tuple[list[Tensor], Grouping]:
     # By device and dtype, and then by trailing shape and order.
     kinds: dict[Any, dict[Any, _Members]] = {}
-    # The same members by whole shape, which saves slicing the shape of every tensor.
-    known: dict[Any, _Members] = {}
+    # A tensor's group and rows by its whole shape, since slicing each shape would be slow.
+    known: dict[Any, tuple[list[Tensor], list[int], list[int], int]] = {}
     for index, tensor in enumerate(tensors):
         shape, order = tensor.shape, None
         if not (shape and tensor.is_contiguous()):
             order = _memory_order(tensor)
-            tensor = tensor if order is None else torch.atleast_1d(tensor.permute(order))
-            shape = tensor.shape
-        key = (tensor.device, tensor.dtype, shape, order)
-        if (members := known.get(key)) is None:
+            if order is not None:
+                tensor = tensor.permute(order) if order else tensor.view(1)
+                shape = tensor.shape
+        key = (tensor.is_cpu or tensor.device, tensor.dtype, shape, order)
+        if (home := known.get(key)) is None:
             groups = kinds.setdefault((tensor.device, tensor.dtype), {})
-            members = known[key] = groups.setdefault((tuple(shape)[1:], order), ([], [], []))
-        pieces, rows, indices = members
+            members = groups.setdefault((tuple(shape)[1:], order), ([], [], []))
+            home = known[key] = (*members, shape[0])
+        pieces, rows, indices, count = home
         pieces.append(tensor)
-        rows.append(shape[0])
+        rows.append(count)
         indices.append(index)
 
     buffers, grouping = [], []

@@ -25,6 +25,7 @@ from transferable._ops.arguments import rules_for
 from transferable._ops.devices.batch_mixin import BatchMixin
 from transferable._ops.leaves import Leaves, leaves
 from transferable._ops.loading.buffers import Grouping, fuse, is_dense, unfuse
+from transferable._ops.nodes import LEAF
 from transferable._ops.rows.operations import batch_size
 from transferable._ops.structure import Flatten, Structure, check_format, keys_of_leaves, unflatten
 from transferable._ops.typos import check_keys
@@ -121,21 +122,11 @@ def pack(batch: T, *, keep: KeepRules | None = None) -> Packed[T]:
     walk, found = _Movables.of(TENSORS).under(rules_for(keep)), _Found()
     check_keys(batch, walk.rules)
     _, structure = walk.flatten(batch, found)
-    fused, beside, places = list[Tensor](), list[Any](), list[int]()
-    flags, place_of = dict[str, int](), dict[int, int]()
-    for leaf, rules in zip(found, found.rules, strict=True):
-        if rules.flags or not is_dense(leaf) or leaf.requires_grad or leaf.nbytes >= _LARGE:
-            flags[_beside_key(len(beside))] = rules.flags
-            places.append(~len(beside))
-            beside.append(_with_keys(leaf, rules))
-            continue
-        place = place_of.setdefault(id(leaf), len(fused))
-        if place == len(fused):
-            fused.append(leaf)
-        places.append(place)
-    buffers, grouping = fuse(fused)
+    buffers, grouping = fuse(found.fused)
     given = dict(keep) if isinstance(keep, Mapping) else keep
-    return Packed(buffers, beside, _Manifest(structure, grouping, places, flags, given))
+    return Packed(
+        buffers, found.beside, _Manifest(structure, grouping, found.places, found.flags, given)
+    )
 
 
 @entry_point
@@ -163,10 +154,13 @@ def _beside_key(index: int) -> str:
 
 
 class _Found(list[Any]):
-    """Leaves, and the rules that each is under."""
+    """All leaves in order, and how they travel. `places` and `flags` are as in `_Manifest`."""
+
+    __slots__ = ("beside", "flags", "fused", "place_by_id", "places")
 
     def __init__(self) -> None:
-        self.rules: list[Rules] = []
+        self.fused, self.beside, self.places = list[Tensor](), list[Any](), list[int]()
+        self.flags, self.place_by_id = dict[str, int](), dict[int, int]()
 
 
 class _Movables(Flatten):
@@ -180,11 +174,21 @@ class _Movables(Flatten):
         return plan.follows_target if plan.may_follow_target else False
 
     def at_leaf(self) -> Step:
-        take, rules = super().at_leaf(), self.rules
+        rules, flags, node = self.rules, self.rules.flags, (LEAF,)
 
-        def step(obj: object, found: _Found, depth: Depth) -> object:
-            found.rules.append(rules)
-            return take(obj, found, depth)
+        def step(leaf: Any, found: _Found, depth: Depth) -> object:
+            found.append(leaf)
+            if flags or not is_dense(leaf) or leaf.requires_grad or leaf.nbytes >= _LARGE:
+                found.flags[_beside_key(len(found.beside))] = flags
+                place = ~len(found.beside)
+                found.beside.append(_with_keys(leaf, rules))
+            else:
+                count = len(found.fused)
+                place = found.place_by_id.setdefault(id(leaf), count)
+                if place == count:
+                    found.fused.append(leaf)
+            found.places.append(place)
+            return node
 
         return step
 
