@@ -1,14 +1,29 @@
 import io
+import pickle
+from collections import OrderedDict, defaultdict, deque
 from dataclasses import dataclass
+from enum import Enum
+from types import SimpleNamespace
+from typing import Annotated
 
 import attrs
 import pytest
 import torch
+from torch.serialization import safe_globals
 from torch.utils import _pytree
 
 from tests.samples import Box, Graph
 from tests.support import TRACES_WHOLE, all_meta, same, t
-from transferable import BatchMixin, RegistrationError, apply, concat, register_pytree, transfer
+from transferable import (
+    BatchMixin,
+    Keep,
+    RegistrationError,
+    Rows,
+    apply,
+    concat,
+    register_pytree,
+    transfer,
+)
 
 
 @dataclass(frozen=True)
@@ -78,7 +93,53 @@ def test_pytree_sees_tensors_only(batch):
     entries, spec = _pytree.tree_flatten_with_path([batch])
     assert [_pytree.keystr(path) for path, _ in entries] == ["[0].x", "[0].extra_w"]
     assert all(_pytree.key_get([batch], path) is leaf for path, leaf in entries)
-    assert _pytree.treespec_loads(_pytree.treespec_dumps(spec)) == spec
+    with safe_globals([type(batch)]):
+        assert _pytree.treespec_loads(_pytree.treespec_dumps(spec)) == spec
+
+
+class Model:
+    class Mode(Enum):
+        FAST = 1
+
+    @dataclass
+    class Input(BatchMixin):
+        static: object
+        constant: Annotated[object, Keep.AS_IS] = None
+
+
+def stored_spec(batch):
+    return _pytree.treespec_dumps(_pytree.tree_structure(batch))
+
+
+def test_ordinary_static_values_load_with_only_the_users_classes_allowed():
+    plain = [None, True, -1, 2**70, 0.5, 1j, "é" * 300, b"\xff", torch.half, torch.Size([2])]
+    containers = [deque([t()], 2), defaultdict(list), OrderedDict(a=t()), SimpleNamespace(a=())]
+    many = [*map(str, range(300))] * 2
+    batch = Model.Input([*plain, *containers, many, Rows([t()]), Model.Mode.FAST], constant=t())
+    batch.note = torch.device("cpu")
+    allowed = set(torch.serialization.get_safe_globals())
+    with safe_globals([Model.Input, Model.Mode]):
+        assert _pytree.treespec_loads(stored_spec(batch)) == _pytree.tree_structure(batch)
+    assert set(torch.serialization.get_safe_globals()) == allowed
+
+
+CALLS = []
+
+
+def note_a_call():
+    CALLS.append("called")
+
+
+class Calling:
+    def __reduce__(self):
+        return note_a_call, ()
+
+
+def test_loading_calls_no_function_that_was_not_allowed():
+    stored = stored_spec(Model.Input(Calling()))
+    with safe_globals([Model.Input]), pytest.raises(pickle.UnpicklingError, match="note_a_call"):
+        _pytree.treespec_loads(stored)
+    assert not CALLS
 
 
 def test_register_pytree():
@@ -134,4 +195,5 @@ def test_export(batch, strict):
         program.example_inputs = None
     torch.export.save(program, file)
     file.seek(0)
-    assert same(torch.export.load(file).module()(other), Net()(other))
+    with safe_globals([type(batch)]):
+        assert same(torch.export.load(file).module()(other), Net()(other))

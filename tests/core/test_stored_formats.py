@@ -128,7 +128,8 @@ def test_a_layout_with_gaps():
 
 @pytest.mark.skipif(not TRACES_WHOLE, reason="torch 2.13 wrote it, and older ones cannot read it")
 def test_a_saved_export():
-    module = torch.export.load(STORED / "export-0.2.pt2").module()
+    with torch.serialization.safe_globals([Example, Point]):
+        module = torch.export.load(STORED / "export-0.2.pt2").module()
     assert same(module(exported_input()), Scaled()(exported_input()))
 
 

@@ -14,6 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from transferable._core.cache import plan_of
 from transferable._core.errors import RegistrationError
 from transferable._core.precedence import delegates
+from transferable._ops.devices.unpickling import restricted_loads
 from transferable._ops.leaves import leaves, leaves_with_paths
 from transferable._ops.structure import Structure, flatten, runs_user_code, unflatten
 from transferable._private_torch import (
@@ -41,8 +42,8 @@ def register_pytree(cls: Class) -> Class:
             _unflatten,
             flatten_with_keys_fn=_flatten_with_keys,
             serialized_type_name=f"{cls.__module__}.{cls.__qualname__}",
-            to_dumpable_context=lambda context: base64.b64encode(pickle.dumps(context)).decode(),
-            from_dumpable_context=lambda text: pickle.loads(base64.b64decode(text)),
+            to_dumpable_context=lambda context: base64.b64encode(pickle.dumps(context, 4)).decode(),
+            from_dumpable_context=lambda text: restricted_loads(base64.b64decode(text)),
         )
         if torch.__version__ < "2.8":
             register_flatten_spec(cls, lambda batch: _flatten(batch)[0])
