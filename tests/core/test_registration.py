@@ -298,6 +298,23 @@ def test_operations_can_be_registered_one_at_a_time():
     assert transfer(cls(1, 2), "meta") == "moved"
 
 
+@pytest.mark.parametrize("is_asked", [False, True])
+def test_asking_for_an_implementation_changes_no_later_registration(is_asked):
+    def with_own_to(*bases):
+        cls = fresh(*bases, to=lambda self, device: "own")
+        if is_asked:
+            ops.map.dispatch(cls)
+        return cls
+
+    described, overridden, unknown = with_own_to(Graph), with_own_to(Graph), with_own_to()
+    register_collection(described)(only_x)
+    ops.map.register(overridden, only_x)
+    ops.map.register(unknown, only_x)
+    assert transfer(described(t(), 0), "meta").x.is_meta
+    assert transfer(unknown(t(), 0), "meta").x.is_meta
+    assert transfer(overridden(t(), 0), "meta") == "own"
+
+
 def test_a_key_visited_twice_is_an_error():
     cls = fresh(__transfer__=lambda s, visit: type(s)(visit("x", s.x), visit("x", s.y)))
     with pytest.raises(RegistrationError, match="two children"):

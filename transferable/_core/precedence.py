@@ -25,7 +25,7 @@ class Source(NamedTuple):
     shipped: bool = False
     # See `registry.Entry`.
     serial: int = -1
-    extends: bool = False
+    single: str | None = None
 
 
 def delegates(function: F) -> F:
@@ -37,7 +37,7 @@ def delegates(function: F) -> F:
 def _real_bases(cls: type) -> Iterator[Source]:
     for base in cls.__mro__:
         for entry in registry.entries_for(base):
-            yield Source(entry.operations, base, entry.shipped, entry.serial, entry.extends)
+            yield Source(entry.operations, base, entry.shipped, entry.serial, entry.single)
         if callable(vars(base).get("__transfer__")):
             yield Source({"map": vars(base)["__transfer__"]}, base)
         # An attribute that is no method still hides an inherited one, as it does in Python.
@@ -121,13 +121,15 @@ class Resolution:
 
     def _apply(self, source: Source) -> None:
         given = source.operations
+        # One operation for a class that has a structure already leaves the way it moves alone.
+        extends = source.single is not None and self.form is not LEAF
         if given.keys() & {"form", "map", *_HALVES}:
-            self._drop("map", "zip", *(() if source.extends else OWN_METHODS))
+            self._drop("map", "zip", *(() if extends else OWN_METHODS))
         if "form" in given:
             self._use_form(given["form"](self.cls), source)
         if given.keys() & {"map", *_HALVES}:
             self._use_shape(self._shape_from(source))
-        self._choose_mover(source)
+        self._choose_mover(source, extends)
         ignored = {"form", *_HALVES, *(OWN_METHODS if self._family_transfers else ())}
         self.operations.update({name: given[name] for name in given.keys() - ignored})
 
@@ -166,13 +168,13 @@ class Resolution:
             return derive.from_halves(children, rebuild)
         return derive.with_half(self.cls, self.shape, children, rebuild)
 
-    def _choose_mover(self, source: Source) -> None:
+    def _choose_mover(self, source: Source, extends: bool) -> None:
         """A transfer goes through the structure, a registered `transfer` or the own `.to`."""
         given, is_family = source.operations.keys(), source.base is None
         is_described_anew = bool(given & {"form", "map"}) or given >= set(_HALVES)
         if (
             is_described_anew
-            and not source.extends
+            and not extends
             and (is_family or source.base is not self._transfer_base)
         ):
             self._drop("transfer")

@@ -29,8 +29,6 @@ class Entry(NamedTuple):
     serial: int
     # What differs each time that a named, top-level definition runs. Other definitions have none.
     run: object = None
-    # Whether the old implementation was taken first, so that it presumably builds on it.
-    extends: bool = False
 
 
 _Entries: TypeAlias = list[Entry]
@@ -41,7 +39,6 @@ _by_family: dict[Predicate, _Entries] = {}
 _answers: dict[Predicate, WeakKeyDictionary[type, bool]] = {}
 _adapters: dict[str, str] = {}
 _serials = itertools.count()
-_dispatched: WeakKeyDictionary[type, set[str]] = WeakKeyDictionary()
 
 listeners: list[Callable[[], None]] = []
 # Guards the registry and the caches. Walks never take it once they know their types.
@@ -78,20 +75,16 @@ def add(
                 )
         for entries, rival in rivals:
             entries.remove(rival)
-        cls = find_class(subject) if isinstance(subject, str) else subject
-        extends = isinstance(cls, type) and not _dispatched.get(cls, set()).isdisjoint(operations)
-        new = Entry(operations, owner, shipped, single, next(_serials), run, extends)
+        new = Entry(operations, owner, shipped, single, next(_serials), run)
         _home_of(subject).append(new)
         if not isinstance(subject, type | str):
             _drop_earlier_runs(subject, new)
         _changed()
 
 
-def note_dispatch(cls: type, name: str) -> int:
-    """Note that someone took an implementation. Later registrations have higher serials."""
-    with lock:
-        _dispatched.setdefault(cls, set()).add(name)
-        return next(_serials)
+def now() -> int:
+    """A serial above those of all registrations so far, and below those to come."""
+    return next(_serials)
 
 
 def remove(subject: Subject) -> None:

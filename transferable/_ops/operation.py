@@ -8,7 +8,7 @@ from transferable._core.cache import holds_tensors, plan_of
 from transferable._core.plan import Plan
 from transferable._core.precedence import sources_as_for
 from transferable._core.register import check_class, register_operation
-from transferable._core.registry import BATCHING, note_dispatch
+from transferable._core.registry import BATCHING, now
 from transferable._engine.entry import entry_point
 
 P = ParamSpec("P")
@@ -37,7 +37,7 @@ class Operation(Generic[P, R]):
     @entry_point
     def dispatch(self, cls: type) -> Callable[..., R]:
         """The implementation for `cls`. One taken before an override can be called from it."""
-        serial, own = note_dispatch(cls, self.__name__), self._pick(plan_of(cls))
+        serial, own = now(), self._pick(plan_of(cls))
         is_registered = any(
             each.operations.get(self.__name__) is own for each in plan_of(cls).sources
         )
