@@ -1,7 +1,7 @@
 import typing
 import weakref
 from abc import ABC
-from collections import OrderedDict, namedtuple
+from collections import OrderedDict, UserDict, namedtuple
 from collections.abc import Mapping, Sequence
 
 import pytest
@@ -169,3 +169,50 @@ def test_detach():
     weight = t().requires_grad_()
     result = detach(Frozen(weight * 2, [weight]))
     assert [leaf.requires_grad for leaf in leaves(result, on=Tensor)] == [False, False]
+
+
+class LikeFrozendict(dict):
+    __slots__ = ("_hash",)
+
+    def __init__(self, **items):
+        super().__init__(items)
+        self._hash = -1
+
+    def __hash__(self):
+        if self._hash == -1:
+            object.__setattr__(self, "_hash", hash(frozenset(self.items())))
+        return self._hash
+
+
+class HashStartsAsNone(UserDict):
+    _hash = None
+
+    def __hash__(self):
+        if self._hash is None:
+            self._hash = hash(frozenset(self.items()))
+        return self._hash
+
+
+class HashStartsUnset(UserDict):
+    def __hash__(self):
+        if not hasattr(self, "_hash"):
+            self._hash = hash(frozenset(self.items()))
+        return self._hash
+
+
+@pytest.mark.parametrize("cls", [LikeFrozendict, HashStartsAsNone, HashStartsUnset])
+def test_a_hash_that_was_read_is_computed_again(cls):
+    frozen = cls(n=1)
+    before = hash(frozen)
+    assert hash(apply(lambda n: n + 1, frozen, on=int)) == hash(cls(n=2))
+    assert hash(frozen) == before
+
+
+def test_an_attribute_that_a_hash_only_reads_is_kept():
+    class Commit(dict):
+        def __hash__(self):
+            return hash(self.content_hash)
+
+    commit = Commit(x=t())
+    commit.content_hash = "abc"
+    assert apply(torch.neg, commit).content_hash == "abc"

@@ -1,6 +1,7 @@
 """Reading and writing an instance's state without running any of its class's code."""
 
 import dataclasses
+import dis
 from collections.abc import Mapping
 from types import BuiltinFunctionType, MemberDescriptorType
 from typing import Any
@@ -9,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from transferable._core.errors import RebuildError
 
-_ATTRS_HASH = "_attrs_cached_hash"
+_UNSET = object()
 
 
 def is_record(cls: type) -> bool:
@@ -40,18 +41,16 @@ class Layout:
             name: value for base in reversed(cls.__mro__) for name, value in vars(base).items()
         }
         self.cached = frozenset(self._cached_names()) - {*declared_fields(cls), *fields}
+        self.hash_caches = _hash_caches(cls)
+        self._unread = self.cached.union(self.hash_caches)
         self.slots = tuple(
             name
             for name, value in self.class_attributes.items()
             if isinstance(value, MemberDescriptorType)
             and "__slots__" in vars(value.__objclass__)
-            and name not in self.cached
+            and name not in self._unread
         )
-        # attrs reads its cached hash without a default, so the attribute has to exist.
-        self.caches_hash = _ATTRS_HASH in getattr(
-            getattr(cls.__hash__, "__code__", None), "co_names", ()
-        )
-        self.is_bare = not (self.has_dict or self.slots or self.caches_hash)
+        self.is_bare = not (self.has_dict or self.slots or self.hash_caches)
 
     def _cached_names(self) -> list[str]:
         # By name, since Django, Werkzeug and others have their own `cached_property`.
@@ -62,7 +61,7 @@ class Layout:
         ]
         for base in self.cls.__mro__:
             names += attrs_cached_slots(vars(base).get("__getattr__"))
-        return [*names, _ATTRS_HASH]
+        return names
 
     def read(self, obj: Any) -> dict[str, Any]:
         """The attributes that are set, less cached values."""
@@ -75,7 +74,7 @@ class Layout:
                 pass
         if self.has_dict:
             for name, value in obj.__dict__.items():
-                if name not in self.cached:
+                if name not in self._unread:
                     state[name] = value
         return state
 
@@ -88,8 +87,9 @@ class Layout:
                     obj.__dict__[name] = value
         elif state:
             obj.__dict__.update(state)
-        if self.caches_hash:
-            object.__setattr__(obj, _ATTRS_HASH, None)
+        for name, blank in self.hash_caches.items():
+            if blank is not _UNSET:
+                object.__setattr__(obj, name, blank)
         return obj
 
     def allocate(self, *contents: Any) -> Any:
@@ -102,6 +102,18 @@ class Layout:
                 f"{self.cls.__qualname__} cannot be made without its constructor ({refusal}). "
                 "Describe it with register_collection, or skip it with register_leaf."
             ) from refusal
+
+
+def _hash_caches(cls: type) -> dict[str, object]:
+    """The attributes in which `__hash__` keeps its result, and what they hold until it has one."""
+    code = getattr(cls.__hash__, "__code__", None)
+    if code is None or not (names := [name for name in code.co_names if "_hash" in name]):
+        return {}
+    written = {op.argval for op in dis.get_instructions(code) if op.opname == "STORE_ATTR"}
+    written.update(code.co_consts)  # A frozen class hands the name to `object.__setattr__`.
+    may_be_unset = "hasattr" in code.co_names or "AttributeError" in code.co_names
+    blank = _UNSET if may_be_unset else -1 if -1 in code.co_consts else None
+    return {name: blank for name in names if name in written}
 
 
 def attrs_cached_slots(getattr_method: object) -> list[str]:

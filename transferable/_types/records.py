@@ -51,7 +51,7 @@ class Record(Storage):
             and hasattr(type(found.get(name)), "__set__")
             and f"_{name}" not in fields
         )
-        self.is_plain = layout.base is object and not layout.caches_hash
+        self.is_plain = layout.base is object and not layout.hash_caches
         has_only_a_dict = self.is_plain and layout.has_dict and not layout.slots
         self.set_dict: Any = has_only_a_dict and getattr(found["__dict__"], "__set__", None)
 
