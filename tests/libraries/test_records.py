@@ -1,4 +1,4 @@
-"""pydantic and msgspec."""
+"""pydantic and msgspec, and how TensorDicts compare."""
 
 import pickle
 from functools import cached_property
@@ -9,11 +9,12 @@ import pydantic
 import pydantic.v1
 import pytest
 import torch
+from tensordict import LazyStackedTensorDict, TensorDict, tensorclass
 from torch import Tensor
 
 import transferable as tr
 from tests.support import paths, t
-from transferable.testing import check_collection
+from transferable.testing import assert_close, check_collection
 
 HOOKS = []
 
@@ -98,3 +99,26 @@ def test_pydantic_v1():
     moved = tr.transfer(model, "meta")
     assert (moved.x.is_meta, moved.__fields_set__) == (True, {"x"})
     assert moved.__fields_set__ is not model.__fields_set__
+
+
+@tensorclass
+class Step:
+    x: Tensor
+
+
+@pytest.mark.parametrize("cls", [TensorDict, Step])
+def test_the_dimensions_of_tensordicts_are_compared(cls):
+    def make(batch_size=(2,), names=None):
+        return cls(x=torch.ones(2, 3), batch_size=batch_size, names=names)
+
+    assert_close(make(), make().lock_())
+    with pytest.raises(AssertionError, match=r"batch\.batch_size: got torch.Size\(\[2, 3\]\)"):
+        assert_close(make((2, 3)), make())
+    with pytest.raises(AssertionError, match=r"batch\.names: got \['time'\]"):
+        assert_close(make(names=["time"]), make())
+
+
+def test_lazy_stacks_of_the_same_members_differ_by_their_dimension():
+    members = [TensorDict(x=t() + n, batch_size=[2]) for n in (0, 10)]
+    with pytest.raises(AssertionError, match="stack_dim"):
+        assert_close(*[LazyStackedTensorDict(*members, stack_dim=dim) for dim in (0, 1)])
