@@ -208,6 +208,45 @@ def test_check_collection_checks_the_batching_operations(operations):
         check_collection(cls(torch.rand(4), torch.rand(4)))
 
 
+def picked(obj, indices):
+    return tr.apply(lambda x: x[indices], obj)
+
+
+def write(obj, indices, other):
+    obj.x[indices] = other.x
+
+
+ROW_OPERATIONS = {
+    "batch_size": lambda obj: len(obj.x),
+    "take": picked,
+    "concat": lambda obj, others: tr.apply(lambda *parts: torch.cat(parts), obj, *others),
+}
+WRONG_ROWS = {
+    "take gives all": {"take": lambda obj, indices: obj},
+    "take gives the first": {"take": lambda obj, indices: picked(obj, slice(len(indices)))},
+    "take sorts": {"take": lambda obj, indices: picked(obj, indices.sort().values)},
+    "take drops repeats": {"take": lambda obj, indices: picked(obj, indices.unique())},
+    "put does nothing": {"put": lambda obj, indices, other: None},
+    "put sorts": {"put": lambda obj, indices, other: write(obj, indices.sort().values, other)},
+    "put fills": {"put": lambda obj, indices, other: obj.x.fill_(other.x[0])},
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float, torch.long])
+@pytest.mark.parametrize("wrong", WRONG_ROWS.values(), ids=WRONG_ROWS)
+def test_check_collection_follows_the_rows_through_take_and_put(wrong, dtype):
+    def sample(**operations):
+        cls = fresh(Graph)
+        for name, operation in {**ROW_OPERATIONS, **operations}.items():
+            getattr(ops, name).register(cls, operation)
+        return cls(torch.arange(4, dtype=dtype), None)
+
+    check_collection(sample())
+    check_collection(sample(put=write))
+    with pytest.raises(AssertionError, match="'batching'"):
+        check_collection(sample(**wrong))
+
+
 @pytest.mark.parametrize("wrong", [None, {"x": 1}, Graph(1, 2)], ids=["None", "dict", "parent"])
 def test_a_result_of_the_wrong_class_is_an_error(wrong):
     cls = fresh(Graph)
