@@ -75,6 +75,34 @@ def test_bad_arguments_of_the_builders(cls, make):
         forms.sequence([])
 
 
+METHODS = {name: vars(Wrapped)[name] for name in ("__getitem__", "__iter__", "__len__")}
+
+
+@pytest.mark.parametrize(
+    ("cls", "reason"),
+    [
+        (Box, "it has no __getitem__"),
+        (fresh(__getitem__=Wrapped.__getitem__, __len__=Wrapped.__len__), "it has no __iter__"),
+        (bytearray, "it keeps its contents in C"),
+        (fresh(**METHODS, __slots__=()), "no attributes to hold the items"),
+        (list, "no mapping"),
+    ],
+)
+def test_a_class_that_is_no_wrapper_is_told_why(cls, reason):
+    with pytest.raises(RegistrationError, match=reason):
+        forms.mapping(cls)
+
+
+def test_a_mapping_that_computes_its_items_is_refused_rather_than_its_rules_ignored():
+    cls = fresh(Wrapped, __getitem__=lambda self, key: self._inner[key] * 2)
+    assert paths(cls("tag", {"time": t()})) == ["._inner['time']"]
+    described(cls, lambda cls: replace(forms.mapping(cls), rules={"time": Keep.DTYPE}))
+    with pytest.raises(
+        RegistrationError, match=r"At batch\[0\]: no attribute .* exactly the items"
+    ):
+        tr.transfer([cls("tag", {"time": t()})], torch.half)
+
+
 def test_a_form_must_be_returned():
     with pytest.raises(RegistrationError, match="must return"):
         tr.leaves(described(fresh(Box), lambda cls: None)(1, 2))

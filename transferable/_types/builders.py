@@ -12,7 +12,7 @@ from transferable._types.layout import Layout
 from transferable._types.mappings import Chain, Dict, MappingProxy, Ordered
 from transferable._types.records import Attributes, Record
 from transferable._types.sequences import Deque, List, NamedTuple, Tuple
-from transferable._types.wrappers import Wrapper
+from transferable._types.wrappers import Undescribed, Wrapper
 
 _BUILT_ON: dict[type, type[Container]] = {
     dict: Dict,
@@ -49,14 +49,14 @@ def mapping(cls: type) -> Form:
     """The form of a dict, or of any class with ``__getitem__``, ``__iter__`` and ``__len__``.
 
     A class that is not built on ``dict`` is rebuilt through the attribute that holds its items.
-    Its other attributes are other instance state.
+    Its other attributes are other instance state. One that computes its items is refused.
     """
-    return _collection(cls, Kind.MAPPING)
+    return collection(cls, Kind.MAPPING, Wrapper)
 
 
 def sequence(cls: type) -> Form:
     """The form of a list, tuple, namedtuple or deque, or else as for :func:`mapping`."""
-    return _collection(cls, Kind.SEQUENCE)
+    return collection(cls, Kind.SEQUENCE, Wrapper)
 
 
 def by_attributes(cls: type) -> Form:
@@ -71,24 +71,28 @@ def by_attributes(cls: type) -> Form:
     return record(cls)
 
 
-def can_be_opened(cls: type) -> bool:
-    """Whether the items of a collection are within reach, and not in C or nowhere."""
+def why_closed(cls: type, kind: Kind) -> str | None:
+    """Why the items of a collection are out of reach, if they are."""
+    if issubclass(cls, tuple(_BUILT_ON)):
+        return None
+    for method in ("__getitem__", "__len__", *(["__iter__"] if kind is Kind.MAPPING else [])):
+        if not hasattr(cls, method):
+            return f"it has no {method}"
     layout = Layout(cls)
-    is_in_python = layout.base is object and not layout.is_bare
-    is_collection = hasattr(cls, "__getitem__") and hasattr(cls, "__len__")
-    return issubclass(cls, tuple(_BUILT_ON)) or (is_in_python and is_collection)
+    if layout.base is not object:
+        return "it keeps its contents in C, where its attributes do not reach"
+    return "its instances have no attributes to hold the items" if layout.is_bare else None
 
 
-def _collection(cls: type, kind: Kind) -> Form:
+def collection(cls: type, kind: Kind, wrapper: type[Wrapper] = Undescribed) -> Form:
     name = str(kind.name).lower()
     _check_class(cls, name)
-    if not can_be_opened(cls):
+    if reason := why_closed(cls, kind):
         raise RegistrationError(
-            f"forms.{name} needs a class with __getitem__ and __len__ that keeps its items in its "
-            f"attributes or in a built-in base, and {cls.__qualname__} is none. Write its Form."
+            f"forms.{name} cannot describe {cls.__qualname__}: {reason}. Write its Form."
         )
     is_builtin = issubclass(cls, tuple(_BUILT_ON))
-    container = _container_for(cls)(cls) if is_builtin else Wrapper(cls, kind)
+    container = _container_for(cls)(cls) if is_builtin else wrapper(cls, kind)
     if not container.kind & kind:
         raise RegistrationError(f"{cls.__qualname__} is built on a type that is no {name}.")
     return _finished(cls, container.form())

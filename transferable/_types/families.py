@@ -5,7 +5,7 @@ from types import MappingProxyType, SimpleNamespace
 from typing import Any, TypeVar
 
 from transferable._core import registry
-from transferable._core.form import Form
+from transferable._core.form import Form, Kind
 from transferable._core.handler import Handler
 from transferable._core.register import check_class, register_collection
 from transferable._types import builders
@@ -16,8 +16,14 @@ Named = TypeVar("Named", bound=type | str)
 _COLLECTIONS = (Mapping, Sequence, set, frozenset)
 
 
-def _is_open(cls: type, base: type) -> bool:
-    return issubclass(cls, base) and builders.can_be_opened(cls)
+def _is_sequence(cls: type) -> bool:
+    is_sequence = issubclass(cls, Sequence) and not issubclass(cls, dict)
+    return is_sequence and not builders.why_closed(cls, Kind.SEQUENCE)
+
+
+def _is_mapping(cls: type) -> bool:
+    is_mapping = issubclass(cls, Mapping) and not issubclass(cls, list | tuple)
+    return is_mapping and not builders.why_closed(cls, Kind.MAPPING)
 
 
 # A record that is a collection as well belongs to the collections, which keep both views in step.
@@ -27,17 +33,17 @@ class Records(Handler[Any]):
         return builders.record(cls, declared_fields(cls))
 
 
-@register_collection(when=lambda cls: _is_open(cls, Sequence) and not issubclass(cls, dict))
+@register_collection(when=_is_sequence)
 class Sequences(Handler[Any]):
     def form(self, cls: type) -> Form:
-        return builders.sequence(cls)
+        return builders.collection(cls, Kind.SEQUENCE)
 
 
 @register_collection(MappingProxyType)
-@register_collection(when=lambda cls: _is_open(cls, Mapping) and not issubclass(cls, list | tuple))
+@register_collection(when=_is_mapping)
 class Mappings(Handler[Any]):
     def form(self, cls: type) -> Form:
-        return builders.mapping(cls)
+        return builders.collection(cls, Kind.MAPPING)
 
 
 @register_collection(SimpleNamespace)

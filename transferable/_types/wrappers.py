@@ -5,6 +5,7 @@ from operator import is_
 from typing import Any
 
 from transferable._core.cache import plan_of
+from transferable._core.errors import RegistrationError
 from transferable._core.form import RECORD, Children, Kind, class_of
 from transferable._core.paths import Attr
 from transferable._types.container import Container
@@ -15,8 +16,7 @@ _MISSING = object()
 class Wrapper(Container):
     """A collection that keeps its items in its attributes. Its frame is `(stores, mirrors)`.
 
-    Where an attribute holds exactly the items, it is rebuilt with the new ones. Otherwise the
-    collection is walked through its attributes. Neither way assigns to the original's storage.
+    A store is an attribute that holds exactly the items. It is made anew from the new ones.
     """
 
     def __init__(self, cls: type, kind: Kind) -> None:
@@ -25,24 +25,31 @@ class Wrapper(Container):
         self.is_mapping = kind is Kind.MAPPING
         self.known_store = "data" if issubclass(cls, UserDict | UserList) else None
 
-    def open(self, obj: object) -> tuple[Children, Any]:
+    def open(self, obj: Any) -> tuple[Children, Any]:
         attributes = self.layout.read(obj)
         children: Children = {}
         stores = {}
         for name, value in list(attributes.items()):
             # A declared field stays a field, so that its name and its rules count.
-            found = None if name in self.declared else self._as_store(obj, name, value)
-            if found is not None:
+            may_be_store = name not in self.declared and self.known_store in (None, name)
+            if may_be_store and (found := self._as_store(obj, value)):
                 children, stores[name] = found
                 del attributes[name]
-        if not stores:
-            children = self._items_among(obj, attributes)
+        if not stores and self.is_mapping and len(obj) <= len(attributes):
+            items = {key: attributes.get(key, _MISSING) for key in obj}
+            children = items if self._hands_out(obj, items) else {}
         if stores or children:
             return children, (stores, self.add_attributes(children, attributes))
-        for name, value in attributes.items():
-            is_field = name in self.declared or _is_content(value, obj)
-            children[Attr(name, not is_field)] = value
-        return children, (stores, ())
+        return self.without_store(obj, attributes), (stores, ())
+
+    def without_store(self, obj: Any, attributes: dict[str, Any]) -> Children:
+        if len(obj) and not self.declared:
+            raise RegistrationError(
+                f"no attribute of this {self.cls.__qualname__} holds exactly the items that it "
+                "hands out, so they cannot be replaced. Describe it with forms.record, or write "
+                "its Form."
+            )
+        return {Attr(name, name not in self.declared): x for name, x in attributes.items()}
 
     def close(self, children: Children, frame: Any) -> Any:
         stores, mirrors = frame
@@ -53,7 +60,7 @@ class Wrapper(Container):
             attributes[name] = (inner.declared or inner.form).close(stored, inner_frame)
         return self.layout.write(self.layout.allocate(), attributes)
 
-    def _as_store(self, obj: Any, name: str, value: object) -> tuple[Children, Any] | None:
+    def _as_store(self, obj: Any, value: object) -> tuple[Children, Any] | None:
         """If `value` holds exactly the items, those and the way to make `value` again."""
         inner = plan_of(type(value))
         form = inner.declared
@@ -61,8 +68,8 @@ class Wrapper(Container):
             return None
         if inner.is_opaque and inner.cls.__module__ not in ("builtins", "collections"):
             return None  # It may have more to say about its children than which they are.
-        if self.known_store not in (None, name) or _wraps_back(value, obj):
-            return None
+        if isinstance(inner.storage, Wrapper) and _leads_to(value, obj):
+            return None  # Opening it would come back here.
         stored, frame = form.open(value)
         if any(type(key) is Attr for key in stored):
             return None
@@ -73,9 +80,8 @@ class Wrapper(Container):
         if not self.is_mapping or not stored:
             return None
         # A mapping may keep its values in order under other keys, alone or in (key, value) pairs.
-        for in_pairs in (False, True):
-            if in_pairs and not all(type(x) is tuple and len(x) == 2 for x in stored.values()):
-                break
+        are_pairs = all(type(entry) is tuple and len(entry) == 2 for entry in stored.values())
+        for in_pairs in (False, True) if are_pairs else (False,):
             items, slots = {}, []
             for key, (place, entry) in zip(obj, stored.items(), strict=False):
                 items[key] = entry[1] if in_pairs else entry
@@ -84,13 +90,6 @@ class Wrapper(Container):
                 return items, (inner.token, frame, slots)
         return None
 
-    def _items_among(self, obj: Any, attributes: dict[str, Any]) -> Children:
-        """The items of a mapping that keeps each one as an attribute."""
-        if not self.is_mapping or len(obj) > len(attributes):
-            return {}
-        items = {key: attributes.get(key, _MISSING) for key in obj}
-        return items if self._hands_out(obj, items) else {}
-
     def _hands_out(self, obj: Any, items: Children) -> bool:
         try:
             if self.is_mapping:
@@ -98,6 +97,16 @@ class Wrapper(Container):
             return all(map(is_, obj, items.values()))
         except (LookupError, TypeError, NotImplementedError):
             return False
+
+
+class Undescribed(Wrapper):
+    """One that nobody has described. If it computes its items, its attributes are its children."""
+
+    def without_store(self, obj: Any, attributes: dict[str, Any]) -> Children:
+        return {
+            Attr(name, not (name in self.declared or _is_content(value, obj))): value
+            for name, value in attributes.items()
+        }
 
 
 def _filled(slots: list[Any], items: Children) -> Children:
@@ -111,10 +120,6 @@ def _is_content(value: object, owner: object) -> bool:
     """Whether an attribute may hold items: it is no scalar, and no link back to its owner."""
     plan = plan_of(type(value))
     return plan.is_tensor if plan.is_leaf else not _leads_to(value, owner)
-
-
-def _wraps_back(value: object, owner: object) -> bool:
-    return isinstance(plan_of(type(value)).storage, Wrapper) and _leads_to(value, owner)
 
 
 def _leads_to(value: object, owner: object) -> bool:
