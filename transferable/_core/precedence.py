@@ -23,7 +23,7 @@ class Source(NamedTuple):
     # The base class that they come from, or None for a family.
     base: type | None = None
     shipped: bool = False
-    # See `registry.Entry`.
+    # See `registry.Registration`.
     serial: int = -1
     single: str | None = None
 

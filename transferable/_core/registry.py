@@ -20,7 +20,7 @@ Predicate: TypeAlias = Callable[[type], object]
 Subject: TypeAlias = type | str | Predicate
 
 
-class Entry(NamedTuple):
+class Registration(NamedTuple):
     operations: Mapping[str, Any]
     owner: str
     shipped: bool
@@ -31,11 +31,11 @@ class Entry(NamedTuple):
     run: object = None
 
 
-_Entries: TypeAlias = list[Entry]
+_Registrations: TypeAlias = list[Registration]
 
-_by_class: WeakKeyDictionary[type, _Entries] = WeakKeyDictionary()
-_by_name: dict[str, _Entries] = {}
-_by_family: dict[Predicate, _Entries] = {}
+_by_class: WeakKeyDictionary[type, _Registrations] = WeakKeyDictionary()
+_by_name: dict[str, _Registrations] = {}
+_by_family: dict[Predicate, _Registrations] = {}
 _answers: dict[Predicate, WeakKeyDictionary[type, bool]] = {}
 _adapters: dict[str, str] = {}
 _serials = itertools.count()
@@ -75,7 +75,7 @@ def add(
                 )
         for entries, rival in rivals:
             entries.remove(rival)
-        new = Entry(operations, owner, shipped, single, next(_serials), run)
+        new = Registration(operations, owner, shipped, single, next(_serials), run)
         _home_of(subject).append(new)
         if not isinstance(subject, type | str):
             _drop_earlier_runs(subject, new)
@@ -108,7 +108,7 @@ def load_adapters() -> None:
             _adapters.pop(library, None)
 
 
-def entries_for(cls: type) -> _Entries:
+def entries_for(cls: type) -> _Registrations:
     """What is registered for `cls` itself, strongest first."""
     with lock:
         found = [entry for entries in _lists_for(cls) for entry in entries]
@@ -117,7 +117,7 @@ def entries_for(cls: type) -> _Entries:
     return sorted(found, key=lambda e: (e.shipped, ranking.index(e.single), -e.serial))
 
 
-def families_of(cls: type) -> _Entries:
+def families_of(cls: type) -> _Registrations:
     """The families that `cls` belongs to: users' before shipped ones, then newest first."""
     with lock:
         families = [(test, list(entries)) for test, entries in _by_family.items() if entries]
@@ -152,7 +152,7 @@ def _names(name: str, cls: type) -> bool:
     return find_class(name, ask_lazy_modules=exists) is cls
 
 
-def _lists_for(subject: Subject) -> Iterator[_Entries]:
+def _lists_for(subject: Subject) -> Iterator[_Registrations]:
     """A class can be registered as itself and under any number of names."""
     if isinstance(subject, str):
         cls = find_class(subject)
@@ -167,7 +167,7 @@ def _lists_for(subject: Subject) -> Iterator[_Entries]:
         yield _by_family.get(subject, [])
 
 
-def _home_of(subject: Subject) -> _Entries:
+def _home_of(subject: Subject) -> _Registrations:
     if isinstance(subject, str):
         return _by_name.setdefault(subject, [])
     if isinstance(subject, type):
@@ -175,7 +175,7 @@ def _home_of(subject: Subject) -> _Entries:
     return _by_family.setdefault(subject, [])
 
 
-def _drop_earlier_runs(test: Predicate, new: Entry) -> None:
+def _drop_earlier_runs(test: Predicate, new: Registration) -> None:
     """Running a family's definition again makes a new predicate, so it is known by its handler."""
     if new.run is None:
         return

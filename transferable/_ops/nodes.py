@@ -2,7 +2,7 @@
 
 A node is a plain tuple that starts with its tag:
 
-- `(LEAF,)`: the place of the next leaf.
+- `(NEXT_LEAF,)`: the place of the next leaf.
 - `(VALUE, value)`: an unselected leaf.
 - `(STATE, value)`: other instance state, carried as it is.
 - `(PARTS, class token, frame, {key: node})`: an object that its form closes.
@@ -24,7 +24,7 @@ from transferable._types.builders import record
 
 Node: TypeAlias = tuple[Any, ...]
 
-LEAF, VALUE, STATE, PARTS, CUSTOM, CHILD, NTH_LEAF = range(7)
+NEXT_LEAF, VALUE, STATE, PARTS, CUSTOM, CHILD, NTH_LEAF = range(7)
 
 
 def declared_form(cls: type) -> Form:

@@ -20,7 +20,7 @@ from transferable._engine.selector import Selecting
 from transferable._engine.walk import Step
 from transferable._ops.nodes import (
     CUSTOM,
-    LEAF,
+    NEXT_LEAF,
     PARTS,
     STATE,
     VALUE,
@@ -31,7 +31,7 @@ from transferable._ops.nodes import (
 from transferable._ops.snapshot import restore, snapshot
 
 _FORMAT = 1
-_LEAF = (LEAF,)
+_NEXT_LEAF = (NEXT_LEAF,)
 
 
 class Structure:
@@ -107,7 +107,7 @@ def runs_user_code(structure: Structure) -> bool:
 def keys_of_leaves(structure: Structure) -> list[tuple[object, ...]]:
     def below(node: Node) -> list[tuple[object, ...]]:
         if node[0] not in (PARTS, CUSTOM):
-            return [()] if node[0] == LEAF else []
+            return [()] if node[0] == NEXT_LEAF else []
         return [(name_of(key), *keys) for key, child in node[-1].items() for keys in below(child)]
 
     return below(structure._root)
@@ -147,7 +147,7 @@ class Flatten(Selecting):
 
 def _take_leaf(obj: object, leaves: list[Any], depth: Depth) -> Node:
     leaves.append(obj)
-    return _LEAF
+    return _NEXT_LEAF
 
 
 class _Builder:
@@ -159,14 +159,14 @@ class _Builder:
 
     def build(self, node: Node) -> Any:
         tag = node[0]
-        if tag == LEAF:
+        if tag == NEXT_LEAF:
             self.used += 1
             return self.leaves[self.used - 1]
         if tag in (VALUE, STATE):
             return node[1]
         first_leaf, children = self.used, {}
         for key, child in node[-1].items():
-            if child[0] == LEAF:  # Most are, and a call for each would double the time.
+            if child[0] == NEXT_LEAF:  # Most are, and a call for each would double the time.
                 children[key] = self.leaves[self.used]
                 self.used += 1
                 continue
@@ -193,7 +193,7 @@ def _form_in(node: Node) -> Form:
 
 def _render(node: Node) -> str:
     if node[0] not in (PARTS, CUSTOM):
-        return "*" if node[0] == LEAF else repr(node[1])
+        return "*" if node[0] == NEXT_LEAF else repr(node[1])
     cls = class_in(node)
     shown = {key: child for key, child in node[-1].items() if child[0] != STATE}
     inside = ", ".join([f"{plan_of(cls).label(k)}={_render(child)}" for k, child in shown.items()])

@@ -25,7 +25,7 @@ from transferable._ops.arguments import rules_for
 from transferable._ops.devices.batch_mixin import BatchMixin
 from transferable._ops.leaves import Leaves, leaves
 from transferable._ops.loading.buffers import Grouping, fuse, is_dense, unfuse
-from transferable._ops.nodes import LEAF
+from transferable._ops.nodes import NEXT_LEAF
 from transferable._ops.rows.operations import batch_size
 from transferable._ops.structure import Flatten, Structure, check_format, keys_of_leaves, unflatten
 from transferable._ops.typos import check_keys
@@ -174,7 +174,7 @@ class _Movables(Flatten):
         return plan.follows_target if plan.may_follow_target else False
 
     def at_leaf(self) -> Step:
-        rules, flags, node = self.rules, self.rules.flags, (LEAF,)
+        rules, flags, node = self.rules, self.rules.flags, (NEXT_LEAF,)
 
         def step(leaf: Any, found: _Found, depth: Depth) -> object:
             found.append(leaf)
