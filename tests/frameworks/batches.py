@@ -1,6 +1,7 @@
 """Batch types for the framework tests, importable by spawned processes."""
 
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Annotated
 
 import attrs
@@ -30,3 +31,9 @@ class Output(BatchMixin):
 def samples(cls=Frozen):
     """Five samples whose `y` has the mean 2, which unequal batches of 4 and 1 would distort."""
     return [cls(torch.rand(2), torch.tensor(float(n))) for n in range(5)]
+
+
+def with_a_cycle():
+    loop = SimpleNamespace()
+    loop.again = loop
+    return loop

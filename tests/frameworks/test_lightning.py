@@ -1,8 +1,10 @@
 import copy
+import importlib
 import pickle
+import sys
 import warnings
 from dataclasses import dataclass
-from types import SimpleNamespace
+from typing import Annotated
 
 import lightning.pytorch as pl
 import pytest
@@ -12,47 +14,12 @@ from lightning.pytorch.plugins import HalfPrecision
 from torch.utils.data import DataLoader
 from torch_geometric.data import Data
 
-import transferable
-from tests.frameworks.batches import Attrs, Frozen, Output, samples
-from tests.support import run_code, run_python
-from transferable import collate
+from tests.frameworks.batches import Attrs, Frozen, Output, samples, with_a_cycle
+from tests.frameworks.modules import Net, Steps, trainer
+from transferable import DepthError, Keep, RegistrationError, Rows, StructureError, collate
 from transferable.integrations.lightning import LightningMixin
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-
-
-class Steps:
-    def __init__(self):
-        super().__init__()
-        self.layer, self.seen = torch.nn.Linear(2, 1), []
-
-    def setup(self, stage):
-        """It does not call super()."""
-
-    def step(self, batch, name):
-        self.seen.append((batch.x.dtype, batch.y.dtype))
-        self.log(name, batch.y.float().mean(), on_step=False, on_epoch=True)
-        return self.layer(batch.x).sum()
-
-    def training_step(self, batch, index):
-        return self.step(batch, "train")
-
-    def validation_step(self, batch, index, dataloader_idx=0):
-        self.step(batch, "val")
-
-    def test_step(self, batch, index):
-        self.step(batch, "test")
-
-    def predict_step(self, batch, index):
-        self.seen.append((batch.x.dtype, batch.y.dtype))
-        return Output(self.layer(batch.x))
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), 0.01)
-
-
-class Net(Steps, LightningMixin, pl.LightningModule):
-    pass
 
 
 class StandaloneNet(Steps, LightningMixin, pytorch_lightning.LightningModule):
@@ -62,12 +29,6 @@ class StandaloneNet(Steps, LightningMixin, pytorch_lightning.LightningModule):
 def loader(cls=Frozen):
     graphs = [Data(x=torch.rand(n * n + 1, 2), y=torch.tensor([float(n)])) for n in range(5)]
     return DataLoader(graphs if cls is Data else samples(cls), 4, collate_fn=collate)
-
-
-def trainer(package=pl, **options):
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    defaults = {"accelerator": "cpu", "max_epochs": 1, "enable_checkpointing": False}
-    return package.Trainer(**{**quiet, **defaults, **options})
 
 
 PRECISIONS = {
@@ -134,56 +95,111 @@ def test_an_explicit_batch_size_wins_and_log_dict_is_covered():
     assert result == [pytest.approx({"given": 2.75, "positional": 2, "dict": 2})]
 
 
-def our_warnings(run):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        run()
-    return [
-        str(w.message) for w in caught if "guess" in str(w.message) or "transfer" in str(w.message)
-    ]
+class Weighing(Net):
+    """It logs each batch's index, so that the mean of two batches shows their weights."""
 
-
-class Ambiguous(Net):
-    options = None
+    def __init__(self, **options):
+        super().__init__()
+        self.options = options
 
     def training_step(self, batch, index):
-        self.log("loss", 1.0, **self.options)
-        return self.layer(batch["x"]).sum()
+        self.seen.append(batch)
+        self.log("index", float(index), **{"on_step": not self.options, **self.options})
+        return self.layer.weight.sum()
+
+
+def fitted(batches, precision="32-true", **options):
+    model = Weighing(**options)
+    run = trainer(precision=precision)
+    run.fit(model, DataLoader(batches, None, collate_fn=lambda batch: batch))
+    return model.seen, run.callback_metrics.get("index")
+
+
+def images(n):
+    return [torch.rand(3, 4, 4 + index) for index in range(n)]
 
 
 @pytest.mark.parametrize(
-    ("options", "count"),
-    [({"on_epoch": True}, 1), ({}, 0), ({"on_epoch": True, "reduce_fx": "sum"}, 0)],
+    "make",
+    [
+        lambda n: [torch.rand(n, 3, 4, 4), torch.arange(n)],
+        lambda n: (Rows(images(n)), ["name"] * n),
+        lambda n: {"x": torch.rand(n, 5, 2), "size": (224, 224), "scale": torch.tensor(1.0)},
+        lambda n: {"x": torch.rand(n, 5, 2), "stop_tokens": [7, 8, 9]},
+        lambda n: [torch.rand(n, 2), torch.rand(n, 2), torch.rand(n, 2)],
+        lambda n: {"views": [torch.rand(n, 3, 4, 4)] * 2, "y": torch.arange(n)},
+        lambda n: {"x": torch.rand(n, 2), "loop": with_a_cycle()},
+    ],
+    ids=["pair", "rows", "size", "constant", "triple", "views", "cycle"],
 )
-def test_an_unclear_size_warns_once_and_only_if_needed(options, count):
-    model = Ambiguous()
-    model.options = options
-    data = DataLoader([{"x": torch.rand(3, 2), "other": torch.rand(7)}] * 3, None)
-    assert len(our_warnings(lambda: trainer().fit(model, data))) == count
+def test_a_mean_is_weighted_by_a_size_that_is_beyond_doubt(make):
+    _, mean = fitted([make(4), make(1)], on_epoch=True)
+    assert mean == pytest.approx(1 / 5)
 
 
-def test_a_doubtful_size_warns_as_batch_size_does():
-    class FirstImage(Ambiguous):
-        def training_step(self, batch, index):
-            return super().training_step({"x": batch[0][0]}, index)
-
-    model = FirstImage()
-    model.options = {"on_epoch": True}
-    images, names = [torch.rand(3, 2) for _ in range(4)], list("abcd")
-    with pytest.warns(transferable.AmbiguityWarning, match="could be 4 samples"):
-        trainer().fit(model, DataLoader([(images, names)], None, collate_fn=tuple))
-    trainer().fit(model, DataLoader([(transferable.Rows(images), names)], None, collate_fn=tuple))
+def test_a_batch_of_scalars_is_one_sample():
+    assert fitted([torch.tensor(5), torch.tensor(6)], on_epoch=True)[1] == 0.5
 
 
-def test_a_batch_that_only_lightning_can_handle_still_runs():
-    loop = SimpleNamespace()
-    loop.again = loop
-    model = Ambiguous()
-    model.options = {}
-    data = DataLoader([{"x": torch.rand(3, 2), "loop": loop}], None)
-    run = trainer(precision="64-true")
-    assert all("cycle" in text for text in our_warnings(lambda: run.fit(model, data)))
-    assert run.global_step == 1
+@pytest.mark.parametrize("n", [1, 2, 3, 4])
+@pytest.mark.parametrize(
+    "make",
+    [images, lambda n: {"images": images(n)}, lambda n: [{"image": x} for x in images(n)]],
+    ids=["bare", "field", "dicts"],
+)
+def test_a_list_of_images_is_never_weighted_by_its_channels(make, n):
+    with pytest.raises(StructureError, match=r"self.log needs batch_size="):
+        fitted([make(n)], on_epoch=True)
+
+
+def test_an_unclear_size_is_asked_for_only_if_needed():
+    batches = [{"x": torch.rand(3, 2), "other": torch.rand(7)}] * 2
+    with pytest.raises(StructureError, match=r"needs batch_size=.*batch\['other'\]"):
+        fitted(batches, on_epoch=True)
+    assert fitted(batches, on_epoch=True, batch_size=3)[1] == 0.5
+    assert fitted(batches, on_epoch=True, reduce_fx="sum")[1] == 1
+    assert len(fitted(batches)[0]) == 2
+
+
+class Unknown:
+    def __init__(self):
+        self.x = torch.ones(2)
+
+
+@dataclass
+class DeviceOnly:
+    x: torch.Tensor
+
+    def to(self, *args, **kwargs):
+        if torch.double in (*args, *kwargs.values()):
+            raise TypeError("It takes a device only.")
+        return self
+
+
+def test_a_part_that_only_lightning_can_handle_costs_the_rest_no_rule():
+    loop, unknown = with_a_cycle(), Unknown()
+    batch = {"parts": [samples()[0], loop, unknown, DeviceOnly(torch.ones(2))]}
+    (seen,), _ = fitted([batch], "64-true")
+    record, same_loop, same_unknown, own = seen["parts"]
+    assert (record.x.dtype, record.y.dtype) == (torch.double, torch.float)
+    assert own.x.dtype == torch.double
+    assert same_loop is loop
+    assert same_unknown is unknown
+
+
+def test_a_rule_is_never_left_to_lightning():
+    with pytest.raises(DepthError):
+        fitted([Attrs(with_a_cycle(), torch.ones(2))], "64-true")
+
+
+@pytest.mark.parametrize("precision", ["32-true", "64-true"])
+def test_an_unreadable_rule_is_an_error(precision):
+    @dataclass
+    class Misspelt:
+        x: Annotated[torch.Tensor, Keep]
+
+    with pytest.raises(RegistrationError, match=r"Misspelt.x"):
+        fitted([{"part": Misspelt(torch.ones(2))}], precision)
 
 
 def test_a_datamodule_with_several_loaders():
@@ -192,7 +208,9 @@ def test_a_datamodule_with_several_loaders():
             return [loader(Attrs), loader(Data)]
 
     run = trainer(precision="bf16-true")
-    assert our_warnings(lambda: run.validate(Net(), datamodule=Module(), verbose=False)) == []
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*transfer")
+        run.validate(Net(), datamodule=Module(), verbose=False)
     assert list(run.callback_metrics.values()) == pytest.approx([2, 2])
 
 
@@ -215,26 +233,11 @@ def test_the_mixin_must_come_first():
         type("Net", (pl.LightningModule, LightningMixin), {})
 
 
-def test_two_process_ddp():
-    assert run_python("-m", __name__).splitlines()[-1] == "2.0"
-
-
 @pytest.mark.parametrize("name", ["lightning", "fabric"])
-def test_a_missing_library_says_what_to_install(name):
-    code = f"""
-        import sys
-        sys.modules.update(lightning=None, pytorch_lightning=None, lightning_fabric=None)
-        try:
-            import transferable.integrations.{name}
-        except ImportError as error:
-            print(error)
-    """
-    assert "pip install lightning" in run_code(code)
-
-
-if __name__ == "__main__":
-    run = trainer(
-        precision="bf16-true", strategy="ddp_spawn", devices=2, use_distributed_sampler=False
-    )
-    run.fit(Net(), loader(Attrs))
-    print(float(run.callback_metrics["train"]))
+def test_a_missing_library_says_what_to_install(name, monkeypatch):
+    for package in ("lightning", "pytorch_lightning", "lightning_fabric"):
+        monkeypatch.setitem(sys.modules, package, None)
+    for module in (name, f"_{name}"):
+        monkeypatch.delitem(sys.modules, f"transferable.integrations.{module}", raising=False)
+    with pytest.raises(ImportError, match="pip install lightning"):
+        importlib.import_module(f"transferable.integrations.{name}")

@@ -1,18 +1,16 @@
 """`LightningMixin`, and what it installs in a Trainer."""
 
 import importlib
-import warnings
-from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
 
-from transferable._core.errors import AmbiguityWarning
 from transferable._ops.drop_in import move_data_to_device
-from transferable._ops.rows.operations import batch_size
+from transferable.integrations._leniency import or_stock
 from transferable.integrations._precision import PACKAGES, cast_like, is_lightnings
 from transferable.integrations._subclassing import extended, subclass
+from transferable.integrations._weight import weight_of
 from transferable.integrations._wrappers import guard_wrappers
 
 # The arguments of `LightningModule.log` that follow the name and the value.
@@ -23,16 +21,6 @@ _LOG_OPTIONS = (
 _MEANS = ("mean", "avg", torch.mean)
 
 
-def _or_stock(ours: Callable[[], Any], stock: Callable[[], Any], job: str) -> Any:
-    """A batch that we cannot handle must not end a run that Lightning alone would complete."""
-    try:
-        return ours()
-    except Exception as error:
-        result = stock()
-        warnings.warn(f"transferable left the {job} of a batch to Lightning: {error}", stacklevel=2)
-        return result
-
-
 class _CastingPrecision:
     """Lightning casts a batch before any of a module's hooks sees it."""
 
@@ -40,7 +28,7 @@ class _CastingPrecision:
         stock = super().convert_input  # type: ignore[misc]
         if not is_lightnings(stock):
             return stock(data)
-        return _or_stock(lambda: cast_like(stock, data), lambda: stock(data), "cast")
+        return or_stock(partial(cast_like, stock), stock, data)
 
 
 class _CurrentBatch:
@@ -48,24 +36,15 @@ class _CurrentBatch:
 
     _batch: Any = None
     _size: int | None = None
-    _has_warned = False
+    _is_first = True
 
     def size(self) -> int | None:
-        batch, self._batch = self._batch, None
-        if batch is not None:
-            try:
-                self._size = batch_size(batch)
-            except AmbiguityWarning:  # The user has made it an error.
-                raise
-            except Exception as error:
-                if not self._has_warned:
-                    self._has_warned = True
-                    warnings.warn(
-                        f"Lightning will guess the batch size for epoch means, because {error} Or "
-                        "pass self.log(..., batch_size=...).",
-                        stacklevel=3,
-                    )
+        if self._batch is not None:
+            self._batch, self._size = None, weight_of(self._batch)
         return self._size
+
+    def setup(self, *_: Any, **__: Any) -> None:
+        self._is_first = True
 
     def forget(self, *_: Any, **__: Any) -> None:
         self._batch = self._size = None
@@ -74,21 +53,17 @@ class _CurrentBatch:
         self, trainer: Any, module: Any, batch: Any, *_: Any, **__: Any
     ) -> None:
         self._batch, self._size = batch, None
+        if self._is_first:  # Every hook that could wrap the model has run by now.
+            self._is_first = False
+            guard_wrappers(trainer.strategy.model)
 
-    on_validation_batch_start = on_test_batch_start = on_train_batch_start
+    on_validation_batch_start = on_test_batch_start = on_predict_batch_start = on_train_batch_start
+    on_train_start = on_validation_start = on_test_start = forget
     on_train_epoch_end = on_validation_epoch_end = on_test_epoch_end = forget
     on_exception = teardown = forget
 
     def __getstate__(self) -> dict[str, Any]:
         return {}
-
-
-class _Callback(_CurrentBatch):
-    def on_train_start(self, trainer: Any, module: Any) -> None:
-        self.forget()
-        guard_wrappers(trainer.strategy.model)  # The strategy has wrapped it by now.
-
-    on_validation_start = on_test_start = on_predict_start = on_train_start
 
 
 class _TransferHook:
@@ -106,10 +81,10 @@ class _TransferHook:
         def hook(batch: Any, device: torch.device, dataloader_idx: int = 0) -> Any:
             if (current := _current_batch(module)) is not None:
                 current.forget()  # So that the last batch's memory is free for this one.
-            return _or_stock(
-                lambda: move_data_to_device(batch, device),
-                lambda: stock(batch, device, dataloader_idx),
-                "move",
+            return or_stock(
+                lambda part: move_data_to_device(part, device),
+                lambda part: stock(part, device, dataloader_idx),
+                batch,
             )
 
         return hook
@@ -147,7 +122,7 @@ class LightningMixin:
         if _current_batch(self) is None:
             package = _lightning_module_of(type(self)).__module__.removesuffix(".core.module")
             callback = importlib.import_module(package).Callback
-            trainer.callbacks.insert(0, subclass(_Callback, callback)())
+            trainer.callbacks.insert(0, subclass(_CurrentBatch, callback)())
 
     def log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
         """``LightningModule.log``, with the true batch size unless one is given."""

@@ -1,0 +1,49 @@
+"""Leaving to Lightning the parts of a batch that only Lightning can handle."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import is_dataclass
+from typing import Any
+
+from transferable._core.cache import plan_of
+from transferable._core.errors import RebuildError, RegistrationError
+from transferable._core.inlining import inline_only
+from transferable._core.keep import AS_IS, DEVICE, DTYPE
+from transferable._core.plan import Plan
+
+
+def has_rules(plan: Plan) -> bool:
+    """Whether a class tells a transfer to spare some of its fields."""
+    is_marked = any(mark.flags & (DEVICE | DTYPE | AS_IS) for mark in plan.rules.values())
+    return is_marked or plan.form.own_keep is not None
+
+
+def or_stock(ours: Callable[[Any], Any], stock: Callable[[Any], Any], batch: Any) -> Any:
+    """`ours(batch)`, with `stock` for the parts that it fails on, such as one with a cycle."""
+    try:
+        return ours(batch)
+    except RegistrationError:
+        raise
+    except Exception as error:
+        plan = plan_of(type(batch))
+        is_culprit = plan.moves_itself or (isinstance(error, RebuildError) and not len(error.path))
+        if is_culprit or has_rules(plan) or not _is_container(batch):
+            if _holds_rules(batch):  # Lightning would ignore them.
+                raise
+            return stock(batch)
+    children, frame = plan.form.open(batch)
+    parts = {key: or_stock(ours, stock, child) for key, child in children.items()}
+    return plan.form.close(parts, frame)
+
+
+def _is_container(obj: object) -> bool:
+    """Whether both Lightning and a walk look inside."""
+    is_known = isinstance(obj, (Mapping, Sequence)) or is_dataclass(obj)
+    return is_known and not plan_of(type(obj)).is_leaf
+
+
+def _holds_rules(obj: object) -> bool:
+    plan = plan_of(type(obj))
+    return has_rules(plan) or (_is_container(obj) and any(map(_holds_rules, plan.contents()(obj))))
+
+
+inline_only(__name__)
