@@ -75,12 +75,39 @@ def module_tables(module: nn.Module) -> tuple[str, ...]:
     return ("_former_parameters" if is_replica(module) else "_parameters", "_buffers")
 
 
-def pre_hooks_of(module: nn.Module) -> list[object]:
-    return list(module._forward_pre_hooks.values())
+def fsdp_input_dtype(fsdp: Any) -> torch.dtype | None:
+    """What a `FullyShardedDataParallel` is about to cast its inputs to."""
+    policy = fsdp.mixed_precision
+    casts = policy.cast_forward_inputs or (policy.cast_root_forward_inputs and fsdp.check_is_root())
+    return (
+        policy.param_dtype if casts and (fsdp.training or not fsdp._use_full_prec_in_eval) else None
+    )
 
 
-def delays_all_gradients(ddp: nn.parallel.DistributedDataParallel) -> bool:
-    return ddp._delay_all_reduce_all_params
+def fully_shard_input_target(module: Any) -> tuple[torch.device | None, torch.dtype | None]:
+    """Where `fully_shard` is about to move a module's inputs, and what it will cast them to."""
+    state = module._get_fsdp_state()
+    moves = state._is_root is not False and state._device.type != "cpu"  # None before any call.
+    policy = state._mp_policy
+    return (
+        state._device if moves else None,
+        policy.param_dtype if policy.cast_forward_inputs else None,
+    )
+
+
+def register_fully_shard_pre_hook(module: Any, hook: Callable[..., None]) -> None:
+    """Once only. It runs before FSDP does, for a `register_fsdp_forward_method` method too."""
+    if hook in module._forward_pre_hooks.values():
+        return
+    module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
+    state = module._get_fsdp_state()
+    pre_forward = state._pre_forward
+
+    def before_a_method(*arguments: Any) -> Any:
+        hook(*arguments)
+        return pre_forward(*arguments)
+
+    state._pre_forward = before_a_method
 
 
 def register_flatten_spec(cls: type, flatten: Callable[[Any], list[Any]]) -> None:

@@ -62,14 +62,3 @@ def test_collate_functions():
     stack = private.COLLATE_FUNCTIONS[torch.Tensor]
     assert stack([t()], collate_fn_map=private.COLLATE_FUNCTIONS).shape == (1, 2)
     assert stack.__module__.startswith("torch.utils.")
-
-
-def test_pre_hooks():
-    module = nn.ReLU()
-    module.register_forward_pre_hook(print)
-    assert private.pre_hooks_of(module) == [print]
-
-
-def test_ddp_notes_whether_it_delays_all_gradients():
-    (name,) = private.delays_all_gradients.__code__.co_names
-    assert name in nn.parallel.DistributedDataParallel.__init__.__code__.co_names

@@ -3,9 +3,8 @@ import torch
 from torch.utils.data import DataLoader
 from transformers import DynamicCache, GPT2LMHeadModel
 
-from tests.frameworks.batches import Attrs, Frozen, samples
+from tests.frameworks.batches import Attrs, Frozen, samples, with_a_cycle
 from tests.libraries.test_transformers import CONFIG
-from tests.support import run_python
 from transferable import collate
 from transferable.integrations.fabric import Fabric
 
@@ -71,19 +70,12 @@ def test_moves():
     assert next(iter(fabric.setup_dataloaders(data, move_to_device=False))).x.is_cpu
 
 
-def on_each_rank(fabric):
-    model = fabric.setup(Net(2, 1))
-    fabric.backward(model(samples()[0]).x.sum())
-    batch = Frozen(torch.tensor([fabric.global_rank]), fabric.global_rank + 0.5)
-    gathered, total = fabric.all_gather(batch), fabric.all_reduce(batch, reduce_op="sum")
-    fabric.print(gathered.x.tolist(), gathered.y.tolist(), total.y.item())
+def test_a_part_with_a_cycle_is_passed_on_as_fabric_does():
+    class Passing(Net):
+        def forward(self, batch):
+            return {**batch, "record": super().forward(batch["record"])}
 
-
-def test_two_processes():
-    assert run_python("-m", __name__).splitlines()[-1] == "[[0], [1]] [0.5, 1.5] 2.0"
-
-
-if __name__ == "__main__":
-    Fabric(accelerator="cpu", strategy="ddp_spawn", devices=2, precision="bf16-true").launch(
-        on_each_rank
-    )
+    fabric, loop = Fabric(accelerator="cpu", precision="bf16-true"), with_a_cycle()
+    net, batch = Passing(2, 1), fabric.to_device({"record": samples()[0], "loop": loop})
+    assert fabric.setup(net)(batch)["loop"] is loop
+    assert net.seen == (torch.bfloat16, torch.float)

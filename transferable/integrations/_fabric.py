@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 from importlib.util import find_spec
+from types import MethodType
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -11,16 +13,20 @@ from torch.compiler import is_dynamo_compiling
 from transferable._ops.apply import apply
 from transferable._ops.drop_in import move_data_to_device
 from transferable._ops.leaves import leaves
+from transferable._private_torch import constant_when_compiled
 from transferable.integrations._arguments import ArgumentCast, AutocastArgumentCast
+from transferable.integrations._leniency import or_stock
 from transferable.integrations._precision import Cast, cast_like, is_lightnings
-from transferable.integrations._subclassing import extended, subclass
+from transferable.integrations._subclassing import extend_in_place, extended
 from transferable.integrations._wrappers import guard_wrappers
 from transferable.integrations._write_back import watch_copies
 
 if TYPE_CHECKING or find_spec("lightning"):
     from lightning.fabric import Fabric as StockFabric
+    from lightning.fabric.utilities import move_data_to_device as stock_move
 elif find_spec("lightning_fabric"):
     from lightning_fabric import Fabric as StockFabric
+    from lightning_fabric.utilities import move_data_to_device as stock_move
 else:
     raise ModuleNotFoundError(
         "transferable.integrations.fabric needs Lightning: pip install lightning, or install "
@@ -32,6 +38,21 @@ import numpy
 
 # What Fabric's collectives turn into tensors.
 _NUMERIC = (Tensor, int, float, numpy.ndarray)
+
+# The modules that are set up and not called yet, by id. `fully_shard` may still be applied to them.
+_uncalled: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
+
+
+@constant_when_compiled
+def _guard_at_first_call(key: int) -> None:
+    if (module := _uncalled.pop(key, None)) is not None:
+        guard_wrappers(module)
+
+
+def _moved(batch: Any, device: torch.device) -> Any:
+    return or_stock(
+        lambda part: move_data_to_device(part, device), lambda part: stock_move(part, device), batch
+    )
 
 
 class _CastingPrecision:
@@ -49,12 +70,17 @@ class _CastingPrecision:
         method = getattr(type(self).__bases__[-1], name)
         if not is_lightnings(method):
             return method(self, data)
-        return cast_like(lambda tensor: method(self, tensor), data, cast)
+
+        def stock(part: Any) -> Any:
+            return method(self, part)
+
+        return or_stock(lambda part: cast_like(stock, part, cast), stock, data)
 
 
 class _Module:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         """The steps of Fabric's own, which walks the output in a way that frozen records fail."""
+        _guard_at_first_call(id(self))
         precision, given = self._strategy.precision, (args, kwargs)
         args, kwargs = precision.convert_input(given)
         write_back = watch_copies(given, (args, kwargs))
@@ -64,9 +90,20 @@ class _Module:
         output = precision.convert_output(output)
         # The hook only checks for `fabric.backward`, and would raise as soon as it was traced.
         if not is_dynamo_compiling():
-            for tensor in leaves(output):
-                self._register_backward_hook(tensor)
+            or_stock(lambda part: _hook_backward(self, part), lambda part: part, output)
         return output
+
+    def __getattr__(self: Any, name: str) -> Any:
+        found = super().__getattr__(name)  # type: ignore[misc]
+        if type(found) is MethodType and id(self) in _uncalled:  # Such as `generate`.
+            guard_wrappers(self)
+        return found
+
+
+def _hook_backward(module: Any, output: Any) -> Any:
+    for tensor in leaves(output):
+        module._register_backward_hook(tensor)
+    return output
 
 
 class _Loader:
@@ -78,7 +115,7 @@ class _Loader:
 
     def __iter__(self) -> Iterator[Any]:
         for batch in super().__iter__():  # type: ignore[misc]
-            yield move_data_to_device(batch, self._destination)
+            yield _moved(batch, self._destination)
 
 
 class Fabric(StockFabric):
@@ -115,7 +152,7 @@ class Fabric(StockFabric):
     def to_device(self, obj: Any) -> Any:
         if isinstance(obj, nn.Module):
             return super().to_device(obj)
-        return move_data_to_device(obj, self.device)
+        return _moved(obj, self.device)
 
     def all_gather(self, data: Any, *args: Any, **kwargs: Any) -> Any:
         gather = super().all_gather
@@ -128,6 +165,5 @@ class Fabric(StockFabric):
 
 def _extend_module(wrapper: Any) -> Any:
     guard_wrappers(wrapper)
-    # In place, since Fabric has already shown this wrapper to callbacks.
-    object.__setattr__(wrapper, "__class__", subclass(_Module, wrapper.__class__))
-    return wrapper
+    _uncalled[id(wrapper)] = wrapper
+    return extend_in_place(wrapper, _Module)  # Fabric has already shown it to callbacks.

@@ -27,5 +27,12 @@ def extended(obj: T, mixin: type) -> T:
     return new
 
 
+def extend_in_place(obj: Any, mixin: type) -> Any:
+    """For an object that others hold already."""
+    if not isinstance(obj, mixin):
+        object.__setattr__(obj, "__class__", subclass(mixin, obj.__class__))
+    return obj
+
+
 def _blank(mixin: type, base: type) -> Any:
     return object.__new__(subclass(mixin, base))

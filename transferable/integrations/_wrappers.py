@@ -1,146 +1,165 @@
 """Holding DDP and FSDP to the `Keep` rules, although they move and cast their inputs again.
 
-An argument with rules passes the wrapper in a box that it cannot open. Empty tensors travel beside
-the box and show what the wrapper does to an input, which is then done to the argument, with its
-rules obeyed. So no wrapper's settings have to be read or changed.
+A wrapper always receives the real arguments, since it finds in them what to wait for in backward.
+If it would change a tensor that a rule covers, its option for that is off during the call, and the
+arguments are converted here. Where the option cannot be switched, the call is refused.
 """
 
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils.rnn import PackedSequence
 
-from transferable._core.errors import DepthError
+from transferable._core.cache import plan_of
+from transferable._core.errors import RegistrationError
 from transferable._core.inlining import inline_only
-from transferable._core.keep import AS_IS, DEVICE, DTYPE
+from transferable._core.paths import extend
 from transferable._core.plan import Plan
 from transferable._core.protocols import Target
 from transferable._engine.entry import entry_point
-from transferable._engine.map_loops import folding
-from transferable._engine.walk import Step, Walk, call, leave
-from transferable._ops.devices.module_move import dtype_of
+from transferable._engine.walk import Step, leave
 from transferable._ops.devices.move import Order
-from transferable._private_torch import delays_all_gradients, pre_hooks_of
+from transferable._ops.devices.tensors import arrival_test
+from transferable._private_torch import (
+    fsdp_input_dtype,
+    fully_shard_input_target,
+    register_fully_shard_pre_hook,
+)
 from transferable.integrations._arguments import ArgumentCast
+from transferable.integrations._leniency import has_rules
+from transferable.integrations._subclassing import extend_in_place
 
 Inputs: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
 
+_FSDP_MOVE = (
+    "FSDP would move this tensor, which is meant to stay, and has no option not to. Hold it in a "
+    "dataclass or an attrs class, which FSDP does not move."
+)
+_FULLY_SHARD_CAST = (
+    "fully_shard would cast this tensor, which is meant to keep its dtype. Give the module that "
+    "receives it MixedPrecisionPolicy(cast_forward_inputs=False), and cast with transfer."
+)
+_DDP_CAST = (
+    "DDP would cast this tensor, which is meant to keep its dtype. Use Lightning's precision= "
+    "instead of DDP's mixed_precision=."
+)
+
 
 def guard_wrappers(model: nn.Module) -> None:
-    """Hook each wrapper in `model` that is not hooked yet."""
+    """Guard each wrapper in `model` that is not guarded yet."""
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return
     from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
     for module in model.modules():
-        if {_box, _box_for_inner}.intersection(pre_hooks_of(module)):
-            continue
-        if isinstance(module, FSDPModule):  # It wraps nothing, and does its work in a hook.
-            module.register_forward_pre_hook(_box, with_kwargs=True, prepend=True)
-            module.register_forward_pre_hook(_unbox, with_kwargs=True)
-        elif isinstance(module, FullyShardedDataParallel) or _is_converting_ddp(module):
-            module.register_forward_pre_hook(_box_for_inner, with_kwargs=True)
+        if isinstance(module, FSDPModule):
+            register_fully_shard_pre_hook(module, _check_fully_shard)
+        elif isinstance(module, FullyShardedDataParallel):
+            extend_in_place(module, _FSDP)
+        elif isinstance(module, DistributedDataParallel):
+            extend_in_place(module, _DDP)
 
 
-def _is_converting_ddp(module: nn.Module) -> bool:
-    return (
-        isinstance(module, DistributedDataParallel)
-        and bool(module.device_ids or module.mixed_precision)
-        # If so, it leaves its inputs alone, and skips the hooks of its module.
-        and not delays_all_gradients(module)
-    )
+class _DDP:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        forward, inputs = super().forward, (args, kwargs)  # type: ignore[misc]
+        if self.mixed_precision is not None:
+            _refuse(inputs, Target(None, self.mixed_precision.param_dtype), _DDP_CAST)
+        device = torch.device(self.device_type, self.device_ids[0]) if self.device_ids else None
+        if not _is_rule_at_stake(inputs, Target(device)):
+            return forward(*args, **kwargs)
+        args, kwargs = _converted(inputs, Target(device))
+        with _option(self, "device_ids", None):
+            return forward(*args, **kwargs)
 
 
-class _Box:
-    def __init__(self, value: object) -> None:
-        self.value = value
+class _FSDP:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        forward, inputs = super().forward, (args, kwargs)  # type: ignore[misc]
+        if self.check_is_root():
+            _refuse(inputs, Target(self.compute_device), _FSDP_MOVE)
+        cast = Target(None, fsdp_input_dtype(self))
+        if not _is_rule_at_stake(inputs, cast):
+            return forward(*args, **kwargs)
+        args, kwargs = _converted(inputs, cast)
+        off = {"cast_forward_inputs": False, "cast_root_forward_inputs": False}
+        with _option(self, "mixed_precision", replace(self.mixed_precision, **off)):
+            return forward(*args, **kwargs)
 
 
-class _Parcel(NamedTuple):
-    box: _Box
-    half: Tensor
-    single: Tensor
+def _check_fully_shard(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    device, dtype = fully_shard_input_target(module)
+    _refuse((args, kwargs), Target(device), _FSDP_MOVE)
+    _refuse((args, kwargs), Target(None, dtype), _FULLY_SHARD_CAST)
 
 
-def _box(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
-    return _each(_packed, args, kwargs)
+@contextmanager
+def _option(wrapper: nn.Module, name: str, value: object) -> Iterator[None]:
+    before = getattr(wrapper, name)
+    setattr(wrapper, name, value)
+    try:
+        yield
+    finally:
+        setattr(wrapper, name, before)
 
 
-def _unbox(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
-    return _each(_unpacked, args, kwargs)
-
-
-def _box_for_inner(wrapper: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
-    # For one call only, since a hook left on the user's module would be pickled and scripted.
-    def unbox_once(*arguments: Any) -> Inputs:
-        handle.remove()
-        return _unbox(*arguments)
-
-    args, kwargs = _box(wrapper, args, kwargs)
-    if _Parcel in map(type, (*args, *kwargs.values())):
-        handle = wrapper.module.register_forward_pre_hook(
-            unbox_once, with_kwargs=True, prepend=True
-        )
-    return args, kwargs
-
-
-def _each(fn: Callable[[Any], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
-    return tuple(map(fn, args)), {name: fn(value) for name, value in kwargs.items()}
+def _refuse(inputs: Inputs, target: Target, message: str) -> None:
+    """Raise if the rules leave a tensor short of `target`, where the wrapper would take it."""
+    if not _is_rule_at_stake(inputs, target):
+        return
+    args, kwargs = _converted(inputs, target)
+    for argument in (*args, *kwargs.values()):
+        if (steps := _steps_to_ruled(argument, target)) is not None:
+            error = RegistrationError(message)
+            for plan, key in steps:
+                error.path = extend(error.path, key, plan.label(key))
+            raise error
 
 
 @entry_point
-def _packed(argument: object) -> object:
-    ruled: list[object] = []
-    with suppress(DepthError):  # DDP alone would not follow a cycle through dataclasses.
-        _Ruled.of(None).walk(argument, ruled.append)
-    if not ruled:
-        return argument
-    probes = [torch.empty(0, device="cpu", dtype=dtype) for dtype in (torch.half, torch.float)]
-    return _Parcel(_Box(argument), *probes)
+def _is_rule_at_stake(inputs: Inputs, target: Target) -> bool:
+    return target != Target() and _steps_to_ruled(inputs, target) is not None
 
 
-@entry_point
-def _unpacked(argument: object) -> object:
-    if type(argument) is not _Parcel:
-        return argument
-    box, half, single = argument
-    value, dtype = box.value, dtype_of(lambda x: half if x.dtype is torch.half else single)
-    for target in (Target(None if single.is_cpu else single.device), Target(None, dtype)):
-        if target != Target():
-            value = _AsWrapper.of(Order(target, is_partial=True)).move(value, {})
-    return value
+def _steps_to_ruled(
+    obj: Any, target: Target, is_ruled: bool = False
+) -> list[tuple[Plan, Hashable]] | None:
+    """The way to a tensor that a wrapper would change, in an object that has a say of its own."""
+    plan = plan_of(type(obj))
+    if plan.is_tensor:
+        return [] if is_ruled and not arrival_test(target)(obj) else None
+    if _is_entered(plan, target):
+        is_ruled = is_ruled or has_rules(plan) or plan.moves_itself
+        for key, child in plan.form.open(obj)[0].items():
+            if (steps := _steps_to_ruled(child, target, is_ruled)) is not None:
+                return [(plan, key), *steps]
+    return None
 
 
-def _is_entered(plan: Plan, *, by_cast: bool) -> bool:
+def _is_entered(plan: Plan, target: Target) -> bool:
     """Whether torch looks inside. Its move knows fewer types than its cast."""
-    if by_cast and (issubclass(plan.cls, set) or hasattr(plan.cls, "__dataclass_fields__")):
+    if target.device is None and hasattr(plan.cls, "__dataclass_fields__"):
         return True
-    return issubclass(plan.cls, (dict, list, tuple))
+    return issubclass(plan.cls, (dict, list, tuple)) and plan.cls is not PackedSequence
 
 
-class _Ruled(Walk[None]):
-    """It finds the objects that a wrapper would enter, although they have a say of their own."""
-
-    def derive(self, plan: Plan) -> Step:
-        if not _is_entered(plan, by_cast=True) or plan.cls is PackedSequence:  # torch knows it.
-            return leave
-        has_rules = any(mark.flags & (DEVICE | DTYPE | AS_IS) for mark in plan.rules.values())
-        if has_rules or plan.moves_itself or plan.form.own_keep is not None:
-            return call
-        return leave if plan.is_leaf else folding(plan, self.lanes(plan))
+@entry_point
+def _converted(inputs: Inputs, target: Target) -> Inputs:
+    converted: Inputs = _AsWrapper.of(Order(target, is_partial=True)).move(inputs, {})
+    return converted
 
 
 class _AsWrapper(ArgumentCast):
     """It reaches no further than the wrapper would have."""
 
     def choose(self, plan: Plan) -> Step:
-        by_cast = self.setting.target.device is None
-        is_reached = plan.is_tensor or _is_entered(plan, by_cast=by_cast)
-        return super().choose(plan) if is_reached else leave
+        is_whole = plan.is_tensor or plan.cls is PackedSequence
+        return super().choose(plan) if is_whole or _is_entered(plan, self.setting.target) else leave
 
 
 inline_only(__name__)
