@@ -48,7 +48,7 @@ COPIES = {
     "map": lambda b: ops.map(b, lambda key, child: child),
     "zip": lambda b: ops.zip(b, [b], lambda key, child, other: other),
     "all_gather": lambda b: distributed.all_gather(b)[0],
-    "all_reduce": distributed.all_reduce,
+    "all_reduce": lambda b: distributed.all_reduce(b, keep=tr.Keep.WHOLE),
     "broadcast": distributed.broadcast,
 }
 

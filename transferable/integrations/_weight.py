@@ -2,7 +2,7 @@
 
 from transferable._core.errors import DepthError, StructureError
 from transferable._core.hidden import search
-from transferable._ops.rows.size import batch_size
+from transferable._ops.rows.operations import batch_size
 
 
 def weight_of(batch: object) -> int:
