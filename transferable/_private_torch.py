@@ -18,6 +18,7 @@ register_pytree_node = _pytree.register_pytree_node
 AttributeKey = _pytree.GetAttrKey
 SequenceKey = _pytree.SequenceKey
 COLLATE_FUNCTIONS = default_collate_fn_map
+copy_all = torch._foreach_copy_
 
 
 def constant_when_compiled(function: F) -> F:

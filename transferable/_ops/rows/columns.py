@@ -5,7 +5,6 @@ import sys
 from collections.abc import MutableSequence, Sequence
 from functools import partial
 from itertools import chain
-from operator import countOf
 from typing import Any
 
 import torch
@@ -72,18 +71,15 @@ class Dense(Column):
 
     def counts(self, twins: Twins) -> Counts:
         values, dim = twins[self.key], self.rules.dim
-        if countOf(map(type, values), type(self.value)) == len(values):
-            try:
-                return [value.shape[dim] for value in values]
-            except (IndexError, RuntimeError):
-                pass
+        try:
+            return [value.shape[dim] for value in values]
+        except (AttributeError, IndexError, RuntimeError):
+            pass  # The slow way deals with it, or explains it.
         counts = []
         for value in values:
             if is_blank(value):
                 counts.append(0)
-            elif not self._is_like(value):
-                raise different_kinds(type(self.value), value)
-            elif value.ndim:
+            elif _check_like(self.value, value).ndim:
                 counts.append(row_count(value, dim))
             else:
                 return None
@@ -92,8 +88,10 @@ class Dense(Column):
     def join(self, twins: Twins, counts: Counts) -> Any:
         if counts is None:
             return _stacked_losses(twins[self.key])
-        values = with_rows(twins[self.key], counts)
-        return self.concatenate(values if any(counts) else [self.value])
+        values = twins[self.key]
+        if not all(counts):
+            values = with_rows(values, counts) if any(counts) else [self.value]
+        return self.concatenate(values)
 
     def concatenate(self, tensors: Sequence[Tensor]) -> Any:
         rules = self.rules
@@ -102,8 +100,8 @@ class Dense(Column):
                 joined = torch.cat(tuple(tensors), rules.dim)
             else:
                 joined = Padder(tensors, rules.fill, rules, rules.dim, self.memo).cat()
-        except (RuntimeError, IndexError):
-            check_shapes(tensors, rules.dim, rules)
+        except (RuntimeError, IndexError, TypeError, AttributeError):
+            check_shapes([_check_like(self.value, each) for each in tensors], rules.dim, rules)
             raise
         dtype = joined.dtype
         for each in tensors if dtype.is_floating_point else ():
@@ -115,9 +113,6 @@ class Dense(Column):
     def put(self, picks: Picks, twins: Twins, writes: Writes) -> None:
         axis = self.rules.axis
         writes.add_rows(self.value, 0 if axis is None else axis.dim, picks, twins[self.key])
-
-    def _is_like(self, other: object) -> bool:
-        return isinstance(other, Tensor)
 
 
 class Subclass(Dense):
@@ -178,7 +173,7 @@ class Array(Dense):
         return self.value[self._at(picks)]
 
     def concatenate(self, tensors: Sequence[Any]) -> Any:
-        rules = self.rules
+        rules, tensors = self.rules, [_check_like(self.value, each) for each in tensors]
         if rules.fill is not None and all(map(is_numeric_array, tensors)):
             padder = Padder(list(map(from_array, tensors)), rules.fill, rules, rules.dim, self.memo)
             return padder.cat().numpy()
@@ -211,9 +206,6 @@ class Array(Dense):
 
     def _objects(self, items: Sequence[Any]) -> Any:
         return array_like(self.value, sys.modules["numpy"].fromiter(items, object, len(items)))
-
-    def _is_like(self, other: object) -> bool:
-        return is_array(other)
 
 
 class Items(Column):
@@ -384,15 +376,19 @@ def _stacked_losses(values: Sequence[Any]) -> Any:
     """Each 0-dim tensor is one item, beside those that an earlier join has stacked."""
     first = values[0]
     for value in values:
-        is_like = isinstance(value, Tensor) if isinstance(first, Tensor) else is_array(value)
-        if not is_like:
-            raise different_kinds(type(first), value)
-        if value.ndim > 1:
+        if _check_like(first, value).ndim > 1:
             raise StructureError(
                 f"this has no dimension in one batch and {value.ndim} in another. Reshape it."
             )
     present = [value.reshape(-1) for value in values if value.shape != (0,)]
     return torch.cat(present) if isinstance(first, Tensor) else joined_arrays(present, 0)
+
+
+def _check_like(first: object, other: Any) -> Any:
+    """A tensor is joined with tensors, and an array with arrays."""
+    if not (isinstance(other, Tensor) if isinstance(first, Tensor) else is_array(other)):
+        raise different_kinds(type(first), other) from None
+    return other
 
 
 def is_blank(value: Any) -> bool:

@@ -17,7 +17,7 @@ from transferable._ops.devices.accelerator import HOST, has_streams
 
 Index: TypeAlias = int | slice | Sequence[int] | Sequence[bool] | Tensor | Any
 
-_INDEXABLE = {
+INDEXABLE = {
     *(torch.half, torch.bfloat16, torch.float, torch.double, torch.cfloat, torch.cdouble),
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
 }
@@ -28,7 +28,7 @@ _LONG_RUN = 64
 
 def indexable(tensor: Tensor) -> Tensor:
     """torch cannot index every dtype, but can index the same bits as another."""
-    return tensor if tensor.dtype in _INDEXABLE else tensor.view(_INTEGER_OF_SIZE[tensor.itemsize])
+    return tensor if tensor.dtype in INDEXABLE else tensor.view(_INTEGER_OF_SIZE[tensor.itemsize])
 
 
 class Picks:
@@ -75,9 +75,13 @@ class Picks:
         try:
             return tensor.index_select(dim, indices)
         except RuntimeError:
-            if tensor.dtype in _INDEXABLE:
+            if tensor.dtype in INDEXABLE:
                 raise
         return indexable(tensor).index_select(dim, indices).view(tensor.dtype)
+
+    def view_of(self, tensor: Tensor, dim: int) -> Tensor | None:
+        """The picked rows, if a write to them is a write to `tensor`."""
+        return None
 
     def for_numpy(self) -> Any:
         return self.on(HOST).numpy()
@@ -138,6 +142,9 @@ class Span(Picks):
         rows = slice(self.start, self.stop, self.step)
         return tensor[rows] if dim == 0 else tensor[(*[slice(None)] * (dim % tensor.ndim), rows)]
 
+    def view_of(self, tensor: Tensor, dim: int) -> Tensor:
+        return tensor if self.count == self.total else self.of_tensor(tensor, dim)
+
     def for_numpy(self) -> Any:
         return slice(self.start, self.stop, self.step)
 
@@ -161,6 +168,8 @@ class One(Span):
 
     def of_tensor(self, tensor: Tensor, dim: int) -> Tensor:
         return tensor[self.start] if dim == 0 else tensor.select(dim, self.start)
+
+    view_of = of_tensor
 
     def for_numpy(self) -> Any:
         return self.start

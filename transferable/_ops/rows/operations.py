@@ -23,12 +23,12 @@ _PLAIN = Reader.of(None)
 
 
 def table_of(batch: object, keep: KeepRules | None) -> Table:
-    if keep is None and not is_dynamo_compiling():
-        return _PLAIN.read(batch, Top())
     return _reader_for(batch, keep).read(batch, Top())
 
 
 def _reader_for(batch: object, keep: KeepRules | None, pad: Padding | None = None) -> Reader:
+    if keep is None and pad is None and not is_dynamo_compiling():
+        return _PLAIN
     rules = rules_for(keep, pad)
     check_keys(batch, rules)
     return Reader.of(None, rules)

@@ -22,7 +22,7 @@ class _Unusual(Dense):
         raise StructureError("this tensor cannot be written in place: it is not dense.")
 
     def _check_layouts(self, tensors: Sequence[Tensor]) -> None:
-        if len({(each.layout, each.is_nested) for each in tensors}) > 1:
+        if len({(getattr(x, "layout", None), getattr(x, "is_nested", None)) for x in tensors}) > 1:
             raise StructureError("the tensors differ in their layout. Convert them to one.")
 
 

@@ -16,12 +16,14 @@ from transferable._engine.pairing import different_kinds, opposites
 from transferable._ops.arrays import is_array
 from transferable._ops.equality import same_constant, same_value
 from transferable._ops.leaves import leaves
-from transferable._ops.rows.index import One, Picks, Span, indexable
+from transferable._ops.rows.index import INDEXABLE, One, Picks, indexable
 from transferable._ops.rows.numbers import array_like, as_tensor, tensor_like
-from transferable._private_torch import is_view
+from transferable._private_torch import copy_all, is_view
 from transferable._types.layout import Layout
 
 Write: TypeAlias = Callable[[], object]
+# A target, its source and the picks.
+_Claim: TypeAlias = tuple[Any, Any, Picks | None]
 
 
 class Writes:
@@ -31,29 +33,57 @@ class Writes:
         # The types' own, which can still refuse and so go first.
         self.own: list[Write] = []
         self.others: list[Write] = []
-        # Each is a target, its source, and the dimension and picks unless all of it is written.
-        self._tensors: list[tuple[Tensor, Tensor, int, Picks | None]] = []
+        self._plain_rows: list[Tensor] = []
+        self._plain_sources: list[Tensor] = []
+        # Each is a target, its source, the dimension, and the picks unless all of it is written.
+        self._scatters: list[tuple[Tensor, Tensor, int, Any]] = []
         self._memory: list[tuple[int, int]] = []
-        self._claims: dict[int, tuple[Any, Any, Picks | None]] = {}
+        self._claims: dict[int, _Claim] = {}
 
-    def add_rows(self, target: Tensor, dim: int, picks: Picks, source: Any) -> None:
-        if not isinstance(source, Tensor):
-            source = as_tensor(source, like=target)
-        _check_tensors(target, source)
-        if isinstance(picks, Span):
-            is_all = picks.count == picks.total and type(picks) is not One
-            rows = target if is_all else picks.of_tensor(target, dim)
-            if rows.shape != source.shape:
+    def add_rows(self, target: Tensor, dim: int, picks: Picks | None, source: Any) -> None:
+        """With no `picks`, all of `target` is written."""
+        is_plain = (  # Then there is nothing more to check but the shape.
+            type(source) is type(target) is Tensor
+            and source.layout is strided
+            and (dtype := target.dtype) is source.dtype
+            and dtype in INDEXABLE
+            and target.is_cpu
+            and source.is_cpu
+            and not (target.requires_grad or source.requires_grad or target.is_inference())
+            and target.is_contiguous()
+            and source.is_contiguous()
+        )
+        if not is_plain:
+            source = _prepared(source, target)
+        rows = target if picks is None else picks.view_of(target, dim)
+        if rows is not None:
+            if not rows.is_same_size(source):
                 raise wrong_shape(rows.shape, source.shape, dim, picks)
-            self._add(rows, source, 0, None)
-            return
-        shape = list(target.shape)
-        shape[dim] = picks.count
-        if shape != list(source.shape):
-            raise wrong_shape(shape, source.shape, dim, picks)
-        if not picks.is_on_host:
-            picks.on(target.device)  # On the host this checks the index, while nothing is written.
-        self._add(target, source, dim, picks)
+        elif picks is not None:
+            shape = list(target.shape)
+            shape[dim] = picks.count
+            if shape != list(source.shape):
+                raise wrong_shape(shape, source.shape, dim, picks)
+            if not picks.is_on_host:
+                picks.on(target.device)  # For the host this checks the index, before any write.
+
+        start = target.data_ptr()
+        if is_plain:
+            origin = source.data_ptr()
+            self._memory += (start, start + target.nbytes), (origin, origin + source.nbytes)
+        else:
+            self._memory += _memory_of(target), _memory_of(source)
+        write = (target, source, picks)
+        earlier = self._claims.setdefault(~start, write)  # No id is negative.
+        if earlier is not write and _is_same_memory(earlier[0], target):
+            _check_twins(earlier, write)
+        if rows is None:
+            self._scatters.append((target, source, dim, picks))
+        elif is_plain:
+            self._plain_rows.append(rows)
+            self._plain_sources.append(source)
+        else:
+            self._scatters.append((rows, source, dim, None))
 
     def add_whole(self, target: Any, source: Any, *, may_differ: bool) -> None:
         """Make `target` equal to `source`, in place, or with no `may_differ` require that it is."""
@@ -83,20 +113,24 @@ class Writes:
 
     def claim(self, target: object, source: object, picks: Picks) -> None:
         """For what is no tensor. A buffer may hold one object in two fields."""
-        _, earlier, earlier_picks = self._claims.setdefault(id(target), (target, source, picks))
-        _check_twins(earlier, earlier_picks, source, picks)
+        write = (target, source, picks)
+        if (earlier := self._claims.setdefault(id(target), write)) is not write:
+            _check_twins(earlier, write)
 
     def drop_cached(self, obj: object) -> None:
         for name in _cached_names(type(obj)):
             self.others.append(partial(_forget, obj, name))
 
     def commit(self) -> None:
-        tensors = self._tensors
+        sources, scatters = self._plain_sources, self._scatters
         if self.own or _overlap(self._memory):  # A source could change before it is read.
-            tensors = [(target, source.clone(), *rest) for target, source, *rest in tensors]  # type: ignore[misc]
+            sources = [source.clone() for source in sources]
+            scatters = [(rows, new.clone(), dim, picks) for rows, new, dim, picks in scatters]
         for write in self.own:
             write()
-        for target, source, dim, picks in tensors:
+        if sources:
+            copy_all(self._plain_rows, sources)
+        for target, source, dim, picks in scatters:
             if picks is None:
                 target.copy_(source)
             else:
@@ -105,7 +139,7 @@ class Writes:
             write()
 
     def _add_whole_tensor(self, target: Tensor, source: Any, *, may_differ: bool) -> None:
-        source = source if isinstance(source, Tensor) else as_tensor(source, like=target)
+        source = as_tensor(source, like=target)
         if source.shape != target.shape:
             raise StructureError(
                 f"the buffer has {brief(target)} here, with no rows, and a put cannot turn that "
@@ -118,28 +152,28 @@ class Writes:
                 return
             if not may_differ:
                 raise _differs(target, source)
-        _check_tensors(target, source)
-        self._add(target, source, 0, None)
+        self.add_rows(target, 0, None, source)
 
-    def _add(self, target: Tensor, source: Tensor, dim: int, picks: Picks | None) -> None:
-        if source.dtype is not target.dtype or not (target.is_cpu and source.is_cpu):
-            source = tensor_like(target, source)
-        memory = _memory_of(target)
-        self._memory += memory, _memory_of(source)
-        claim = (target, source, picks)
-        other, earlier, earlier_picks = self._claims.setdefault(~target.data_ptr(), claim)
-        if earlier is not source and _is_same_memory(other, target):
-            _check_twins(earlier, earlier_picks, source, picks)
-        self._tensors.append((target, source, dim, picks))
+
+def _check_twins(first: _Claim, second: _Claim) -> None:
+    (_, source, rows), (_, other, other_rows) = first, second
+    is_in_step = rows is other_rows or (
+        rows and other_rows and list(rows.positions()) == list(other_rows.positions())
+    )
+    if not (is_in_step and same_value(source, other)):
+        raise StructureError(
+            "the buffer holds this in two fields, and the batch has different values for them. "
+            "Give each field a copy of its own."
+        )
 
 
 def wrong_shape(
-    expected: Sequence[int], found: Sequence[int], dim: int, picks: Picks
+    expected: Sequence[int], found: Sequence[int], dim: int, picks: Picks | None
 ) -> StructureError:
     advice = "collate with Pad(length=...) for a buffer of fixed length"
     if len(found) != len(expected):
         advice = "an int index takes one sample, and any other a batch"
-    elif type(picks) is not One and found[dim] != picks.count:
+    elif picks and type(picks) is not One and found[dim] != picks.count:
         advice = "give one sample for each row that the index picks"
     return StructureError(
         f"the picked rows have the shape {list(expected)}, but got {list(found)}. Nothing is "
@@ -159,21 +193,25 @@ def check_detached(source: object, target: object) -> None:
 
 def _scatter(target: Tensor, source: Tensor, dim: int, picks: Picks) -> None:
     """Of two writes to one row, torch lets the last win only on one thread of the host."""
-    indices = picks.on(target.device)
+    is_on_host = target.is_cpu
+    indices = picks.indices() if is_on_host and picks.is_on_host else picks.on(target.device)
     if not picks.is_on_host:  # Without a wait: each repeat gets the last one's values.
         ordered, order = indices.sort(stable=True)
         last = order[torch.searchsorted(ordered, indices, right=True) - 1]
-        source = indexable(source).index_select(dim, last)
-    elif not target.is_cpu or torch.get_num_threads() > 1 or source.requires_grad:
+        source = indexable(source).index_select(dim, last).view(source.dtype)
+    elif not is_on_host or torch.get_num_threads() > 1 or source.requires_grad:
         lasts = dict(zip(picks.positions(), range(picks.count), strict=True))
         if len(lasts) < picks.count:
             kept = Picks(torch.tensor(list(lasts.values()), device="cpu"), picks.count)
             indices, source = kept.of_tensor(indices, 0), kept.of_tensor(source, dim)
-    indexable(target).index_copy_(dim, indices, indexable(source))
+    if target.dtype not in INDEXABLE:
+        target, source = indexable(target), indexable(source)
+    target.index_copy_(dim, indices, source)
 
 
-def _check_tensors(target: Tensor, source: Tensor) -> None:
-    problem = None
+def _prepared(source: Any, target: Tensor) -> Tensor:
+    """`source` as a tensor that can be written into `target`."""
+    source, problem = as_tensor(source, like=target), None
     if source.layout is not strided or source.is_nested or source.is_quantized:
         raise StructureError("a put needs dense tensors that are not quantized.")
     if target.layout is not strided or target.is_quantized:
@@ -188,6 +226,7 @@ def _check_tensors(target: Tensor, source: Tensor) -> None:
             problem = "requires grad, and is a leaf or a view"
     if problem is not None:
         raise StructureError(f"this tensor cannot be written in place: it {problem}.")
+    return tensor_like(target, source)
 
 
 def _memory_of(tensor: Tensor) -> tuple[int, int]:
@@ -215,15 +254,6 @@ def _is_same_memory(first: Tensor, second: Tensor) -> bool:
     return first is second or (is_alike and first.data_ptr() != 0)
 
 
-def _check_twins(first: object, rows: Picks | None, second: object, others: Picks | None) -> None:
-    is_in_step = rows is others or (rows and others and rows.positions() == others.positions())
-    if not (is_in_step and same_value(first, second)):
-        raise StructureError(
-            "the buffer holds this in two fields, and the batch has different values for them. "
-            "Give each field a copy of its own."
-        )
-
-
 def _differs(target: object, source: object) -> StructureError:
     if (target is None) != (source is None) or not plan_of(type(source)).is_leaf:
         return different_kinds(type(target), source)
@@ -235,7 +265,7 @@ def _differs(target: object, source: object) -> StructureError:
 
 @lru_cache(maxsize=256)
 def _cached_names(cls: type) -> list[str]:
-    return [name for name in Layout(cls).cached if not name.startswith("_attrs")]
+    return list(Layout(cls).cached)
 
 
 def _forget(obj: object, name: str) -> None:
