@@ -60,7 +60,10 @@ class Rules(NamedTuple):
         mark, name = Mark(self.flags, self.axis, self.fill), name_of(key)
         if plan is not None and isinstance(name, str) and name in plan.rules:
             flags, axis, fill = plan.rules[name]
-            fill = None if self.flags & PAD_IS_GIVEN else fill
+            if self.flags & PAD_IS_GIVEN and self.flags & PADDED:  # A key of `pad=` gave the fill.
+                fill = None
+            elif fill is not None:
+                mark = Mark(self.flags & ~PAD_IS_GIVEN, self.axis)
             mark = Mark(flags | DECLARED if flags & LIST else flags, axis, fill).over(mark)
         keep, matched = advance(self.keep, plan, key)
         for entry in matched:
