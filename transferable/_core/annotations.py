@@ -4,13 +4,12 @@ import re
 import sys
 import typing
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import reduce
 from typing import Annotated, Any, ForwardRef, Literal, get_args, get_origin
 
 from typing_extensions import Format, get_annotations, is_typeddict
 
-from transferable._core.errors import RegistrationError, warn
+from transferable._core.errors import RegistrationError
 from transferable._core.keep import PADDED, Axis, Keep, Mark, mark_of
 from transferable._core.pad import Pad
 
@@ -48,7 +47,7 @@ def _rules_in(annotation: Any, owner: type, open_aliases: frozenset[object]) -> 
         return _rules_in(_resolve(annotation, owner), owner, open_aliases | {annotation})
 
     if is_typeddict(annotation) and annotation not in open_aliases:
-        _warn_of_lost_rules(annotation, open_aliases | {annotation})
+        _refuse_lost_rules(annotation, open_aliases | {annotation})
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin is Literal:
         return Mark()
@@ -64,17 +63,13 @@ def _rules_in(annotation: Any, owner: type, open_aliases: frozenset[object]) -> 
     return reduce(lambda inner, outer: outer.over(inner), found, Mark())
 
 
-def _warn_of_lost_rules(cls: type, open_aliases: frozenset[object]) -> None:
+def _refuse_lost_rules(cls: type, open_aliases: frozenset[object]) -> None:
     for name, annotation in _annotations(cls):
-        with suppress(ValueError):
-            if _rules_in(annotation, cls, open_aliases) == Mark():
-                continue
-        warn(
-            UserWarning(
-                f"the rule on {cls.__qualname__}.{name} is not obeyed, since a TypedDict's "
-                "instances are plain dicts. Use a dataclass, or give the rule in keep= or pad=."
+        if _rules_in(annotation, cls, open_aliases) != Mark():
+            raise ValueError(
+                f"it is on {cls.__qualname__}.{name}, and a TypedDict's instances are plain dicts. "
+                "Use a dataclass, or give the rule in keep= or pad=."
             )
-        )
 
 
 def _mark_in(metadata: object) -> Mark:
