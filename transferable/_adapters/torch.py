@@ -34,8 +34,17 @@ class ReturnTypes(Handler[Any]):
 @register_collection(nn.Module)
 class Modules(Handler[nn.Module]):
     def transfer(self, module: nn.Module, target: Target) -> nn.Module:
-        # Not `module.to`: an override of it has had its turn already.
-        return nn.Module.to(module, **target._asdict())
+        """Not by `module.to`, which would make complex tensors real."""
+        device, dtype, non_blocking = target
+
+        def convert(tensor: Tensor) -> Tensor:
+            is_cast = dtype is not None and (
+                tensor.is_complex() if dtype.is_complex else tensor.is_floating_point()
+            )
+            return tensor.to(device, dtype if is_cast else None, non_blocking)
+
+        module._apply(convert)  # type: ignore[no-untyped-call]
+        return module
 
 
 @register_collection(Optimizer)
@@ -49,6 +58,8 @@ class Optimizers(Handler[Optimizer]):
             return optimizer
         move = partial(transfer, device=target.device, non_blocking=target.non_blocking)
         stays = {}
+        # A wrapper, such as ZeroRedundancyOptimizer, leaves its state to an inner optimizer.
+        move([inner for inner in vars(optimizer).values() if isinstance(inner, Optimizer)])
         for group in optimizer.param_groups:
             if group.get("capturable") or group.get("fused"):
                 group["lr"] = move(group["lr"])
