@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import transferable as tr
+from tests.ranks import on_two_ranks
 from tests.samples import MAKERS, Box, Frozen
 from tests.support import TRACES_WHOLE, same, t
 from transferable import Keep, leaves, transfer
@@ -230,3 +231,98 @@ def test_a_run_with_a_scheduler_moves_strictly_and_copies_as_one():
     assert copy[2].optimizer is copy[1] is not optimizer
     assert transfer(scheduler, "meta", strict=True) is scheduler
     assert optimizer.state[model.weight]["exp_avg"].is_meta
+
+
+def test_sets_undeclared_lists_and_what_hides_in_arrays_are_copied():
+    x, ragged = t(), np.empty(1, dtype=object)
+    ragged[0] = x
+    record = WithArrays(t(), ragged)
+    record.names, record.parts = [["a"]], [np.zeros(1)]
+    batch = [record, {x}, {"tag"}, Box(np.zeros(1), 0)]
+    new, tensors, tags, box = transfer(batch, copy=True)
+    x.zero_()
+    record.names[0].append("b")
+    record.parts[0] += 1
+    batch[2].clear()
+    batch[3].x += 1
+    assert (new.ragged[0].tolist(), tensors.pop().tolist()) == ([1, 2], [1, 2])
+    assert (new.names, new.parts[0].item(), tags, box.x.item()) == ([["a"]], 0, {"tag"}, 0)
+
+
+def test_a_copy_of_lbfgs_goes_on_as_the_original_does_with_its_hooks():
+    def step(model, optimizer):
+        def closure():
+            optimizer.zero_grad()
+            (loss := model(t()).pow(4).sum()).backward()
+            return loss
+
+        optimizer.step(closure)
+
+    model, stepped = torch.nn.Linear(2, 1), []
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=2)
+    optimizer.register_step_post_hook(lambda optimizer, *_: stepped.append(optimizer))
+    step(model, optimizer)
+    twin, twins_optimizer = transfer((model, optimizer), "cpu", copy=True)
+    step(twin, twins_optimizer)
+    assert not torch.equal(twin.weight, model.weight)
+    step(model, optimizer)
+    assert same(twin.state_dict(), model.state_dict())
+    assert stepped == [optimizer, twins_optimizer, optimizer]
+
+
+def test_a_copy_of_a_scheduled_optimizer_steps_only_the_copy():
+    model, optimizer = trained()
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    twin, twins_optimizer = transfer((model, optimizer), copy=True)
+    train(twin, twins_optimizer)
+    assert optimizer.state[model.weight]["step"] == 1
+    assert twins_optimizer.state[twin.weight]["step"] == 2
+
+
+def use_a_zero_redundancy_optimizer(rank):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    torch.manual_seed(0)
+    model, optimizer = trained(lambda p: ZeroRedundancyOptimizer(p, torch.optim.Adam))
+    twin, twins_optimizer = transfer((model, optimizer), "cpu", copy=True)
+    train(twin, twins_optimizer)
+    is_apart = not torch.equal(twin.weight, model.weight)
+    train(model, optimizer)
+    transfer(optimizer, "meta", strict=True)
+    (state,) = optimizer.optim.state.values()
+    return is_apart, same(twin.state_dict(), model.state_dict()), state["exp_avg"].is_meta
+
+
+def test_a_zero_redundancy_optimizer_copies_and_moves():
+    (results,) = on_two_ranks(use_a_zero_redundancy_optimizer).values()
+    assert results == [(True, True, True)] * 2
+
+
+@pytest.mark.parametrize("options", [{"dtype": torch.double}, {"copy": True}])
+def test_a_bare_parameter_is_not_parted_from_its_optimizer(options):
+    parameter = torch.nn.Parameter(t())
+    batch = (parameter, torch.optim.SGD([parameter]))
+    with pytest.raises(tr.LeftBehindError, match=r"^At batch\[0\]: .*ParameterList"):
+        transfer(batch, **options)
+    assert transfer(batch, "cpu")[0] is parameter
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    ("target", "cure"), [("meta", "then make the optimizer"), (torch.double, "load_state_dict")]
+)
+def test_a_model_is_not_parted_from_its_optimizer(order, target, cure):
+    model, optimizer = trained()
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    for other in (optimizer, scheduler):
+        with pytest.raises(tr.LeftBehindError, match=cure):
+            transfer((model, other)[::order], target)
+    assert model.weight.dtype == torch.float
+    assert all(x.is_cpu for x in [model.weight, *optimizer.state[model.weight].values()])
+
+
+def test_a_model_is_cast_beside_an_optimizer_that_has_no_state_yet():
+    model = torch.nn.Linear(2, 1)
+    _, optimizer = transfer((model, torch.optim.Adam(model.parameters())), "cpu", torch.double)
+    train(model, optimizer)
+    assert optimizer.state[model.weight]["exp_avg"].dtype == torch.double

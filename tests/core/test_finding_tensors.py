@@ -34,22 +34,22 @@ def test_strict_names_every_stray_and_the_remedy():
         "unknown": Box(t(), {"deep": [functools.partial(print, t())]}),
         "set": {t()},
         "handler": Forgetful(t(), t()),
-        "own": ForgetfulTo(t(), t()),
         "state": with_state,
     }
     with pytest.raises(LeftBehindError) as caught:
         transfer(batch, "meta", strict=True)
     lines = str(caught.value).splitlines()
-    assert [line.split(":")[0].strip() for line in lines[:7]] == [
-        "6 tensors did not arrive at meta",
+    assert [line.split(":")[0].strip() for line in lines[:6]] == [
+        "5 tensors did not arrive at meta",
         "batch['unknown'].x",
         "batch['unknown'].y['deep'][0].args[0]",
         "batch['set'][0]",
         "batch['handler'].y",
-        "batch['own'].y",
         "batch['state'].helper.y",
     ]
-    assert "register_attributes(Box)" in lines[7]
+    assert "register_attributes(Box)" in lines[6]
+    with pytest.raises(LeftBehindError, match=r"(?s)batch\[0\].y.*Fix its .to"):
+        transfer([ForgetfulTo(t(), t())], "meta", strict=True)
 
 
 def test_strict_checks_casts_and_packed_batches():
@@ -90,16 +90,18 @@ def test_the_search_runs_no_code_and_survives_cycles():
     assert ".slot" in describe([obj])
 
 
-def test_the_search_is_bounded():
-    chain = None
-    for _ in range(200_000):
+def test_strict_and_describe_search_in_full():
+    chain = [t()]
+    for _ in range(20_000):
         chain = [chain]
-    wide = Box(list(range(10**6)), t().to("meta"))
-    assert "too large to search fully" in describe(Box(chain, 0))
-    assert ".y" in describe(wide)
-    with pytest.warns(UserWarning, match="only part of"):
-        transfer(wide, "meta", strict=True)
-    while chain:  # Freeing it all at once would need a deep stack on some Pythons.
+    wide = Box([*range(10**6), t()], 0)
+    assert ".x[1000000]" in describe(wide)
+    for large in (wide, Box(chain, 0)):
+        assert transfer(large, "meta") is large
+        with pytest.raises(LeftBehindError, match="1 tensor did not arrive"):
+            transfer(large, "meta", strict=True)
+    assert transfer(wide, "cpu", strict=True) is wide
+    while type(chain) is list:  # Freeing it all at once would need a deep stack on some Pythons.
         chain = chain.pop()
 
 

@@ -1,6 +1,5 @@
 """What `keep=` can be, and what its keys match."""
 
-import warnings
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -10,7 +9,9 @@ import torch
 import transferable as tr
 from tests.samples import Box, Frozen, Point
 from tests.support import t
-from transferable import AmbiguityWarning, Axis, Keep, transfer
+from transferable import Axis, Keep, Pad, StructureError, transfer
+from transferable._ops.arguments import rules_for
+from transferable._ops.typos import check_keys
 
 
 def stayed(batch, keep):
@@ -52,7 +53,8 @@ def test_a_negative_position_counts_from_the_end():
     assert stayed([t(), [t(), t()], t()], keep) == ["[2]"]
     assert stayed((t(),), keep) == ["[0]"]
     assert stayed({"a": Point(t(), t())}, keep) == ["['a'].y"]
-    assert stayed([t()], {-2: Keep.DEVICE}) == []
+    assert stayed([t()], {"-2?": Keep.DEVICE}) == []
+    assert stayed([t(), t()], {"-2?": Keep.DEVICE}) == ["[0]"]
     assert tr.batch_size((t(), t(1.0)), keep={-1: Keep.WHOLE}) == 2
 
 
@@ -60,6 +62,7 @@ def test_a_negative_position_counts_from_the_end():
     "call",
     [
         lambda b, keep: transfer(b, "cpu", keep=keep),
+        lambda b, keep: list(tr.prefetch([b], "cpu", keep=keep)),
         lambda b, keep: tr.pack(b, keep=keep),
         lambda b, keep: tr.batch_size(b, keep=keep),
         lambda b, keep: tr.split(b, 1, keep=keep),
@@ -67,28 +70,91 @@ def test_a_negative_position_counts_from_the_end():
         lambda b, keep: tr.concat([b], keep=keep),
     ],
 )
-def test_a_misspelt_key_warns_at_the_callers_line(call):
-    batch = {"x": t(), "inner": [Frozen(t(), {"lengths": t()})]}
-    call(batch, {"lengths": Keep.DEVICE, "absent": Keep.DEVICE})
-    for key in ("lenghts", "y.lenghts"):
-        with pytest.warns(AmbiguityWarning, match=f"'{key}'.*'lengths'") as caught:
+def test_a_key_that_names_no_field_is_refused(call):
+    batch = {"x": t(), "inner": Frozen(t(), {"lengths": t()})}
+    call(batch, {"lengths": Keep.DEVICE, "absent?": Keep.DEVICE})
+    for key in ("lenghts", "y.lenghts", "x.lengths", 5):
+        with pytest.raises(StructureError, match=rf"names no field.*'{key}\?'"):
             call(batch, {key: Keep.DEVICE})
-        assert [each.filename for each in caught] == [__file__]
 
 
-def test_a_key_that_matched_an_earlier_batch_still_warns():
+def test_a_key_that_matched_an_earlier_batch_is_still_checked():
     keep = {"masks": Keep.DEVICE}
     transfer({"masks": t()}, "cpu", keep=keep)
-    with pytest.warns(AmbiguityWarning, match="'mask'"):
+    with pytest.raises(StructureError, match="'masks'"):
         transfer({"mask": t()}, "cpu", keep=keep)
 
 
-def test_strict_warns_of_any_absent_key():
-    for key in ("absent", 5):
-        with pytest.warns(AmbiguityWarning, match="matches nothing"):
-            transfer([{"x": t()}], "cpu", keep={key: Keep.DEVICE}, strict=True)
-    with warnings.catch_warnings(action="error"):
-        transfer([Box(t(), 0)], "meta", keep={"x": Keep.DEVICE}, strict=True)
+@pytest.mark.parametrize("vacant", [None, [], (), [None, 1], {"deep": None}])
+@pytest.mark.parametrize("key", ["boxes", "target.boxes"])
+def test_a_field_may_lie_beneath_none_or_an_empty_list(vacant, key):
+    assert stayed({"x": t(), "target": vacant}, {key: Keep.DEVICE}) == []
+
+
+def test_a_question_mark_makes_a_key_optional_unless_it_is_part_of_a_name():
+    keep = {"ok?": Keep.DEVICE}
+    assert stayed({"x": t()}, keep) == []
+    assert stayed({"x": t(), "ok": t()}, keep) == ["['ok']"]
+    assert stayed({"ok": t(), "in": [{"ok?": t()}]}, keep) == ["['in'][0]['ok?']"]
+    assert stayed({"a": {"ok": t()}, "ok": t()}, {"a.ok?": Keep.DEVICE}) == ["['a']['ok']"]
+    assert tr.pack({"ok": t()}, keep=keep).to("meta").unpack()["ok"].is_cpu
+
+
+def test_a_dotted_key_finds_a_container_that_occurs_twice():
+    shared = {"x": t()}
+    assert stayed({"a": shared, "b": shared}, {"b.x": Keep.DEVICE}) == ["['b']['x']"]
+
+
+def test_a_key_can_excuse_a_tensor_in_an_unknown_object():
+    box = Box(t(), 0)
+    for strict in (False, True):
+        assert transfer([box], "meta", keep={"x": Keep.DEVICE}, strict=strict) == [box]
+
+
+@dataclass
+class Own:
+    time: torch.Tensor
+    x: torch.Tensor
+
+    def to(self, device):
+        return Own(self.time.to(device), self.x.to(device))
+
+
+@pytest.mark.parametrize("rule", [Keep.DEVICE, Keep.AS_IS])
+def test_a_key_inside_an_object_that_moves_itself_is_refused(rule):
+    with pytest.raises(StructureError, match=r"^keep= has 'time'.*Own.*whole object"):
+        transfer(Own(t(), t()), "meta", keep={"time": rule})
+    layer = torch.nn.Linear(1, 1)
+    batch = {"layer": layer, "time": t(), "in": [Own(t(), t())]}
+    for key, path in [("time", "['in'][0]"), ("bias", "['layer']")]:
+        with pytest.raises(StructureError, match="do not reach") as caught:
+            transfer(batch, "meta", keep={key: rule})
+        assert str(caught.value.path) == path
+    assert layer.weight.is_cpu
+
+
+def test_a_key_for_what_an_own_to_does_not_do_is_obeyed():
+    (moved,) = transfer([Own(t(), t())], "meta", torch.half, keep={"time": Keep.DTYPE})
+    assert (moved.time.dtype, moved.x.dtype, moved.time.is_meta) == (torch.float, torch.half, True)
+
+
+def test_a_caller_says_which_types_are_closed_and_which_other_batches_count():
+    batch, rules = {"x": t(), "in": [Frozen(t(), 0)]}, rules_for(None, {"x": 1})
+    assert check_keys(batch, rules) is rules
+    with pytest.raises(StructureError, match=r"batch\['in'\]\[0\]: pad= has 'x'"):
+        check_keys(batch, rules, is_closed=lambda plan: plan.cls is Frozen)
+    assert check_keys({"y": t()}, rules, others=[{"x": t()}]) is rules
+
+
+def test_an_annotated_pad_wins_over_a_bare_value_and_yields_to_a_key():
+    @dataclass
+    class Example:
+        ids: torch.Tensor
+        labels: Annotated[torch.Tensor, Pad(-100)]
+
+    samples = [{"it": Example(t(*row), t(*row))} for row in ([1, 2], [3])]
+    for pad, fills in [(0, [0, -100]), ({"ids": 0, "labels": 9}, [0, 9]), ({"it": 0}, [0, 0])]:
+        assert [x[1, 1] for x in tr.leaves(tr.collate(samples, pad=pad))] == fills
 
 
 @pytest.mark.parametrize("rule", [Keep, Axis])

@@ -1,6 +1,5 @@
 """Messages stay short, and say which argument is wrong."""
 
-import warnings
 from dataclasses import dataclass
 from typing import Annotated, TypedDict
 
@@ -58,13 +57,17 @@ def test_a_rule_on_a_typed_dict_is_not_lost_in_silence():
     class Batch:
         events: list[Event]
 
-    with warnings.catch_warnings(action="error"):
-        tr.transfer(Quiet(Tree(value=t(), children=[])), torch.half)
-    with pytest.warns(UserWarning, match=r"Event\.time is not obeyed"):
+    assert tr.transfer(Quiet(Tree(value=t(), children=[])), "meta").tree["value"].is_meta
+    with pytest.raises(tr.RegistrationError, match=r"Batch\.events.*Event\.time.*dataclass"):
         tr.transfer(Batch([Event(time=t())]), torch.half)
 
 
-@pytest.mark.parametrize("items", [lambda m: m.parameters(), lambda m: m.state_dict().values()])
-def test_strict_says_that_it_cannot_see_into_a_stream(items):
-    with pytest.warns(UserWarning, match="Pass a list"):
-        tr.transfer(items(torch.nn.Linear(1, 1)), "meta", strict=True)
+def test_a_stream_is_no_batch_and_strict_cannot_see_into_one():
+    stream = torch.nn.Linear(1, 1).parameters()
+    for batch in (stream, torch.utils.data.DataLoader([1])):
+        with pytest.raises(tr.LeftBehindError, match=r"Pass a list.*prefetch"):
+            tr.transfer(batch, "meta")
+    with pytest.raises(tr.LeftBehindError, match=r"batch\[0\].*cannot see.*Keep.AS_IS"):
+        tr.transfer([stream], "meta", strict=True)
+    assert tr.transfer([stream], "meta", strict=True, keep={0: tr.Keep.AS_IS}) == [stream]
+    assert len(list(stream)) == 2

@@ -15,6 +15,8 @@ from torch.utils.data import default_collate
 import transferable as tr
 from tests.samples import Box, Wrapped
 from tests.support import same, t
+from transferable._ops.arguments import rules_for
+from transferable._ops.typos import check_keys
 
 
 def calls_in(function):
@@ -117,7 +119,7 @@ def test_exponential_sharing_is_refused(walk):
 
 
 def test_strict_searches_what_is_shared_once():
-    vocabulary = {str(index): index for index in range(2000)}
+    vocabulary = {str(index): [index] for index in range(2000)}
 
     def cost(count):
         batch = [Box(vocabulary, t()) for _ in range(count)]
@@ -133,3 +135,24 @@ def test_strict_passes_over_plain_lists():
     batch = {"x": t(), "ids": list(range(10_000))}
     tr.transfer(batch, "cpu", strict=True)
     assert calls_in(lambda: tr.transfer(batch, "cpu", strict=True)) < 100
+
+
+@pytest.mark.parametrize("use", [lambda b: tr.transfer(b, "meta"), tr.detach, tr.to_numpy])
+def test_an_unknown_object_costs_no_more_for_being_large_or_repeated(use):
+    def cost(size, repeats=1):
+        batch = [t(), *[Box([[index] for index in range(size)], 0)] * repeats]
+        use(batch)
+        return calls_in(lambda: use(batch))
+
+    assert cost(100_000) <= cost(2000) + 10
+    assert cost(2000, repeats=32) < 2 * cost(2000)
+
+
+def test_keys_that_matched_before_are_not_searched_for():
+    def cost(size):
+        batch = {"many": [{"x": t()} for _ in range(size)], "last": [{"deep": {"time": t()}}]}
+        rules = rules_for({"time": tr.Keep.DTYPE})
+        check_keys(batch, rules)
+        return calls_in(lambda: check_keys(batch, rules))
+
+    assert cost(100) == cost(1)

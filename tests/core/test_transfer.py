@@ -7,11 +7,19 @@ from torch import nn
 
 from tests.samples import Box, Graph
 from tests.support import t
-from transferable import BatchMixin, Keep, RebuildError, pin_memory, record_stream, transfer
+from transferable import (
+    BatchMixin,
+    Keep,
+    LeftBehindError,
+    RebuildError,
+    pin_memory,
+    record_stream,
+    transfer,
+)
 
 META = torch.device("meta")
 # With rules, a transfer takes the general way and not the table.
-both_ways = pytest.mark.parametrize("keep", [None, {"unused": Keep.DEVICE}])
+both_ways = pytest.mark.parametrize("keep", [None, {"unused?": Keep.DEVICE}])
 
 
 @both_ways
@@ -150,7 +158,7 @@ def test_the_cast_goes_through_the_structure_without_a_second_call():
         def to(self, device):
             return Outer(self.x.to(device), transfer(self.inner, device))
 
-    result = transfer(Outer(t(), InPlace(t(), 0)), "meta", torch.half, keep={"x": Keep.DEVICE})
+    result = transfer(Outer(t(), InPlace(t(1), 0)), "meta", torch.half)
     assert (result.x.device, result.x.dtype, result.inner.calls) == (META, torch.half, 1)
 
 
@@ -224,6 +232,22 @@ def test_modules_move_and_cast_in_place(signature):
     net = Net(1, 1)
     assert transfer([net], "meta", torch.half, strict=True)[0] is net
     assert (net.weight.device, net.weight.dtype) == (META, torch.half)
+
+
+def test_a_module_is_cast_as_a_batch_is():
+    class Overriding(nn.Linear):
+        def to(self, *args, **kwargs):
+            return super().to(*args, **kwargs)
+
+    plain, overriding = nn.Linear(1, 1), Overriding(1, 1)
+    for net in (plain, overriding):
+        net.register_buffer("phase", t(1j))
+    assert transfer(plain, torch.half).phase.item() == 1j
+    assert transfer(plain, torch.cdouble).phase.dtype == torch.cdouble
+    assert plain.weight.dtype == torch.half
+    with pytest.raises(LeftBehindError, match=r"own \.to.*complex64.*\.half"):
+        transfer([overriding], torch.half)
+    assert overriding.phase.item() == 1j
 
 
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="this machine can pin")

@@ -1,6 +1,5 @@
 """`to_numpy` and `assert_close`."""
 
-import warnings
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -65,16 +64,14 @@ def test_what_has_no_array_names_its_path():
     assert "batch['adjacency']" in caught.value.__notes__[0]
 
 
-def test_a_tensor_out_of_reach_warns_unless_a_rule_keeps_it():
+def test_a_tensor_out_of_reach_is_refused_unless_a_rule_keeps_it():
     @dataclass
     class Kept:
         box: Annotated[Box, Keep.AS_IS]
 
-    with pytest.warns(UserWarning, match=r"batch\['box'\]\.x, so it stays a tensor") as caught:
+    with pytest.raises(tr.LeftBehindError, match=r"batch\['box'\]\.x.*would stay a tensor"):
         to_numpy({"box": Box(t(), 0)})
-    assert caught[0].filename == __file__
-    with warnings.catch_warnings(action="error"):
-        assert torch.is_tensor(to_numpy(Kept(Box(t(), 0))).box.x)
+    assert torch.is_tensor(to_numpy(Kept(Box(t(), 0))).box.x)
 
 
 def differences(actual, expected, **tolerances):

@@ -161,7 +161,7 @@ def test_take_and_put_across_devices(device, index, is_there):
         return {"x": t(*values), "host": t(*values), "text": names, "array": np.array(values)}
 
     def placed(value, which):
-        return transfer(value, device if is_there[which] else "cpu", keep={"host": Keep.DEVICE})
+        return transfer(value, device if is_there[which] else "cpu", keep={"host?": Keep.DEVICE})
 
     buffer, expected = placed(make(0.0, 1.0, 2.0), 0), make(0.0, 1.0, 2.0)
     taken = tr.take(buffer, placed(torch.tensor(index), 1))

@@ -216,3 +216,27 @@ def test_the_benchmark_for_a_gpu_runs(device):
     assert "| `pack` and `prefetch` |" in small
     assert "| 1, 1 |" in large
     assert "| `pin_memory` |" in accelerator.pinning(rounds=1)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_copy_to_the_host_makes_none_on_the_device(device, order):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+    optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+    model(torch.rand(3, 2)).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    expected = transfer(model.state_dict(), copy=True)
+    transfer((model, optimizer), device)
+    COPIES.clear()
+    twin, twins_optimizer = transfer((model, optimizer)[::order], "cpu", copy=True)[::order]
+    assert {copy.kind for copy in COPIES} == {"d2h"}
+    assert same(twin.state_dict(), expected)
+    assert twins_optimizer.state[twin[0].weight]["momentum_buffer"].is_cpu
+    assert model[0].weight.device.type == device
+
+
+def test_prefetch_refuses_an_unknown_object_after_the_batches_before_it(device):
+    batches = iter(prefetch([[t()], [Box(t(), 0)]], device))
+    assert next(batches)[0].device.type == device
+    with pytest.raises(tr.LeftBehindError, match=r"batch\[0\]\.x"):
+        next(batches)

@@ -105,7 +105,7 @@ class Opaque(Box):
 @pytest.mark.parametrize("is_loader", [False, True], ids=["generator", "DataLoader"])
 @pytest.mark.parametrize("cls", [Frozen, Opaque])
 @pytest.mark.parametrize("where", ["pinned", "pageable", "device"])
-@pytest.mark.parametrize("keep", [None, {"x": Keep.DEVICE}], ids=["moved", "kept"])
+@pytest.mark.parametrize("keep", [None, {1: Keep.DEVICE}], ids=["moved", "kept"])
 def test_a_source_may_refill_its_buffers(device, values, is_loader, cls, where, keep):
     buffer = full(0.0, device=device if where == "device" else "cpu")
     buffer, array = buffer.pin_memory() if where == "pinned" else buffer, np.zeros(1)

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
+from transferable._core.keep import DEVICE, DTYPE
 from transferable._core.protocols import Target
 from transferable._core.reentry import Bodies
 
@@ -29,8 +30,8 @@ class OwnTo:
             for role in implied:
                 by_role.setdefault(role, Parameter(role, Parameter.KEYWORD_ONLY, default=None))
 
-        self.takes_device = "device" in by_role
-        self.takes_dtype = "dtype" in by_role
+        # The parts of a target that the method can be given, as Keep flags.
+        self.takes = (DEVICE if "device" in by_role else 0) | (DTYPE if "dtype" in by_role else 0)
         self.is_inherited = "to" not in vars(cls)
         # (index in a Target, keyword or None if positional, whether it must be passed)
         self._arguments = tuple(

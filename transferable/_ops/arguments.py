@@ -71,8 +71,10 @@ def _entries(given: object, parse: Any) -> Entries | None:
     for key, rule in given.items():
         if not isinstance(key, (str, int)) or (value := parse(rule)) is None:
             return None
-        plain.append(Entry(key, value, (key,)))
-        if isinstance(key, str) and "." in key:
-            path = [int(k) if k.removeprefix("-").isdecimal() else k for k in key.split(".")]
-            dotted.append(Entry(key, value, tuple(path)))
+        # Only a batch can tell whether a trailing "?" is part of a name. See `check_keys`.
+        for name in (key, key[:-1]) if isinstance(key, str) and key.endswith("?") else (key,):
+            plain.append(Entry(key, value, (name,)))
+            if isinstance(name, str) and ("." in name or name != key):
+                path = [int(k) if k.removeprefix("-").isdecimal() else k for k in name.split(".")]
+                dotted += [] if path == [name] else [Entry(key, value, tuple(path))]
     return (*plain, *dotted)

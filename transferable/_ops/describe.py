@@ -109,8 +109,6 @@ def _note(place: Place, parent: Place | None, usual: Any) -> str:
         notes.append("moved only by its owner" if parent.plan.moves_itself else "<-- NOT REACHED")
     if own_flags := place.flags & ~(parent.flags if parent else 0):
         notes.append(f"Keep.{Keep(own_flags).name}")
-    if not place.is_fully_searched:
-        notes.append("too large to search fully")
     return ", ".join(notes)
 
 

@@ -4,7 +4,9 @@ import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sized
 from typing import Any, TypeVar
 
-from transferable._core.cache import plan_of
+from torch.compiler import is_dynamo_compiling
+
+from transferable._core.cache import plan_of, refresh
 from transferable._core.depth import Depth
 from transferable._core.errors import StructureError
 from transferable._core.form import MAPPING, RECORD, SEQUENCE, Children
@@ -19,8 +21,7 @@ from transferable._engine.selector import Selecting
 from transferable._engine.walk import Step, leave
 from transferable._engine.zip_loops import Pair
 from transferable._ops.apply import Map
-from transferable._ops.devices.accelerator import is_host
-from transferable._ops.devices.transfer import Device, transfer
+from transferable._ops.devices.transfer import Device, lenient_move_for
 from transferable._ops.zips import Zip
 
 T = TypeVar("T")
@@ -87,8 +88,20 @@ def apply_to_collections(
 
 
 def move_data_to_device(batch: T, device: Device) -> T:
-    """A :func:`transfer` that overlaps, except to the host, where results would be page-locked."""
-    return transfer(batch, device, non_blocking=not is_host(device))
+    """A :func:`transfer` that passes unknown objects on, whatever they hold, as Lightning's does.
+
+    Copies overlap, except to the host, where results would be page-locked.
+    """
+    walk = lenient_move_for(batch, device)
+    if not is_dynamo_compiling():
+        refresh()
+    try:
+        # No copy to the host is left running, so there is none to wait for.
+        moved: T = walk.walk(batch, walk.bound({}))
+        return moved
+    except Exception as error:
+        locate(error)
+        raise
 
 
 def _with_arguments(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

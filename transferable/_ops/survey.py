@@ -8,14 +8,14 @@ from torch import Tensor
 
 from transferable._core.cache import plan_of
 from transferable._core.depth import Depth
-from transferable._core.hidden import Steps, may_hide_tensors, search
+from transferable._core.hidden import UNLIMITED, Steps, may_hide_tensors, search
 from transferable._core.keep import AS_IS, DEVICE, DTYPE, LIST, WHOLE
 from transferable._core.paths import ROOT, Path, extend
 from transferable._core.plan import Plan
-from transferable._core.rules import Rules
 from transferable._engine.map_loops import folding
 from transferable._engine.walk import Setting, Step, Walk, leave
 from transferable._ops.arguments import keeping
+from transferable._ops.unreached import flags_at
 
 
 @dataclass(slots=True)
@@ -29,7 +29,6 @@ class Place:
     path: Path = ROOT
     # Whether it was found by searching its parent, rather than among the parent's children.
     is_hidden: bool = False
-    is_fully_searched: bool = True
 
     @property
     def is_tensor(self) -> bool:
@@ -137,7 +136,7 @@ class Survey(Walk[Setting]):
             if is_searched:
                 self._search(place, plan, notes.reached[first:], notes)
                 notes.reached.append(obj)
-            if not (keeps_all or place.inside) and place.is_fully_searched:
+            if not (keeps_all or place.inside):
                 return None
             notes.places += 1
             return place
@@ -151,25 +150,23 @@ class Survey(Walk[Setting]):
     def _search(
         self, place: Place, plan: Plan | None, reached: list[object], notes: _Notes
     ) -> bool:
-        """Add the tensors that `place` hides, and tell whether there is anything to report."""
+        """Add the tensors that `place` hides, and tell whether it has any to report."""
         obj, known = place.value, list(reached)
         if plan is not None and not plan.is_leaf:
             known += plan.form.open(obj)[0].values()
             if plan.declared is not None and plan.declared.is_transparent and not plan.own_to:
                 obj = plan.declared.open(obj)[0]  # The rest of it is meant to stay.
-        finds = search(obj, map(id, known), notes.barren)
-        place.is_fully_searched &= finds.is_complete
+        finds = search(obj, map(id, known), notes.barren, budget=UNLIMITED)
         for steps, tensor in finds.tensors:
             if plan is not None and obj is not place.value:
                 steps = ((steps[0][0], plan.label(steps[0][0])), *steps[1:])
-            flags = _flags_at(steps, plan, self.rules)
+            flags = flags_at(steps, plan, self.rules)
             is_left_out = self.filter_for(flags)
             if not (is_left_out and is_left_out(tensor)):
                 found = Place(tensor, plan_of(type(tensor)), flags, steps=steps, is_hidden=True)
                 place.inside.append(found)
-        is_notable = bool(place.inside) or not place.is_fully_searched
-        notes.places += is_notable
-        return is_notable
+        notes.places += bool(place.inside)
+        return bool(place.inside)
 
 
 def _adopt(parent: Place, results: Any) -> None:
@@ -179,13 +176,6 @@ def _adopt(parent: Place, results: Any) -> None:
         if type(child) is not Place:
             continue
         # What inert state hides belongs to the state's owner.
-        parent.is_fully_searched &= child.is_fully_searched or not child.is_hidden
         for each in child.inside if child.is_hidden else [child]:
             each.steps = ((key, plan.label(key)), *each.steps)
             parent.inside.append(each)
-
-
-def _flags_at(steps: Steps, plan: Plan | None, rules: Rules) -> int:
-    for key, _ in steps:
-        rules, plan = rules.below(plan, key), None
-    return rules.flags

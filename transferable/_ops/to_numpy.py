@@ -20,7 +20,7 @@ from transferable._ops.apply import Map
 from transferable._ops.devices.transfer import transfer
 from transferable._ops.leaves import leaves
 from transferable._ops.loading.pack import unpacked
-from transferable._ops.unreached import warn_of_unreached
+from transferable._ops.unreached import refuse_unreached
 
 Convert = Callable[[Tensor], Any]
 
@@ -34,9 +34,12 @@ def to_numpy(batch: Any) -> Any:
     Tensors are detached, and come to the host with one wait. Those that were there already share
     their memory with the arrays. bfloat16 and float8 become float32. A type that can hold only
     tensors, such as a TensorDict, becomes a dict of its children.
+
+    Raises:
+        LeftBehindError: A tensor is inside an unknown object.
     """
     batch = unpacked(batch)
-    warn_of_unreached(batch, "it stays a tensor")
+    refuse_unreached(batch, "it would stay a tensor")
     away = {id(x): x for x in leaves(batch) if not (x.is_cpu or x.is_meta)}
     detached = {key: x.detach() for key, x in away.items()}
     arrived = transfer(detached, "cpu", non_blocking=True)

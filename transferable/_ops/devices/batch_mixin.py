@@ -50,7 +50,7 @@ class BatchMixin:
             return transfer(
                 self, device, dtype, non_blocking=non_blocking, copy=copy, keep=keep, strict=strict
             )
-        return _for_override(self, move_for(device, dtype, non_blocking, copy, keep), strict)
+        return _for_override(self, move_for(device, dtype, non_blocking, copy, keep, strict))
 
     def cpu(self) -> Self:
         """The batch on the host."""
@@ -83,10 +83,10 @@ class BatchMixin:
 
 
 @entry_point
-def _for_override(batch: T, walk: Move, strict: bool) -> T:
-    check_keys(batch, walk.rules, strict=strict)
+def _for_override(batch: T, walk: Move) -> T:
+    walk = walk.under(check_keys(batch, walk.rules))
     moved: T = walk.move(batch, {}, derived=True)
-    return checked(walk, moved, strict)
+    return checked(walk, moved)
 
 
 def _move(batch: T, device: Device, *, non_blocking: bool) -> T:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self, cast
 import torch
 from torch import Tensor, nn
 
-from transferable._ops.devices.module_move import follow_module
+from transferable._ops.devices.module_move import check_module_move, follow_module
 from transferable._ops.devices.transfer import transfer
 from transferable._private_torch import is_replica, module_tables, tensors_in
 
@@ -58,12 +58,14 @@ class DeviceDtypeModuleMixin(nn.Module):
         before = torch.empty(0, device=self.device, dtype=self.dtype)
         batches = {name: vars(self)[name] for name in _batch_names(self)}
         old = _own_tensors(self) if batches else {}
-        super()._apply(fn, *args, **kwargs)  # type: ignore[no-untyped-call]
         try:
             probe = fn(before)
         except NotImplementedError:
             # `load_state_dict(assign=True)` can leave the probe alone on the meta device.
             probe = fn(torch.empty_like(before, device="cpu"))
+        if batches:
+            check_module_move(batches, fn, probe.device)
+        super()._apply(fn, *args, **kwargs)  # type: ignore[no-untyped-call]
         if batches:
             # A batch that holds a parameter or a buffer stays tied to it.
             ties = [(old[name], new) for name, new in _own_tensors(self).items() if name in old]

@@ -9,6 +9,7 @@ from torch import Tensor
 from transferable._core.protocols import Target
 from transferable._core.rules import Rules
 from transferable._engine.entry import entry_point
+from transferable._ops.devices.foresight import Foresight, Goal
 from transferable._ops.devices.move import Move, Order
 from transferable._ops.devices.tensors import Memo
 
@@ -19,13 +20,23 @@ _CONVERT = "convert"
 
 
 @entry_point
+def check_module_move(batch: dict[str, Any], convert: Convert, device: torch.device) -> None:
+    """Refuse a batch that could not follow the module to `device`."""
+    Foresight.of(Goal(_target_of(convert, device))).check(batch, {})
+
+
+@entry_point
 def follow_module(
     batch: dict[str, Any], convert: Convert, device: torch.device, ties: list[tuple[Tensor, Tensor]]
 ) -> Any:
     """`device` is where the module is now, and `ties` its own tensors, as they were and are."""
-    order = Order(Target(_device_of(convert, device), dtype_of(convert)), is_partial=True)
+    order = Order(_target_of(convert, device), is_partial=True)
     memo: Memo = {_CONVERT: (order, convert), **{id(old): (old, new) for old, new in ties}}
     return _ModuleMove.of(order).move(batch, memo)
+
+
+def _target_of(convert: Convert, device: torch.device) -> Target:
+    return Target(_device_of(convert, device), dtype_of(convert))
 
 
 # Keep rules and objects' own `.to` need a device and a dtype, which only probing can tell.

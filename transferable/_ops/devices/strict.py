@@ -1,12 +1,10 @@
 """Checking that every tensor arrived."""
 
-from collections.abc import Callable, Iterator, MappingView
+from collections.abc import Callable, Iterator
 
 from torch import Tensor
-from torch.utils.data import DataLoader
 
-from transferable._core.cache import plan_of
-from transferable._core.errors import LeftBehindError, show, warn
+from transferable._core.errors import LeftBehindError, show
 from transferable._core.formatting import brief, instance_of, plural
 from transferable._core.keep import AS_IS
 from transferable._core.plan import Plan
@@ -15,10 +13,7 @@ from transferable._core.rules import Rules
 from transferable._engine.walk import Step
 from transferable._ops.devices.tensors import arrival_test, masked
 from transferable._ops.survey import Place, Survey
-from transferable._types.layout import Layout
-
-# A search cannot see what these would yield.
-_STREAMS = (Iterator, MappingView, DataLoader)
+from transferable._ops.unreached import STREAMS, remedy_for
 
 
 class _Absentees(Survey[Target]):
@@ -28,20 +23,23 @@ class _Absentees(Survey[Target]):
         # A declared leaf with a registered transfer, such as an optimizer, knows what must stay.
         is_choice = plan.is_users_choice or (plan.is_sealed and plan.moves_itself)
         is_exempt = is_choice and plan.own_to is None
-        return self.untouched() if is_exempt else super().choose(plan)
+        if is_exempt:
+            return self.untouched()
+        is_stream = plan.is_leaf and not plan.moves_itself and issubclass(plan.cls, STREAMS)
+        return _cannot_tell if is_stream and not self.rules.flags & AS_IS else super().choose(plan)
 
     def filter_for(self, flags: int) -> Callable[[Tensor], bool]:
         return arrival_test(Target() if flags & AS_IS else masked(self.setting, flags))
 
 
+def _cannot_tell(stream: object, *_: object) -> None:
+    raise LeftBehindError(
+        f"strict=True cannot see what {instance_of(type(stream))} would yield. Pass a list of its "
+        "items, or mark its field Keep.AS_IS. To move a stream of batches, use prefetch."
+    )
+
+
 def check_arrival(result: object, target: Target, rules: Rules) -> None:
-    if issubclass(type(result), _STREAMS) and plan_of(type(result)).is_leaf:
-        warn(
-            UserWarning(
-                f"no walk enters {instance_of(type(result))}, so strict=True cannot check its "
-                "items. Pass a list, or for a stream of batches use prefetch."
-            )
-        )
     root = _Absentees.of(target, rules).survey(result)
     if root is None:
         return
@@ -52,14 +50,6 @@ def check_arrival(result: object, target: Target, rules: Rules) -> None:
         goal = " as ".join(str(part) for part in target[:2] if part is not None)
         heading = f"{plural(len(strays), 'tensor')} did not arrive at {goal}:"
         raise LeftBehindError("\n".join([heading, *lines, *remedies]))
-    for place in root.everything():
-        if not place.is_fully_searched:
-            warn(
-                UserWarning(
-                    f"strict=True searched only part of {show(place.path)}, which is very large. "
-                    "Mark its field Keep.AS_IS if it holds nothing to move."
-                )
-            )
 
 
 def _strays(
@@ -86,13 +76,8 @@ def _remedy(owner: Place) -> str:
     register = f"register_attributes({name}), or describe it with register_collection"
     if owner.plan.moves_itself:
         return f"{name} moves itself and left tensors behind. Fix its .to, or call {register}."
-    if owner.plan.is_leaf and Layout(owner.plan.cls).base is not object:
-        return (
-            f"No walk enters {instance_of(owner.plan.cls)}. Use a list, or describe it with "
-            "register_collection."
-        )
     if owner.plan.is_leaf:
-        return f"{name} is not a known type. Call {register} or __transfer__."
+        return f"No walk enters {instance_of(owner.plan.cls)}. {remedy_for(owner.plan.cls)}"
     return (
         f"{name} holds tensors that its description does not move. Hand them to visit(), describe "
         "the objects that hold them with register_attributes or register_collection, or mark "

@@ -17,7 +17,7 @@ Memo: TypeAlias = dict[Any, Any]
 Mover: TypeAlias = Callable[[Memo, Tensor], Tensor]
 
 # The memo's key for the streams that have copies to the host still running, by device.
-_IN_FLIGHT = "in flight"
+IN_FLIGHT = "in flight"
 # These skip the argument parsing of `Tensor.to`, which costs more than casting a small tensor.
 _CASTS: dict[torch.dtype | None, Callable[[Tensor], Tensor]] = {
     torch.float16: Tensor.half,
@@ -58,7 +58,7 @@ def changes(device: object, dtype: object) -> int:
 
 def settle(memo: Memo) -> None:
     """Wait for the copies to the host, which hold garbage until they are complete."""
-    for stream in memo.pop(_IN_FLIGHT, {}).values():
+    for stream in memo.pop(IN_FLIGHT, {}).values():
         stream.synchronize()
 
 
@@ -126,7 +126,7 @@ def _overlaps(memo: Memo, tensor: Tensor, device: torch.device, non_blocking: bo
     is_dense = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
     if not (is_dense and not tensor.is_nested and has_streams(source)):
         return False
-    in_flight = memo.setdefault(_IN_FLIGHT, {})
+    in_flight = memo.setdefault(IN_FLIGHT, {})
     if source not in in_flight:
         in_flight[source] = torch.accelerator.current_stream(source)
     return True

@@ -1,7 +1,7 @@
 """`transfer` and `detach`."""
 
 from types import MethodType
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -10,13 +10,15 @@ from transferable._core.cache import refresh
 from transferable._core.formatting import instance_of
 from transferable._core.keep import KeepRules
 from transferable._core.trail import locate
-from transferable._ops.apply import apply
+from transferable._engine.entry import entry_point
+from transferable._engine.selector import TENSORS
 from transferable._ops.arguments import rules_for
-from transferable._ops.devices.accelerator import is_fixed, names_a_target, target_for
+from transferable._ops.devices.accelerator import is_fixed, is_host, names_a_target, target_for
 from transferable._ops.devices.copying import DeepCopy
-from transferable._ops.devices.move import Move, Order
+from transferable._ops.devices.detaching import Detach
+from transferable._ops.devices.move import UNCHECKED, Foreseen, Move, Order
 from transferable._ops.devices.strict import check_arrival
-from transferable._ops.devices.tensors import Memo, settle
+from transferable._ops.devices.tensors import IN_FLIGHT, Memo, settle
 from transferable._ops.typos import check_keys
 
 T = TypeVar("T")
@@ -26,6 +28,8 @@ Device: TypeAlias = torch.device | str | int
 _known: dict[tuple[object, ...], Move] = {}
 _MAX_KNOWN = 256
 _UNHASHABLE = object()
+_NAMES = (torch.device, str)
+_DETACH = Detach.of(TENSORS)
 
 
 def transfer(
@@ -53,43 +57,66 @@ def transfer(
         copy: Give every tensor and array memory of its own, and change nothing in `batch`.
         keep: A rule for the whole batch, or rules by key. A name matches a field or a mapping key
             at any depth, a dotted name those keys in a row, and an int a position in the
-            outermost sequence. A rule is a :class:`Keep`, an :class:`Axis` or a tuple of them.
-        strict: Check that every tensor arrived, those inside unknown objects too.
+            outermost sequence. A name that may be absent ends in ``?``. A rule is a
+            :class:`Keep`, an :class:`Axis` or a tuple of them.
+        strict: Search unknown objects in full, and check what objects that move themselves did.
 
     Raises:
-        LeftBehindError: With `strict`, some tensors did not arrive.
+        LeftBehindError: A tensor that has to change is inside an unknown object or, with `strict`,
+            did not arrive.
+        StructureError: A key of `keep` names no field, or one in an object that moves itself.
     """
     try:
         rules: object = tuple(keep.items()) if type(keep) is dict else keep
-        key = (device, dtype, non_blocking, copy, rules)
+        key = (device, dtype, non_blocking, copy, rules, strict)
         walk = None if is_dynamo_compiling() else _known.get(key)
     except TypeError:  # An argument that is not hashable.
         rules = _UNHASHABLE
         walk = None
     if walk is None:
         _check_order(batch, device)
-        walk = move_for(device, dtype, non_blocking, copy, keep)
+        walk = move_for(device, dtype, non_blocking, copy, keep, strict)
         if is_dynamo_compiling():
             traced: T = walk.move(batch, {})
-            return checked(walk, traced, strict)
-        if len(_known) >= _MAX_KNOWN:
-            _known.clear()
-        if is_fixed(device) and rules is not _UNHASHABLE:
-            _known[key] = walk
+            return checked(walk, traced)
+        if rules is not _UNHASHABLE:
+            _remember(key, walk, device)
     # What `entry_point` and `Move.move` do, without the calls.
     refresh()
-    memo: Memo = {}
     try:
-        if keep is not None:
-            check_keys(batch, walk.rules, strict=strict)
+        if keep is not None and (named := check_keys(batch, walk.rules)) is not walk.rules:
+            walk = walk.under(named)
+        memo: Memo = {UNCHECKED: (walk, batch)}
         step = walk.steps.get(type(batch)) or walk.step(type(batch))
         result: T = step(batch, MethodType(walk.mover, memo), 0)
-        if non_blocking and memo:
+        if non_blocking and IN_FLIGHT in memo:
             settle(memo)
-        return checked(walk, result, strict) if strict else result
+        return checked(walk, result) if strict else result
+    except Foreseen as foreseen:
+        raise foreseen.args[0] from None
     except Exception as error:
         locate(error)
         raise
+
+
+def lenient_move_for(batch: object, device: Any) -> Move:
+    """The walk of `move_data_to_device`. It passes unknown objects on, as Lightning does."""
+    key = (device,) if isinstance(device, _NAMES) and not is_dynamo_compiling() else None
+    walk = None if key is None else _known.get(key)
+    if walk is None:
+        _check_order(batch, device)
+        overlaps = not is_host(device)
+        walk = Move.of(Order(target_for(device, None, overlaps), overlaps))
+        if key is not None:
+            _remember(key, walk, device)
+    return walk
+
+
+def _remember(key: tuple[object, ...], walk: Move, device: object) -> None:
+    if len(_known) >= _MAX_KNOWN:
+        _known.clear()
+    if is_fixed(device):
+        _known[key] = walk
 
 
 def _check_order(batch: object, device: object) -> None:
@@ -102,18 +129,33 @@ def _check_order(batch: object, device: object) -> None:
 
 
 def move_for(
-    device: object, dtype: object, non_blocking: bool, copy: bool, keep: KeepRules | None
+    device: Any, dtype: Any, non_blocking: bool, copy: bool, keep: KeepRules | None, strict: bool
 ) -> Move:
-    order = Order(target_for(device, dtype, non_blocking), bool(non_blocking))
+    target = target_for(device, dtype, non_blocking)
+    order = Order(target, bool(non_blocking), refuses=True, is_strict=bool(strict))
     return (DeepCopy if copy else Move).of(order).under(rules_for(keep))
 
 
-def checked(walk: Move, result: T, strict: bool) -> T:
-    if strict:
+def checked(walk: Move, result: T) -> T:
+    if walk.setting.is_strict:
         check_arrival(result, walk.setting.target, walk.rules)
     return result
 
 
+@entry_point
 def detach(batch: T) -> T:
-    """Return the batch with every tensor detached from the autograd graph."""
-    return apply(lambda tensor: tensor.detach(), batch)
+    """Return the batch with every tensor detached from the autograd graph.
+
+    An unknown object is detached by its own ``.detach()``. Modules and optimizers stay as they are.
+
+    Raises:
+        LeftBehindError: A tensor that requires grad is inside an unknown object with no such
+            method.
+    """
+
+    def run(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.detach()
+
+    run.notes = {}  # type: ignore[attr-defined]
+    detached: T = (Detach.of(TENSORS) if is_dynamo_compiling() else _DETACH).walk(batch, run)
+    return detached

@@ -51,13 +51,13 @@ class Route:
         self._is_loader = isinstance(source, DataLoader)
         self._may_refill = not (isinstance(source, DataLoader) and source.num_workers)
         self._rules = rules_for(keep)
-        self._order = Order(target, may_overlap=True)
+        self._order = Order(target, may_overlap=True, refuses=True)
 
     @entry_point
     def start(self, batch: Any) -> Flight:
-        walk = (Copy if self._may_refill else Move).of(self._order).under(self._rules)
-        check_keys(batch, walk.rules)
-        users = users_in(batch, self._rules)
+        rules = check_keys(batch, self._rules)
+        walk = (Copy if self._may_refill else Move).of(self._order).under(rules)
+        users = users_in(batch, rules)
         read = list(tensors_of(users))
         reads_the_device = any(tensor.device == self._device for tensor in read)
         if reads_the_device:
@@ -66,7 +66,7 @@ class Route:
             _record(users, self._side)
         with self._side:
             moved = walk.move(batch, {})
-        done, users = self._side.record_event(), users_in(moved, self._rules)
+        done, users = self._side.record_event(), users_in(moved, rules)
         if not self._may_refill:
             return Flight(moved, users, Hold(done, [], False, False))
         is_shared = not set(map(id, read)).isdisjoint(map(id, tensors_of(users)))
