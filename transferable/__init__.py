@@ -5,7 +5,6 @@ A type describes its structure once, and every operation follows.
 
 from transferable import forms, ops
 from transferable._core.errors import (
-    AmbiguityWarning,
     DepthError,
     LeftBehindError,
     RebuildError,
@@ -43,7 +42,6 @@ from transferable._types.rows import Fields, Rows
 __version__ = "0.2.0"
 
 __all__ = [
-    "AmbiguityWarning",
     "Axis",
     "BatchMixin",
     "DepthError",
@@ -103,7 +101,7 @@ _inline_only(__name__, but=[globals()[_name] for _name in __all__])
 for _cls in (
     *(DepthError, LeftBehindError, RebuildError, RegistrationError, StructureError),
     *(TransferableError, Keep, Packed, Path, Structure, Target),
-    *(AmbiguityWarning, Axis, Pad),
+    *(Axis, Pad),
 ):
     _cls.__module__ = __name__
 forms.Attr.__module__ = forms.__name__

@@ -17,6 +17,7 @@ from tests.support import TRACES_WHOLE, all_meta, same, t
 from transferable import (
     BatchMixin,
     Keep,
+    LeftBehindError,
     RegistrationError,
     Rows,
     apply,
@@ -86,7 +87,8 @@ def test_a_class_without_structure_is_explained():
     for use in (obj.cpu, obj.detach, lambda: obj.to("meta"), lambda: _pytree.tree_leaves(obj)):
         with pytest.raises(RegistrationError, match="no known structure"):
             use()
-    assert transfer(obj, "meta") is obj
+    with pytest.raises(LeftBehindError, match="register_attributes"):
+        transfer(obj, "meta")
 
 
 def test_pytree_sees_tensors_only(batch):

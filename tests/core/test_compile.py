@@ -75,7 +75,7 @@ class Own:
     "use",
     [
         lambda b: transfer(b, torch.half),
-        lambda b: transfer(b, torch.half, keep={"x": Keep.AS_IS, 1: Keep.DTYPE}),
+        lambda b: transfer(b, torch.half, keep={"0.x": Keep.AS_IS, 1: Keep.DTYPE}),
         lambda b: b[0].to(torch.half),
         lambda b: tr.detach(b),
         lambda b: tr.apply_to_collection(b, torch.Tensor, torch.add, 1),

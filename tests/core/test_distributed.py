@@ -16,7 +16,7 @@ from tests.core.test_pack import assorted, owns_its_memory
 from tests.ranks import on_two_ranks
 from tests.samples import Box, Frozen, Graph
 from tests.support import same, t
-from transferable import Keep, StructureError, TransferableError, leaves, pack
+from transferable import Keep, LeftBehindError, StructureError, TransferableError, leaves, pack
 from transferable._ops.ranks import world as _world
 from transferable.distributed import all_gather, all_reduce, broadcast
 
@@ -267,9 +267,11 @@ def test_keys_that_print_alike_are_reduced_apart(results):
     assert results["reduce_by_parameter"] == [[1, 21]] * 2
 
 
-def test_a_tensor_that_is_not_reduced_warns():
-    with pytest.warns(UserWarning, match=r"batch\['meter'\]\.x, so it is not reduced"):
-        all_reduce({"loss": t(), "meter": Box(t(), 0)})
+def test_a_tensor_that_would_not_be_reduced_is_refused():
+    batch = {"loss": t(), "meter": Box(t(), 0)}
+    with pytest.raises(LeftBehindError, match=r"batch\['meter'\]\.x: .*would not be reduced"):
+        all_reduce(batch)
+    assert all_reduce(batch, keep={"meter": Keep.AS_IS})["meter"] is batch["meter"]
 
 
 def test_subgroups(results):

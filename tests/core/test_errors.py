@@ -19,7 +19,7 @@ WALKS = {
     "leaves": tr.leaves,
     "flatten": lambda b: tr.unflatten(*tr.flatten(b)[::-1]),
     "transfer": lambda b: tr.transfer(b, "meta"),
-    "keep": lambda b: tr.transfer(b, "meta", keep={"z": tr.Keep.DTYPE}, strict=True),
+    "keep": lambda b: tr.transfer(b, "meta", keep={"z?": tr.Keep.DTYPE}, strict=True),
     "describe": tr.describe,
     "drop none": lambda b: tr.apply_to_collection(b, torch.Tensor, abs, include_none=False),
     "drop-in zip": lambda b: tr.apply_to_collections(b, b, torch.Tensor, torch.add),
@@ -29,16 +29,18 @@ WALKS = {
     "concat": lambda b: tr.concat([b, b]),
     "pack": lambda b: tr.pack(b).unpack(),
 }
-NESTINGS = ["list", "dict", "OrderedDict", "deque", "Frozen", "Slotted", "Graph", "ByHandler"]
-# Most of these batches have no "z", of which a strict transfer warns.
-pytestmark = pytest.mark.filterwarnings("ignore:keep= has 'z'")
+NESTINGS = ["Fields", "tuple", "dict", "OrderedDict", "Frozen", "Slotted", "Graph", "ByHandler"]
 every_walk = pytest.mark.parametrize("walk", WALKS.values(), ids=WALKS)
+
+
+def nested(name, *children):
+    return tr.Fields(children) if name == "Fields" else MAKERS[name](*children)
 
 
 def nest(name, depth):
     batch = t()
     for _ in range(depth):
-        batch = MAKERS[name](batch, None)
+        batch = nested(name, batch, None)
     return batch
 
 
@@ -50,9 +52,17 @@ def test_128_levels_work_and_129_do_not(walk, name):
         walk(nest(name, 129))
 
 
+@pytest.mark.parametrize("name", ["list", "deque"])
+def test_so_it_is_for_the_sequences_that_row_functions_would_refuse(name):
+    for walk in (WALKS[key] for key in WALKS.keys() - {"split", "collate", "concat"}):
+        assert walk(nest(name, 128)) is not None
+        with pytest.raises(DepthError, match="128 levels"):
+            walk(nest(name, 129))
+
+
 @every_walk
 def test_a_cycle_gives_the_short_path(walk):
-    batch = {"x": t(), "loop": [Plain(None, None)]}
+    batch = {"x": t(), "loop": tr.Fields([Plain(None, None)])}
     batch["loop"][0].y = batch["loop"]
     with pytest.raises(DepthError, match=r"At batch\['loop'\]\[0\].y: .*cycle.* batch\['loop'\]\."):
         walk(batch)
@@ -132,7 +142,7 @@ def test_the_path_survives_pickle():
 @every_walk
 def test_a_walk_leaves_no_cycles_and_keeps_no_tensor(walk):
     def make(x):
-        return [MAKERS[name](x, x) for name in NESTINGS]
+        return [nested(name, x, x) for name in NESTINGS]
 
     walk(make(t()))
     walk(make(t()))

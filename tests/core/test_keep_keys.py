@@ -10,8 +10,6 @@ import transferable as tr
 from tests.samples import Box, Frozen, Point
 from tests.support import t
 from transferable import Axis, Keep, Pad, StructureError, transfer
-from transferable._ops.arguments import rules_for
-from transferable._ops.typos import check_keys
 
 
 def stayed(batch, keep):
@@ -138,14 +136,6 @@ def test_a_key_for_what_an_own_to_does_not_do_is_obeyed():
     assert (moved.time.dtype, moved.x.dtype, moved.time.is_meta) == (torch.float, torch.half, True)
 
 
-def test_a_caller_says_which_types_are_closed_and_which_other_batches_count():
-    batch, rules = {"x": t(), "in": [Frozen(t(), 0)]}, rules_for(None, {"x": 1})
-    assert check_keys(batch, rules) is rules
-    with pytest.raises(StructureError, match=r"batch\['in'\]\[0\]: pad= has 'x'"):
-        check_keys(batch, rules, is_closed=lambda plan: plan.cls is Frozen)
-    assert check_keys({"y": t()}, rules, others=[{"x": t()}]) is rules
-
-
 def test_an_annotated_pad_wins_over_a_bare_value_and_yields_to_a_key():
     @dataclass
     class Example:
@@ -172,3 +162,18 @@ def test_bad_axes():
         Axis("n")
     with pytest.raises(TypeError, match="keep= maps"):
         transfer([], "cpu", keep={"x": (Axis(0), Axis(1))})
+
+
+def test_a_key_may_name_a_field_of_any_sample():
+    samples = [{"tools": None}, {"tools": {"args": t()}}]
+    batch = tr.collate(samples, keep={"tools": Keep.LIST, "args": Keep.DTYPE})
+    assert batch["tools"][0] is None
+
+
+def test_a_rule_for_rows_does_not_reach_into_a_type_with_its_own():
+    batch = {"policy": torch.distributions.Normal(t(), 1.0)}
+    with pytest.raises(StructureError, match=r"At batch\['policy'\]: keep= has 'loc'"):
+        tr.take(batch, [0], keep={"loc": Keep.WHOLE})
+    with pytest.raises(StructureError, match=r"At batch\['policy'\]: pad= has 'loc'"):
+        tr.collate([batch], pad={"loc": 0})
+    assert tr.batch_size(tr.take(batch, [0], keep={"loc": Keep.DTYPE})) == 1

@@ -34,10 +34,10 @@ def test_split_names_its_bad_argument(sizes):
 
 
 def test_an_optional_field_points_to_the_rule_that_gathers_it():
-    samples = [{"note": "a"}, {"note": None}]
+    samples = [{"note": 1}, {"note": None}]
     with pytest.raises(tr.StructureError, match=r"batch\['note'\].*Keep.LIST"):
         tr.collate(samples)
-    assert tr.collate(samples, keep={"note": tr.Keep.LIST})["note"] == ["a", None]
+    assert tr.collate(samples, keep={"note": tr.Keep.LIST})["note"] == [1, None]
 
 
 class Tree(TypedDict):

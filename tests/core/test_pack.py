@@ -9,9 +9,18 @@ import torch
 from torch.utils.data import DataLoader
 
 from tests.core.test_stored_formats import load
-from tests.samples import Box, Frozen, Graph
+from tests.samples import Box, Frozen, Graph, Plain
 from tests.support import same, t
-from transferable import Keep, Packed, StructureError, leaves, pack, prefetch, transfer
+from transferable import (
+    Keep,
+    LeftBehindError,
+    Packed,
+    StructureError,
+    leaves,
+    pack,
+    prefetch,
+    transfer,
+)
 
 
 def assorted():
@@ -58,8 +67,8 @@ def test_in_place_changes_touch_neither_siblings_nor_their_backward():
 
 def test_what_travels_beside():
     class Own(Box):
-        def to(self, device):
-            return Own(self.x.to(device), 0)
+        def to(self, device, dtype):
+            return Own(self.x.to(device, dtype), 0)
 
     special = [torch.rand(1 << 18), t().to_sparse(), torch.nn.Parameter(t()), t().requires_grad_()]
     batch = {"special": special, "own": Own(t(), 0), "kept": t(), "small": t()}
@@ -204,3 +213,11 @@ def test_prefetch_does_not_enter_what_is_kept_as_is():
     raw.append(raw)
     (batch,) = prefetch([{"x": t(), "raw": raw}], "meta", keep={"raw": Keep.AS_IS})
     assert batch["raw"] is raw
+
+
+def test_an_unknown_object_in_an_attribute_is_refused_as_it_is_unpacked_or_not():
+    batch = Plain(t(), 0)
+    batch.extra = Box(t(), 0)
+    for each in (batch, pack(batch)):
+        with pytest.raises(LeftBehindError, match="inside a Box"):
+            transfer(each, "meta")

@@ -36,9 +36,24 @@ def test_annotations_make_plain_collate_enough():
     assert concat([collate(EXAMPLES[:1]), collate(EXAMPLES[1:])]).ids.tolist() == [[5, 6], [0, 7]]
 
 
-def test_the_argument_wins_over_an_annotation():
+def test_a_key_wins_over_an_annotation_and_that_over_a_bare_value():
     assert collate(EXAMPLES, pad={"ids": 9}).ids.tolist() == [[5, 6], [7, 9]]
-    assert same(collate(EXAMPLES, pad=9), Example(t([5, 6], [7, 9]), t([1, 2], [3, 9])))
+    assert same(collate(EXAMPLES, pad=9), collate(EXAMPLES))
+
+
+def test_an_annotated_field_lines_up_with_those_under_a_bare_pad():
+    @dataclass
+    class Tokens:
+        ids: Tensor
+        labels: Annotated[Tensor, Pad(-100)]
+
+    batch = collate([Tokens([5], [6])], pad=Pad(0, side="left", multiple_of=2))
+    assert same(batch, Tokens(t([0, 5]), t([-100, 6])))
+
+
+def test_the_sign_of_a_zero_is_kept():
+    signs = [collate([t(1.0), t()], pad=value)[0, 1].signbit() for value in (0, -0.0, 0.0)]
+    assert signs == [False, True, False]
 
 
 @given(
@@ -104,8 +119,8 @@ def test_a_list_that_only_begins_with_a_number_is_not_padded(other):
     assert same(collate([{"x": [1, other]}], pad={"x": 0}), collate([{"x": [1, other]}]))
 
 
-def test_a_misspelt_key_warns():
-    with pytest.warns(tr.AmbiguityWarning, match=r"pad= has 'input_id'.*'input_ids'"):
+def test_a_misspelt_key_is_refused():
+    with pytest.raises(StructureError, match=r"pad= has 'input_id', which names no field"):
         collate([{"input_ids": [1, 2]}], pad={"input_id": 0})
 
 

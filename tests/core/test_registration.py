@@ -48,7 +48,7 @@ def walked(cls):
 def test_takes_effect_at_once_and_can_be_undone():
     cls = fresh()
     batch = [cls(t(), t())]
-    assert not transfer(batch, "meta")[0].x.is_meta
+    assert tr.leaves(batch) == []
     assert register_collection(cls)(only_x) is only_x
     assert transfer(batch, "meta")[0].x.is_meta
     unregister(cls)
@@ -393,6 +393,7 @@ def test_operations_work_on_one_level():
     assert ops.zip({"a": 1}, [{"a": 2}], lambda *seen: seen) == {"a": ("a", 1, 2)}
     assert ops.transfer(batch, tr.Target(torch.device("meta"))).x[0].is_meta
     assert ops.transfer(t(), tr.Target(dtype=torch.half)).dtype == torch.half
+    batch.x = tr.Fields(batch.x)
     assert ops.batch_size(batch) == 1
     assert same(ops.split(ops.concat(batch, [batch]), [1, 1]), [batch, batch])
     assert ops.collate(batch, [batch]).y.shape == (2, 1)

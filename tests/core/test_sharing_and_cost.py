@@ -113,7 +113,7 @@ def test_a_cycle_is_found_within_a_few_laps_and_leaves_no_cycle():
 def test_exponential_sharing_is_refused(walk):
     batch = t()
     for _ in range(40):
-        batch = [batch, batch]
+        batch = (batch, batch)
     with pytest.raises(tr.DepthError, match="100,000 times"):
         walk(batch)
 

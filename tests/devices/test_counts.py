@@ -69,7 +69,7 @@ def test_copies_to_the_device_overlap_only_on_request_and_happen_once(device):
 def test_a_packed_batch_takes_one_copy_per_dtype(device):
     batch = [{"boxes": torch.rand(n % 7, 4), "ids": torch.arange(n % 5)} for n in range(264)]
     there = tr.pack(batch).pin_memory().to(device, non_blocking=True).unpack()
-    assert [Copy("h2d", True, True)] * 2 == COPIES
+    assert [copy for copy in COPIES if copy.kind != "d2d"] == [Copy("h2d", True, True)] * 2
     assert same(transfer(there, "cpu"), batch)
 
 

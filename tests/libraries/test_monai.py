@@ -58,9 +58,9 @@ def test_values_without_metadata_of_their_own_still_batch():
     batch = tr.collate([MetaTensor(torch.rand(1, 4, 4)) for _ in range(2)])
     total = tr.concat([batch.mean(), batch.mean()])
     assert tr.concat([total, batch.mean()]).shape == (3,)
-    assert tr.split([batch, batch.mean()], 1)[1][1].ndim == 0
-    with pytest.warns(tr.AmbiguityWarning, match="8 rows and metadata for 2"):
-        assert [len(part) for part in tr.split(batch.reshape(8, 4), 4)] == [4, 4]
+    assert tr.split((batch, batch.mean()), 1)[1][1].ndim == 0
+    with pytest.raises(tr.StructureError, match="8 rows and metadata for 2"):
+        tr.split(batch.reshape(8, 4), 4)
 
 
 def test_the_channels_of_one_scan_share_its_metadata():
@@ -79,9 +79,9 @@ def test_assert_close_compares_the_metadata():
         )
 
 
-def test_put_warns_before_other_rows_lose_their_metadata():
+def test_put_refuses_before_other_rows_lose_their_metadata():
     buffer = tr.collate([MetaTensor(torch.ones(1), meta={"age": 40})] * 3)
-    with pytest.warns(UserWarning, match=r"lack the metadata \['age'\]"):
+    with pytest.raises(tr.StructureError, match=r"lack the metadata \['age'\]"):
         tr.put(buffer, 1, MetaTensor(torch.ones(1)))
 
 

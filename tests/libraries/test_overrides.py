@@ -1,5 +1,6 @@
 """An override that only calls the old implementation changes no result."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -8,13 +9,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tensordict import is_tensor_collection
+from torch_geometric.data import TemporalData
 
 import transferable as tr
 from tests.libraries.ordinary import rows
 from tests.libraries.test_stored_types import MAKERS
 from transferable import Keep, ops
-
-pytestmark = pytest.mark.filterwarnings("ignore::transferable.AmbiguityWarning")
 
 
 @dataclass
@@ -82,6 +82,20 @@ def summary(result):
     return repr(structure), values
 
 
+def is_changed_by_design(function, inner, operation, outcome):
+    cls, has_tensors = type(inner), bool(tr.leaves(inner))
+    # A sequence that is described by operations may have state, so it never becomes Rows.
+    if operation in (ops.children, ops.rebuild, ops.map):
+        return function == "take" and issubclass(cls, Sequence) and not has_tensors
+    # With its own `take` or `split`, a type's rows are no longer taken to be its children's.
+    if operation not in (ops.take, ops.split):
+        return False
+    if function == "put":
+        return isinstance(outcome, str) and outcome == "StructureError"
+    # With its own `batch_size` as well, a sample is a batch of one.
+    return cls is TemporalData and function in ("uncollate", "take")
+
+
 def check(name, operation, contents, size):
     try:
         inner = MAKERS[name](*CONTENTS[contents]())
@@ -101,7 +115,8 @@ def check(name, operation, contents, size):
         globals()["overridden"] = None
         tr.unregister(subject)
     for key in FUNCTIONS:
-        assert summary(after[key]) == summary(before[key]), key
+        if not is_changed_by_design(key, inner, operation, after[key]):
+            assert summary(after[key]) == summary(before[key]), key
     if is_tensor_collection(inner):
         assert after["transfer"].it.device == before["transfer"].it.device
 

@@ -111,7 +111,7 @@ def test_padding_agrees_with_the_collators(side, sizing):
     words = tokenizing.tokenizer(side)
     options = {"pad_to_multiple_of": sizing.get("multiple_of"), "max_length": sizing.get("length")}
     options["padding"] = "max_length" if "length" in sizing else True
-    values = {"input_ids": words.pad_token_id, "attention_mask": 0, "labels": -100}
+    values = {"input_ids": words.pad_token_id, "attention_mask": 0, "labels?": -100}
     pad = {name: tr.Pad(value, side=side, **sizing) for name, value in values.items()}
 
     encoded = [words(text) for text in TEXTS]

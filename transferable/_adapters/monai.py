@@ -1,13 +1,12 @@
 """MONAI's `MetaTensor`. A batch holds its samples' metadata as MONAI's own loader leaves it."""
 
 import copy
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
-from transferable import AmbiguityWarning, Handler, StructureError, ops, register_collection
+from transferable import Handler, StructureError, ops, register_collection
 
 # What a sample knows of itself: its attributes.
 Notes = dict[str, Any]
@@ -24,42 +23,41 @@ class MetaTensors(Handler[Any]):
     def concat(self, obj: Any, others: Sequence[Any]) -> Any:
         data, scans = ops.concat(_plain(obj), list(map(_plain, others))), [obj, *others]
         has_losses = not all(each.ndim for each in scans)
-        if has_losses or all(_is_same_scan(obj, each) for each in scans) or not _in_step(*scans):
+        if has_losses or all(_is_same_scan(obj, each) for each in scans):
             return _with_notes(obj, data, vars(obj))
         return _batch(obj, data, [notes for each in scans for notes in _rows_of(each)])
 
     def split(self, obj: Any, sizes: Sequence[int]) -> list[Any]:
         parts = ops.split(_plain(obj), sizes)
-        if not (obj.is_batch and _in_step(obj)):
+        if not obj.is_batch:
             return [_with_notes(obj, data, vars(obj)) for data in parts]
         rows = iter(_rows_of(obj))
         return [_batch(obj, data, [next(rows) for _ in range(len(data))]) for data in parts]
 
     def uncollate(self, obj: Any) -> list[Any]:
         samples = ops.uncollate(_plain(obj))
-        rows = _rows_of(obj) if obj.is_batch and _in_step(obj) else [vars(obj)] * len(samples)
+        rows = _rows_of(obj) if obj.is_batch else [vars(obj)] * len(samples)
         return [_with_notes(obj, *pair) for pair in zip(samples, rows, strict=True)]
 
     def take(self, obj: Any, indices: Tensor) -> Any:
         data = ops.take(_plain(obj), indices)
-        if not (obj.is_batch and _in_step(obj)):
+        if not obj.is_batch:
             return _with_notes(obj, data, vars(obj))
         rows = _rows_of(obj)
         return _batch(obj, data, [rows[at] for at in indices.tolist()])
 
     def put(self, obj: Any, indices: Tensor, other: Any) -> None:
         notes = vars(obj)
-        if (obj.is_batch or not _is_same_scan(obj, other)) and _in_step(obj, other):
+        if obj.is_batch or not _is_same_scan(obj, other):
             rows = _rows_of(obj)
             for index, each in zip(indices.tolist(), _rows_of(other), strict=True):
                 rows[index] = each
             notes = vars(_batch(obj, _plain(obj), rows))
             lost = sorted(obj.meta.keys() - notes["_meta"].keys())
             if lost and len(set(indices.tolist())) < len(obj):
-                warnings.warn(
-                    f"the new rows lack the metadata {lost}, so the buffer's other rows lose it "
-                    "too. Give them these keys, or hold the scans in a Keep.LIST field.",
-                    stacklevel=2,
+                raise StructureError(
+                    f"the new rows lack the metadata {lost}, which the buffer's other rows have. "
+                    "Give them these keys, or hold the scans in a Keep.LIST field."
                 )
         ops.put(_plain(obj), indices, _plain(other))
         vars(obj).update(notes)
@@ -77,28 +75,17 @@ def _notes_of(obj: Any) -> Notes:
     return dict(vars(obj))
 
 
-def _in_step(*scans: Any) -> bool:
-    """Whether each has metadata for each of its rows, which a reshape or a `torch.cat` undoes."""
-    for scan in scans:
-        _notes_of(scan)
-        if scan.is_batch and len(scan.applied_operations) != len(scan):
-            warnings.warn(
-                f"this MetaTensor has {len(scan)} rows and metadata for "
-                f"{len(scan.applied_operations)}, so the metadata was read as a constant. To drop "
-                "it, call .as_tensor().",
-                AmbiguityWarning,
-                stacklevel=2,
-            )
-            return False
-    return True
-
-
 def _rows_of(obj: Any) -> list[Notes]:
     from monai.data import decollate_batch
     from monai.utils import TraceKeys
 
-    if not obj.is_batch or not len(obj):
+    if not _notes_of(obj)["_is_batch"] or not len(obj):
         return [vars(obj)] * len(obj)
+    if len(obj.applied_operations) != len(obj):  # A reshape or a `torch.cat` does that.
+        raise StructureError(
+            f"this MetaTensor has {len(obj)} rows and metadata for {len(obj.applied_operations)}. "
+            "To drop the metadata, call .as_tensor()."
+        )
     histories: list[Any] = [
         [] if each == TraceKeys.NONE else each for each in obj.applied_operations
     ]

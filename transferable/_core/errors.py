@@ -1,8 +1,4 @@
-"""The library's exceptions, and its warning."""
-
-import sys
-import warnings
-from types import FrameType
+"""The library's exceptions."""
 
 from transferable._core.paths import ROOT, Path
 
@@ -42,25 +38,8 @@ class RegistrationError(TransferableError, TypeError):
 
 
 class LeftBehindError(TransferableError, RuntimeError):
-    """A strict transfer found tensors that did not arrive."""
+    """A tensor would have to change, and lies where the operation cannot reach it."""
 
 
 class DepthError(TransferableError, RecursionError):
     """A batch contains itself, or is nested more than 128 levels deep."""
-
-
-class AmbiguityWarning(UserWarning):
-    """A value can be read in two ways. The message says which was taken, and how to choose."""
-
-
-def warn_of_ambiguity(message: str) -> None:
-    warn(AmbiguityWarning(message))
-
-
-def warn(warning: Warning) -> None:
-    """The warning points at the first caller outside this package."""
-    frame: FrameType | None = sys._getframe()
-    level = 1
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("transferable."):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(warning, stacklevel=level)

@@ -60,7 +60,7 @@ class Form:
         needs_tensors: Whether it cannot hold arrays, so that `to_numpy` makes it a dict.
         pads_children: Whether its children have its rows, although it batches itself. Then `pad=`
             applies to them before its own `collate` or `concat`. Unless it has its own `put`,
-            `put` writes into them, and warns of a constant that differs.
+            `put` writes into them.
         row_state: The names of other instance state that is a list with one item per sample.
         stored_as: ``(function, *arguments)`` that returns the class, if pickle cannot find it.
     """

@@ -59,7 +59,7 @@ KeepRules: TypeAlias = Rule | Mapping[Any, Rule]
 DEVICE, DTYPE, AS_IS, WHOLE, LIST = (rule.value for rule in Keep)
 # Set with LIST where a class declares it, so that the batch will know it later too.
 DECLARED = 32
-# Set on a field that has a Pad of its own, and where `pad=` has spoken, which annotations yield to.
+# Set on a field that has a Pad of its own, and where a key of `pad=` gave it, over any annotation.
 PADDED, PAD_IS_GIVEN = 128, 256
 # The row functions set these on attributes that are no declared fields: a private one, a record's
 # public one, a collection's public one, and one that its form names as row state.

@@ -1,6 +1,6 @@
 """`Pad`."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field, replace
 from numbers import Integral, Number
 from typing import Literal
 
@@ -26,8 +26,11 @@ class Pad:
     multiple_of: int = 1
     length: int | None = None
     dim: int | tuple[int, ...] | None = None
+    # Python finds -0.0 equal to 0, and a cache would hand out one for the other.
+    _spelling: str = field(default="", init=False, repr=False)
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "_spelling", "-0.0" if str(self.value) == "-0.0" else "")
         if not isinstance(self.value, Number):
             raise TypeError(f"Pad takes a number to fill with, not {self.value!r}.")
         if self.side not in ("right", "left"):
@@ -38,3 +41,11 @@ class Pad:
         dims = self.dim if type(self.dim) is tuple else [0 if self.dim is None else self.dim]
         if not all(type(dim) is int for dim in dims):
             raise TypeError(f"dim must be an int or a tuple of ints, not {self.dim!r}.")
+
+
+def in_line_with(bare: Pad, annotated: Pad) -> Pad:
+    """An annotation keeps its value. Where it is silent, its field lines up with the others."""
+    side = bare.side if annotated.side == "right" else annotated.side
+    is_unsized = annotated.multiple_of == 1 and annotated.length is None
+    sized = bare if is_unsized and annotated.dim == bare.dim else annotated
+    return replace(annotated, side=side, multiple_of=sized.multiple_of, length=sized.length)

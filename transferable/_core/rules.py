@@ -12,7 +12,7 @@ from transferable._core.keep import (
     Axis,
     Mark,
 )
-from transferable._core.pad import Pad
+from transferable._core.pad import Pad, in_line_with
 from transferable._core.paths import Attr, is_state, name_of
 from transferable._core.plan import Plan
 
@@ -60,10 +60,10 @@ class Rules(NamedTuple):
         mark, name = Mark(self.flags, self.axis, self.fill), name_of(key)
         if plan is not None and isinstance(name, str) and name in plan.rules:
             flags, axis, fill = plan.rules[name]
-            if self.flags & PAD_IS_GIVEN and self.flags & PADDED:  # A key of `pad=` gave the fill.
+            if self.flags & PAD_IS_GIVEN:
                 fill = None
-            elif fill is not None:
-                mark = Mark(self.flags & ~PAD_IS_GIVEN, self.axis)
+            elif fill is not None and self.fill is not None and not self.flags & PADDED:
+                fill = in_line_with(self.fill, fill)
             mark = Mark(flags | DECLARED if flags & LIST else flags, axis, fill).over(mark)
         keep, matched = advance(self.keep, plan, key)
         for entry in matched:
@@ -77,13 +77,6 @@ class Rules(NamedTuple):
         axis = self.axis if flags & LIST else None
         fill = self.fill if flags & PADDED else None
         return Rules(self.keep, self.pad, self.flags & flags, axis, fill, self.in_state)
-
-    def without_arguments(self) -> "Rules":
-        """What is left where `keep=` and `pad=` do not reach."""
-        rules = self._replace(keep=(), pad=())
-        if self.flags & PAD_IS_GIVEN:
-            return rules._replace(fill=None, flags=self.flags & ~(PADDED | PAD_IS_GIVEN))
-        return rules
 
     def counts_from_the_end(self) -> bool:
         return any([_is_negative(entry) for entry in (*self.keep, *self.pad)])  # noqa: C419

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from torch.compiler import is_dynamo_compiling
 
-from transferable._core.keep import PAD_IS_GIVEN, KeepRules, Mark, mark_of
+from transferable._core.keep import KeepRules, Mark, mark_of
 from transferable._core.pad import Pad
 from transferable._core.rules import NO_RULES, Entries, Entry, Rules
 
@@ -27,7 +27,8 @@ def rules_for(keep: KeepRules | None, pad: Padding | None = None) -> Rules:
         return NO_RULES
     if is_dynamo_compiling():
         return _parsed(keep, pad)
-    key = tuple(tuple(each.items()) if type(each) is dict else each for each in (keep, pad))
+    # The text of `pad` tells -0.0 from 0.
+    key = (tuple(keep.items()) if type(keep) is dict else keep, pad is None or repr(pad))
     try:
         return _known[key]
     except TypeError:  # It is not hashable.
@@ -54,7 +55,7 @@ def _parsed(keep: KeepRules | None, pad: Padding | None) -> Rules:
             f"one of those for the whole batch, but got {pad!r}."
         )
     flags, axis, _ = Mark() if mark is None else mark
-    return Rules(marks, fills, flags if fill is None else flags | PAD_IS_GIVEN, axis, fill)
+    return Rules(marks, fills, flags, axis, fill)
 
 
 def _fill_of(value: Any) -> Pad | None:

@@ -51,7 +51,7 @@ def _transfer_of(plan: Plan) -> Callable[[Any, Target], Any]:
     """It holds on to `plan`, since by the time it is called an override may have replaced it."""
 
     def transfer(obj: object, target: Target) -> object:
-        walk = Move.of(Order(target_for(*target)))
+        walk = Move.of(Order(target_for(*target), refuses=True))
         return walk.run(walk.choose(plan), obj, {})
 
     return transfer if plan.own_to else plan.operations.get("transfer", transfer)

@@ -1,7 +1,7 @@
 """Refusing a key of `keep=` or `pad=` that would have no effect."""
 
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -13,7 +13,7 @@ from transferable._core.form import SEQUENCE, Children
 from transferable._core.formatting import instance_of
 from transferable._core.hidden import is_searchable, search
 from transferable._core.keep import AS_IS
-from transferable._core.paths import ROOT, Attr, extend, name_of
+from transferable._core.paths import Attr, name_of
 from transferable._core.plan import Plan
 from transferable._core.rules import Entries, Entry, Rules, advance, at_length, length_of
 from transferable._core.storage import Positions
@@ -33,17 +33,10 @@ class _Match(NamedTuple):
     is_present: bool = True
 
 
-def check_keys(
-    batch: object,
-    rules: Rules,
-    *,
-    is_closed: Callable[[Plan], bool] | None = None,
-    others: Sequence[object] = (),
-) -> Rules:
-    """Refuse a key that names no field, or one inside a type that `is_closed` to rules.
+def check_keys(batch: object, rules: Rules, others: Sequence[object] = ()) -> Rules:
+    """Refuse a key that names no field of the batch. In a join, `others` are all that are joined.
 
-    A field of one of the `others` counts too. Returns the rules to go by, which differ from
-    `rules` only if a field's own name ends in "?".
+    Returns the rules to go by, which differ from `rules` only if a field's own name ends in "?".
     """
     if is_dynamo_compiling():
         return rules
@@ -53,37 +46,25 @@ def check_keys(
             if _is_optional(entry):
                 has_optional = True
             elif not _exists(batch, _last_found.get(entry.key)):
-                _require(argument, entry.key, entries, [batch, *others])
-    if not (has_optional or (is_closed and (rules.keep or rules.pad))):
-        return rules
-    names, plans = _names_and_plans(batch)
-    if any(e.path[-1] in names and _is_literal(e) for e in rules.keep + rules.pad):
+                _require(argument, entry.key, entries, others or [batch])
+    if has_optional and (names := _names_with_a_question_mark(batch)):
         keep, pad = (_as_named(batch, entries, names) for entries in (rules.keep, rules.pad))
-        rules = rules._replace(keep=keep, pad=pad)
-    if is_closed and any(map(is_closed, plans)):
-        refuse_keys_inside("keep", batch, rules.keep, is_closed)
-        refuse_keys_inside("pad", batch, rules.pad, is_closed)
+        return rules._replace(keep=keep, pad=pad)
     return rules
 
 
-def refuse_keys_inside(
-    argument: str, batch: object, entries: Entries, is_closed: Callable[[Plan], bool]
-) -> None:
-    for entry, way, is_present in _matches(batch, entries):
-        path = ROOT
-        for plan, key in way if is_present else ():
-            if is_closed(plan):
-                error = StructureError(
-                    f"{argument}= has {entry.key!r}, which names a field of "
-                    f"{instance_of(plan.cls)}. Rules do not reach into it, since it does this "
-                    "work itself. Give the rule to the whole object, or leave the key out."
-                )
-                error.path = path
-                raise error
-            path = extend(path, key, plan.label(key))
+def refuse_keys_inside(argument: str, obj: object, entries: Entries) -> None:
+    """For an object that does the work itself."""
+    for entry, way, is_present in _matches(obj, entries):
+        if is_present and way:
+            raise StructureError(
+                f"{argument}= has {entry.key!r}, which names a field of "
+                f"{instance_of(type(obj))}. Rules do not reach into it, since it does this "
+                "work itself. Give the rule to the whole object, or leave the key out."
+            )
 
 
-def _require(argument: str, key: Hashable, entries: Entries, batches: list[object]) -> None:
+def _require(argument: str, key: Hashable, entries: Entries, batches: Sequence[object]) -> None:
     readings = tuple(entry for entry in entries if entry.key == key)
     for batch in batches:
         for _, way, is_present in _matches(batch, readings):
@@ -133,27 +114,20 @@ def _remember(key: Hashable, keys: tuple[Hashable, ...]) -> None:
         _last_found[key] = keys
 
 
-def _names_and_plans(batch: object) -> tuple[set[Hashable], list[Plan]]:
-    """All that occur in the batch. Unlike `_matches`, this is quick enough for every call."""
-    names, plans, seen = set[Hashable](), dict[type, Plan](), dict[int, object]()
-    pending: list[Any] = [[batch]]
-    for values in pending:
-        for cls in set(map(type, values)):
-            if (plan := plans.get(cls) or plans.setdefault(cls, plan_of(cls))).is_leaf:
-                continue
-            for obj in values:
-                if type(obj) is not cls or id(obj) in seen:
-                    continue
-                seen[id(obj)] = obj
-                if cls is list or cls is tuple:
-                    pending.append(obj)
-                    continue
-                children = _children(obj)
-                names.update(children)
-                if plan.rules:
-                    children = {k: x for k, x in children.items() if not _is_as_is(plan, k)}
-                pending.append(children.values())
-    return names, list(plans.values())
+def _names_with_a_question_mark(batch: object) -> set[Hashable]:
+    """Unlike `_matches`, this is quick enough for every call."""
+    names, seen, pending = set[Hashable](), dict[int, object](), [batch]
+    for obj in pending:
+        if (plan := plan_of(type(obj))).is_leaf or id(obj) in seen:
+            continue
+        seen[id(obj)] = obj
+        if isinstance(obj, list | tuple):  # The items of a long one are alike.
+            pending += obj[:2]
+            continue
+        children = _children(obj)
+        names.update([key for key in children if type(key) is str and key[-1:] == "?"])
+        pending += [child for key, child in children.items() if not _is_as_is(plan, key)]
+    return names
 
 
 def _is_as_is(plan: Plan, key: Any) -> bool:

@@ -15,7 +15,7 @@ from transferable._core.hidden import QUICK, Steps, is_searchable, may_hide_tens
 from transferable._core.keep import AS_IS
 from transferable._core.paths import extend, field_label
 from transferable._core.plan import Plan
-from transferable._core.rules import Rules
+from transferable._core.rules import NO_RULES, Rules
 from transferable._engine.map_loops import folding
 from transferable._engine.walk import Setting, Step, Walk, leave
 from transferable._ops.arguments import keeping
@@ -28,9 +28,9 @@ Notes: TypeAlias = dict[Any, Any]
 STREAMS = (Iterator, DataLoader)
 
 
-def refuse_unreached(batch: object, fate: str) -> None:
+def refuse_unreached(batch: object, fate: str, rules: Rules = NO_RULES) -> None:
     """Refuse any tensor that no walk reaches. `fate` says what would become of it."""
-    Unreached.of(fate).walk(batch, {})
+    Unreached.of(fate).under(rules).walk(batch, {})
 
 
 class Unreached(Walk[Setting]):

@@ -27,7 +27,7 @@ class _Marked(list[T]):
         picked = list.__getitem__(self, index)
         return type(self)(picked) if type(index) is slice else picked
 
-    def __add__(self, other: list[Any], /) -> Self:
+    def __add__(self, other: list[Any], /) -> Any:
         return type(self)([*self, *other]) if isinstance(other, list) else NotImplemented
 
     def __radd__(self, other: list[Any], /) -> Self:

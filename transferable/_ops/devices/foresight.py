@@ -74,7 +74,7 @@ class Foresight(Unreached[Goal]):
     def _checks_of_mover(self, plan: Plan, taken: int) -> list[Step]:
         steps: list[Step] = []
         if lost := tuple(entry for entry in self.rules.keep if entry.value.flags & (taken | AS_IS)):
-            steps.append(lambda obj, *_: refuse_keys_inside("keep", obj, lost, lambda _: True))
+            steps.append(lambda obj, *_: refuse_keys_inside("keep", obj, lost))
         if is_training_state(plan.cls):
             steps.append(lambda obj, notes, depth: notes.setdefault(_TRAINS))
         if plan.own_to is not None and plan.own_to.takes & taken & DTYPE:

@@ -11,7 +11,7 @@ from transferable._core.errors import StructureError
 from transferable._core.form import Children, Form, Kind
 from transferable._core.formatting import plural, size_text
 from transferable._core.handler import Handler
-from transferable._core.hidden import may_hide_tensors
+from transferable._core.hidden import QUICK, may_hide_tensors, search
 from transferable._core.keep import AS_IS, DEVICE, DTYPE, Keep, KeepRules, Rule
 from transferable._core.plan import Plan
 from transferable._core.protocols import Visitor
@@ -119,8 +119,7 @@ def pack(batch: T, *, keep: KeepRules | None = None) -> Packed[T]:
         batch: Any nesting of supported types. It is not changed.
         keep: The :class:`Keep` rules for all later transfers of the result.
     """
-    walk, found = _Movables.of(TENSORS).under(rules_for(keep)), _Found()
-    check_keys(batch, walk.rules)
+    walk, found = _Movables.of(TENSORS).under(check_keys(batch, rules_for(keep))), _Found()
     _, structure = walk.flatten(batch, found)
     buffers, grouping = fuse(found.fused)
     given = dict(keep) if isinstance(keep, Mapping) else keep
@@ -172,6 +171,12 @@ class _Movables(Flatten):
         if plan.is_leaf or plan.moves_itself:
             return plan.is_tensor or plan.moves_itself or may_hide_tensors(plan.cls)
         return plan.follows_target if plan.may_follow_target else False
+
+    def inert(self) -> Step:
+        beside, kept = self.at_leaf(), super().inert()
+        return lambda obj, *rest: (beside if search(obj, budget=QUICK).tensors else kept)(
+            obj, *rest
+        )
 
     def at_leaf(self) -> Step:
         rules, flags, node = self.rules, self.rules.flags, (NEXT_LEAF,)

@@ -24,7 +24,7 @@ from transferable._ops.loading.pack import Packed
 from transferable._ops.ranks.world import World
 from transferable._ops.structure import Flatten, unflatten
 from transferable._ops.typos import check_keys
-from transferable._ops.unreached import warn_of_unreached
+from transferable._ops.unreached import refuse_unreached
 from transferable._ops.zips import MapWithPath
 
 T = TypeVar("T")
@@ -60,11 +60,10 @@ def all_reduce(
     def prepare() -> tuple[Any, dict[str, str]]:
         if isinstance(op, str):
             raise TypeError(f"op must be a torch.distributed.ReduceOp, such as AVG, not {op!r}.")
-        walk = _Summands.of(TENSORS).under(rules_for(keep))
-        check_keys(batch, walk.rules)
+        walk = _Summands.of(TENSORS).under(check_keys(batch, rules_for(keep)))
         _, structure = walk.flatten(batch, [])
         by_path = _by_path(batch, walk.rules)
-        warn_of_unreached(batch, "it is not reduced")
+        refuse_unreached(batch, "it would not be reduced", walk.rules)
         world.settle_among(list(by_path.values()))
         # Sorted by path, since mappings pair by key and ranks may have filled them in any order.
         buffers, grouping = fuse([world.staged(by_path[x]).contiguous() for x in sorted(by_path)])

@@ -89,8 +89,7 @@ def collate(
     values = samples if type(samples) is list and samples else listed(samples, "collate", "samples")
     first, walk = values[0], _PLAIN
     if keep is not None or pad is not None or is_dynamo_compiling():
-        walk = _Collate.of(None, rules_for(keep, pad))
-        check_keys(first, walk.rules)
+        walk = _Collate.of(None, check_keys(first, rules_for(keep, pad), values))
     return walk.walk(first, values, _Gathering(first))
 
 
@@ -267,7 +266,7 @@ class _Collate(RowWalk):
 
         def with_siblings(first: object, values: Values, run: _Gathering, depth: Depth) -> object:
             outer, run.parents = run.parents, values
-            batch = loop(first, values, run, depth)
+            batch: object = loop(first, values, run, depth)
             run.parents = outer
             for name in plan.form.row_state:
                 if name in vars(first):

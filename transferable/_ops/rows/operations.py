@@ -23,15 +23,15 @@ _PLAIN = Reader.of(None)
 
 
 def table_of(batch: object, keep: KeepRules | None) -> Table:
-    return _reader_for(batch, keep).read(batch, Top())
+    return _reader_for([batch], keep).read(batch, Top())
 
 
-def _reader_for(batch: object, keep: KeepRules | None, pad: Padding | None = None) -> Reader:
+def _reader_for(
+    batches: Sequence[Any], keep: KeepRules | None, pad: Padding | None = None
+) -> Reader:
     if keep is None and pad is None and not is_dynamo_compiling():
         return _PLAIN
-    rules = rules_for(keep, pad)
-    check_keys(batch, rules)
-    return Reader.of(None, rules)
+    return Reader.of(None, check_keys(batches[0], rules_for(keep, pad), batches))
 
 
 @entry_point
@@ -114,5 +114,5 @@ def concat(batches: Iterable[T], *, pad: Padding | None = None, keep: KeepRules 
     back once for each part. `pad` and `keep` are as for :func:`collate`.
     """
     given = listed(batches, "concat", "batches")
-    joined: T = join(given, _reader_for(given[0], keep, pad).read, Top())[0]
+    joined: T = join(given, _reader_for(given, keep, pad).read, Top())[0]
     return joined

@@ -21,7 +21,7 @@ from transferable._core.derive import check_rebuilt
 from transferable._core.errors import RebuildError, StructureError
 from transferable._core.form import SEQUENCE
 from transferable._core.formatting import instance_of
-from transferable._core.keep import AS_IS, LIST, PAD_IS_GIVEN, PADDED, Axis
+from transferable._core.keep import AS_IS, LIST, PAD_IS_GIVEN, PADDED, WHOLE, Axis
 from transferable._core.plan import Plan
 from transferable._core.registry import BATCHING
 from transferable._core.rules import Rules
@@ -38,6 +38,7 @@ from transferable._ops.rows.padding import Padder, check_shapes
 from transferable._ops.rows.rule import items_of
 from transferable._ops.rows.table import Branch, Column, Counts, Table, Top, Twins
 from transferable._ops.rows.writes import Writes, check_detached
+from transferable._ops.typos import refuse_keys_inside
 from transferable._types.rows import Fields, Rows
 
 Operations = Mapping[str, Callable[..., Any]]
@@ -61,11 +62,22 @@ class Call(NamedTuple):
             )
         if is_dynamo_compiling():
             return self.operations[name](self.obj, *arguments)
+        if name != "batch_size":  # It speaks for all that is inside, whatever the rules.
+            self._refuse_lost_rules()
         token = _current.set(self._replace(operations=without(name, self.operations)))
         try:
             return self.operations[name](self.obj, *arguments)
         finally:
             _current.reset(token)
+
+    def _refuse_lost_rules(self) -> None:
+        keep, pad = self.rules.keep, self.rules.pad
+        if for_rows := tuple(
+            x for x in keep if x.value.axis or x.value.flags & (WHOLE | LIST | AS_IS)
+        ):
+            refuse_keys_inside("keep", self.obj, for_rows)
+        if pad and not plan_of(type(self.obj)).form.pads_children:
+            refuse_keys_inside("pad", self.obj, pad)
 
 
 _current: ContextVar[Call | None] = ContextVar("transferable", default=None)

@@ -189,7 +189,7 @@ def _most_held(values: Sequence[Any]) -> int:
 def _all_within(values: Sequence[Any]) -> Iterator[Any]:
     """`values` and all beneath them, a level at a time, less strings and numbers."""
     seen: dict[int, object] = {}
-    for depth in range(MAX_DEPTH):
+    for depth in range(MAX_DEPTH + 2):
         if _PLAIN.issuperset(map(type, values)):
             return
         below: list[Any] = []
@@ -239,17 +239,27 @@ def _has_rules_for_fields(rules: Rules, items: Sequence[Any]) -> bool:
 
 
 def _are_alike(items: Sequence[Any]) -> bool:
-    return len({_likeness(item) for item in items} - {None}) < 2
+    """What is empty is like anything, unless nothing is full and it has a shape of its own."""
+    data = [item for item in items if isinstance(item, Tensor) or is_array(item)]
+    full = [item for item in data if _element_count(item)]
+    kinds = set(map(_likeness, full or filter(_is_no_placeholder, data)))
+    others = [item for item in items if not (isinstance(item, Tensor) or is_array(item))]
+    return len(kinds | {type(item) for item in others if type(item) is not list or item}) < 2
 
 
-def _likeness(item: Any) -> object:
-    """None for what is empty, which is like anything."""
-    if isinstance(item, Tensor):
-        return (type(item), item.dtype, item.ndim) if item.numel() else None
-    if is_array(item):
-        dtype = str if item.dtype.kind in "SUT" else item.dtype
-        return (type(item), dtype, item.ndim) if item.size else None
-    return None if type(item) is list and not item else type(item)
+def _element_count(data: Any) -> int:
+    count: int = data.numel() if isinstance(data, Tensor) else data.size
+    return count
+
+
+def _is_no_placeholder(empty: Any) -> bool:
+    """`tensor([])` and `array([])` say nothing of what is missing."""
+    return empty.ndim != 1 or "float" not in str(empty.dtype)
+
+
+def _likeness(data: Any) -> object:
+    is_text = getattr(data.dtype, "kind", "") in ("S", "U", "T")
+    return type(data), str if is_text else data.dtype, data.ndim
 
 
 def _is_keyed(value: object) -> bool:
@@ -282,6 +292,7 @@ def _has_only_attributes(collection: Any, plan: Plan) -> bool:
 def _as(cls: type, sequence: Any) -> Any:
     """A sequence that has attributes stays as it is, since it would lose them."""
     plan, items = plan_of(type(sequence)), items_of(sequence)
-    if items is None or (plan.cls is not list and len(plan.form.open(sequence)[0]) > len(items)):
+    if items is None or plan.is_opaque:
         return sequence
-    return cls(items)
+    is_bare = isinstance(plan.storage, Positions) or len(plan.form.open(sequence)[0]) == len(items)
+    return cls(items) if is_bare else sequence

@@ -118,7 +118,8 @@ class Writes:
             _check_twins(earlier, write)
 
     def drop_cached(self, obj: object) -> None:
-        for name in _cached_names(type(obj)):
+        cls: Any = type(obj)
+        for name in _cached_names(cls):
             self.others.append(partial(_forget, obj, name))
 
     def commit(self) -> None:
