@@ -4,7 +4,21 @@ A type describes its structure once, and every operation follows.
 """
 
 from transferable import forms, ops
-from transferable._core.errors import (
+from transferable._devices.batch_mixin import BatchMixin
+from transferable._devices.module_mixin import DeviceDtypeModuleMixin
+from transferable._devices.pinning import pin_memory
+from transferable._devices.pytree import register_pytree
+from transferable._devices.recording import record_stream
+from transferable._devices.to_numpy import to_numpy
+from transferable._devices.transfer import detach, transfer
+from transferable._dispatch.handler import Handler
+from transferable._dispatch.inlining import inline_only as _inline_only
+from transferable._dispatch.protocols import Target, Transferable, Visitor
+from transferable._dispatch.register import register_collection, register_leaf, unregister
+from transferable._inspect.describe import describe
+from transferable._loading.pack import Packed, pack
+from transferable._loading.prefetch import prefetch
+from transferable._messages.errors import (
     DepthError,
     LeftBehindError,
     RebuildError,
@@ -12,30 +26,20 @@ from transferable._core.errors import (
     StructureError,
     TransferableError,
 )
-from transferable._core.handler import Handler
-from transferable._core.inlining import inline_only as _inline_only
-from transferable._core.keep import Axis, Keep
-from transferable._core.pad import Pad
-from transferable._core.paths import Path
-from transferable._core.protocols import Target, Transferable, Visitor
-from transferable._core.register import register_collection, register_leaf, unregister
-from transferable._ops.apply import apply, apply_with_path
-from transferable._ops.describe import describe
-from transferable._ops.devices.batch_mixin import BatchMixin
-from transferable._ops.devices.module_mixin import DeviceDtypeModuleMixin
-from transferable._ops.devices.pinning import pin_memory
-from transferable._ops.devices.pytree import register_pytree
-from transferable._ops.devices.recording import record_stream
-from transferable._ops.devices.transfer import detach, transfer
-from transferable._ops.drop_in import apply_to_collection, apply_to_collections, move_data_to_device
-from transferable._ops.leaves import leaves
-from transferable._ops.loading.pack import Packed, pack
-from transferable._ops.loading.prefetch import prefetch
-from transferable._ops.rows.collate import collate
-from transferable._ops.rows.operations import batch_size, concat, put, split, take, uncollate
-from transferable._ops.structure import Structure, flatten, unflatten
-from transferable._ops.to_numpy import to_numpy
+from transferable._messages.paths import Path
+from transferable._rows.collate import collate
+from transferable._rows.operations import batch_size, concat, put, split, take, uncollate
+from transferable._rules.keep import Axis, Keep
+from transferable._rules.pad import Pad
 from transferable._stored import keep_old_names as _keep_old_names
+from transferable._tree.apply import apply, apply_with_path
+from transferable._tree.drop_in import (
+    apply_to_collection,
+    apply_to_collections,
+    move_data_to_device,
+)
+from transferable._tree.leaves import leaves
+from transferable._tree.structure import Structure, flatten, unflatten
 from transferable._types.families import register_attributes
 from transferable._types.rows import Fields, Rows
 

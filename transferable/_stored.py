@@ -1,4 +1,4 @@
-"""The names that stored pickles use for what has since moved.
+"""The modules that stored pickles name, and that have since gone.
 
 Pickle imports a name's package before its module, so the finder is in place by the time it looks.
 """
@@ -8,15 +8,15 @@ from importlib.machinery import ModuleSpec
 from pkgutil import resolve_name
 from types import ModuleType
 
-# Format 1: each old module, and the new home of each name that was stored from it.
+# The private modules and packages of 0.1 and 0.2.
+_GONE = ("_paths", "_compat", "_handlers", "_batching", "_core", "_ops", "_adapters")
+# Where each private name that they stored lives now. A public one is found by its name.
 _MOVED = {
-    "_paths": {"Attr": "_core.paths.Attr"},
-    "_compat": {"SizeError": "_ops.drop_in.SizeError"},
-    "_handlers": {},
-    "_handlers.mappings": {"mapping_proxy_type": "_types.mappings.mapping_proxy_type"},
-    "_handlers.pyg": {"batch_class": "_adapters.pyg.batch_class"},
-    "_batching": {},
-    "_batching.rows": {"Gathered": "_types.rows.Rows"},
+    "Attr": ".forms:Attr",
+    "Gathered": ":Rows",
+    "SizeError": "._tree.drop_in:SizeError",
+    "batch_class": "._types.libraries.pyg:batch_class",
+    "mapping_proxy_type": "._types.mappings:mapping_proxy_type",
 }
 
 
@@ -25,7 +25,7 @@ class _OldModules:
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
         package, _, old = name.partition(".")
-        if package != "transferable" or old not in _MOVED:
+        if package != "transferable" or old.partition(".")[0] not in _GONE:
             return None
         return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
 
@@ -33,8 +33,13 @@ class _OldModules:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        for name, home in _MOVED[module.__name__.partition(".")[2]].items():
-            setattr(module, name, resolve_name(f"transferable.{home}"))
+        vars(module)["__getattr__"] = _find
+
+
+def _find(name: str) -> object:
+    if name not in _MOVED and name not in sys.modules["transferable"].__all__:
+        raise AttributeError(name)
+    return resolve_name(f"transferable{_MOVED.get(name, f':{name}')}")
 
 
 def keep_old_names() -> None:

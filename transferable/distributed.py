@@ -5,10 +5,10 @@ are. Without a process group they behave as in a world of one. Results are detac
 values travel by pickle, so the ranks must trust each other.
 """
 
-from transferable._core.inlining import inline_only as _inline_only
-from transferable._ops.ranks.collectives import all_gather, broadcast
-from transferable._ops.ranks.reduce import all_reduce
+from transferable._dispatch.inlining import inline_only as _inline_only
+from transferable._distributed.collectives import all_gather, broadcast
+from transferable._distributed.reduce import all_reduce
 
 __all__ = ["all_gather", "all_reduce", "broadcast"]
 
-_inline_only("transferable._ops.ranks")
+_inline_only("transferable._distributed")

@@ -4,8 +4,8 @@ A handler's ``form(cls)`` returns a :class:`Form`. ``LEAF`` is the form of a typ
 entered.
 """
 
-from transferable._core.form import LEAF, Form, Kind
-from transferable._core.paths import Attr
+from transferable._dispatch.form import LEAF, Form, Kind
+from transferable._messages.paths import Attr
 from transferable._types.builders import mapping, record, sequence
 
 __all__ = ["LEAF", "Attr", "Form", "Kind", "mapping", "record", "sequence"]

@@ -15,8 +15,8 @@ from torch.utils.data import default_collate
 import transferable as tr
 from tests.samples import Box, Wrapped
 from tests.support import same, t
-from transferable._ops.arguments import rules_for
-from transferable._ops.typos import check_keys
+from transferable._rules.arguments import rules_for
+from transferable._walk.keys import check_keys
 
 
 def calls_in(function):

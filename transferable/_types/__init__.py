@@ -2,19 +2,19 @@
 
 import importlib
 
-from transferable._core.registry import defer
+from transferable._dispatch.registry import defer
 
 # Among families the newest wins, so these go from the most general to the most specific.
 for _name in ("extensions", "families", "leaves"):
     importlib.import_module(f"{__name__}.{_name}")
 
-defer("torch", "transferable._adapters.torch")
-defer("torch.distributions", "transferable._adapters.distributions")
-defer("torch_geometric", "transferable._adapters.pyg")
-defer("transformers", "transferable._adapters.transformers")
-defer("tensordict", "transferable._adapters.tensordict")
-defer("pydantic", "transferable._adapters.pydantic")
-defer("msgspec", "transferable._adapters.msgspec")
-defer("torchvision", "transferable._adapters.torchvision")
-defer("monai", "transferable._adapters.monai")
-defer("mmengine", "transferable._adapters.mmengine")
+defer("torch", "transferable._types.libraries.torch")
+defer("torch.distributions", "transferable._types.libraries.distributions")
+defer("torch_geometric", "transferable._types.libraries.pyg")
+defer("transformers", "transferable._types.libraries.transformers")
+defer("tensordict", "transferable._types.libraries.tensordict")
+defer("pydantic", "transferable._types.libraries.pydantic")
+defer("msgspec", "transferable._types.libraries.msgspec")
+defer("torchvision", "transferable._types.libraries.torchvision")
+defer("monai", "transferable._types.libraries.monai")
+defer("mmengine", "transferable._types.libraries.mmengine")

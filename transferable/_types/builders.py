@@ -4,8 +4,8 @@ from collections import ChainMap, OrderedDict, deque
 from collections.abc import Iterable
 from types import MappingProxyType, SimpleNamespace
 
-from transferable._core.errors import RegistrationError
-from transferable._core.form import Form, Kind
+from transferable._dispatch.form import Form, Kind
+from transferable._messages.errors import RegistrationError
 from transferable._types.container import Container
 from transferable._types.finalizers import sparing
 from transferable._types.layout import Layout

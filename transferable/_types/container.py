@@ -8,10 +8,10 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from transferable._core.cache import holds_tensors
-from transferable._core.form import Children, Form, Kind
-from transferable._core.paths import Attr, field_label, item_label
-from transferable._core.storage import Storage
+from transferable._dispatch.cache import holds_tensors
+from transferable._dispatch.form import Children, Form, Kind
+from transferable._dispatch.storage import Storage
+from transferable._messages.paths import Attr, field_label, item_label
 from transferable._types.layout import Layout, declared_fields
 
 _MUTATORS = ("__setitem__", "append")

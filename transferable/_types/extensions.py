@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from transferable._core.cache import holds_tensors
-from transferable._core.errors import RebuildError
-from transferable._core.handler import Handler
-from transferable._core.register import register_collection
+from transferable._dispatch.cache import holds_tensors
+from transferable._dispatch.handler import Handler
+from transferable._dispatch.register import register_collection
+from transferable._messages.errors import RebuildError
 
 
 @register_collection(when=lambda cls: issubclass(cls, Mapping | Sequence))

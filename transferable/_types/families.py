@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType, SimpleNamespace
 from typing import Any, TypeVar
 
-from transferable._core import registry
-from transferable._core.form import Form, Kind
-from transferable._core.handler import Handler
-from transferable._core.register import check_class, register_collection
+from transferable._dispatch import registry
+from transferable._dispatch.form import Form, Kind
+from transferable._dispatch.handler import Handler
+from transferable._dispatch.register import check_class, register_collection
 from transferable._types import builders
 from transferable._types.layout import declared_fields, is_record
 

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from transferable._core.cache import holds_tensors, plan_of
-from transferable._core.form import Children, Form
+from transferable._dispatch.cache import holds_tensors, plan_of
+from transferable._dispatch.form import Children, Form
 
 _DEEPEST = 8
 

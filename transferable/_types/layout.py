@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from transferable._core.errors import RebuildError
+from transferable._messages.errors import RebuildError
 
 _UNSET = object()
 

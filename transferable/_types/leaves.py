@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Size, Tensor
 
-from transferable._core.form import LEAF, Form
-from transferable._core.handler import Handler
-from transferable._core.register import register_collection
+from transferable._dispatch.form import LEAF, Form
+from transferable._dispatch.handler import Handler
+from transferable._dispatch.register import register_collection
 
 
 # The records of Python's C modules, such as `time.struct_time`, have hidden fields.

@@ -6,10 +6,10 @@ from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 
-from transferable._core.cache import holds_tensors
-from transferable._core.form import Children, Close, Form, Kind, Open
-from transferable._core.paths import Attr
-from transferable._core.storage import Keys
+from transferable._dispatch.cache import holds_tensors
+from transferable._dispatch.form import Children, Close, Form, Kind, Open
+from transferable._dispatch.storage import Keys
+from transferable._messages.paths import Attr
 from transferable._types.container import Container
 
 

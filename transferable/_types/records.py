@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from transferable._core.form import Children, Close, Open
-from transferable._core.paths import Attr, name_of
-from transferable._core.storage import Slots, Storage
+from transferable._dispatch.form import Children, Close, Open
+from transferable._dispatch.storage import Slots, Storage
+from transferable._messages.paths import Attr, name_of
 from transferable._types.layout import Layout, attrs_cached_slots
 
 _MISSING = object()

@@ -4,10 +4,10 @@ from typing import Any, Self, SupportsIndex, TypeVar, overload
 
 import torch
 
-from transferable._core.form import Form, Kind
-from transferable._core.handler import Handler
-from transferable._core.register import register_collection
-from transferable._core.storage import Positions
+from transferable._dispatch.form import Form, Kind
+from transferable._dispatch.handler import Handler
+from transferable._dispatch.register import register_collection
+from transferable._dispatch.storage import Positions
 from transferable._private_torch import SequenceKey, register_pytree_node
 from transferable._types.builders import sequence
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from transferable._core.form import Children, Form, Kind
-from transferable._core.storage import Positions
+from transferable._dispatch.form import Children, Form, Kind
+from transferable._dispatch.storage import Positions
 from transferable._types.container import Container
 
 

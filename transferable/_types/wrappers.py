@@ -4,10 +4,10 @@ from collections import UserDict, UserList
 from operator import is_
 from typing import Any
 
-from transferable._core.cache import plan_of
-from transferable._core.errors import RegistrationError
-from transferable._core.form import RECORD, Children, Kind, class_of
-from transferable._core.paths import Attr
+from transferable._dispatch.cache import plan_of
+from transferable._dispatch.form import RECORD, Children, Kind, class_of
+from transferable._messages.errors import RegistrationError
+from transferable._messages.paths import Attr
 from transferable._types.container import Container
 
 _MISSING = object()

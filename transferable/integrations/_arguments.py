@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 
 from torch.compiler import is_dynamo_compiling
 
-from transferable._core.depth import Depth
-from transferable._core.hidden import search
-from transferable._core.inlining import inline_only
-from transferable._core.plan import Plan
-from transferable._engine.walk import Step, leave
-from transferable._ops.devices.move import Run
-from transferable._ops.devices.tensors import arrival_test
+from transferable._devices.move import Run
+from transferable._devices.tensors import arrival_test
+from transferable._dispatch.inlining import inline_only
+from transferable._dispatch.plan import Plan
+from transferable._dispatch.search import search
 from transferable._types.layout import is_record
+from transferable._walk.depth import Depth
+from transferable._walk.walk import Step, leave
 from transferable.integrations._precision import Cast
 
 # The memo's key for a count of the changes so far.

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from transferable._ops.apply import apply
-from transferable._ops.drop_in import move_data_to_device
-from transferable._ops.leaves import leaves
 from transferable._private_torch import constant_when_compiled
+from transferable._tree.apply import apply
+from transferable._tree.drop_in import move_data_to_device
+from transferable._tree.leaves import leaves
 from transferable.integrations._arguments import ArgumentCast, AutocastArgumentCast
 from transferable.integrations._leniency import or_stock
 from transferable.integrations._precision import Cast, cast_like, is_lightnings

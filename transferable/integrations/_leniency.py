@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import is_dataclass
 from typing import Any
 
-from transferable._core.cache import plan_of
-from transferable._core.errors import RebuildError, RegistrationError
-from transferable._core.inlining import inline_only
-from transferable._core.keep import AS_IS, DEVICE, DTYPE
-from transferable._core.plan import Plan
+from transferable._dispatch.cache import plan_of
+from transferable._dispatch.inlining import inline_only
+from transferable._dispatch.plan import Plan
+from transferable._messages.errors import RebuildError, RegistrationError
+from transferable._rules.keep import AS_IS, DEVICE, DTYPE
 
 
 def has_rules(plan: Plan) -> bool:

@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import nn
 
-from transferable._core.inlining import inline_only
-from transferable._core.plan import Plan
-from transferable._core.protocols import Target
-from transferable._engine.entry import entry_point
-from transferable._engine.walk import Step, leave
-from transferable._ops.devices.module_move import dtype_of
-from transferable._ops.devices.move import Move, Order
+from transferable._devices.module_move import dtype_of
+from transferable._devices.move import Move, Order
+from transferable._dispatch.inlining import inline_only
+from transferable._dispatch.plan import Plan
+from transferable._dispatch.protocols import Target
+from transferable._walk.entry import entry_point
+from transferable._walk.walk import Step, leave
 
 PACKAGES = ("lightning", "pytorch_lightning", "lightning_fabric")
 

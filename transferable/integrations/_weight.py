@@ -1,8 +1,8 @@
 """The weight of a batch in an epoch's mean."""
 
-from transferable._core.errors import DepthError, StructureError
-from transferable._core.hidden import search
-from transferable._ops.rows.operations import batch_size
+from transferable._dispatch.search import search
+from transferable._messages.errors import DepthError, StructureError
+from transferable._rows.operations import batch_size
 
 
 def weight_of(batch: object) -> int:

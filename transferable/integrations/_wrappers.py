@@ -15,21 +15,21 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils.rnn import PackedSequence
 
-from transferable._core.cache import plan_of
-from transferable._core.errors import RegistrationError
-from transferable._core.inlining import inline_only
-from transferable._core.paths import extend
-from transferable._core.plan import Plan
-from transferable._core.protocols import Target
-from transferable._engine.entry import entry_point
-from transferable._engine.walk import Step, leave
-from transferable._ops.devices.move import Order
-from transferable._ops.devices.tensors import arrival_test
+from transferable._devices.move import Order
+from transferable._devices.tensors import arrival_test
+from transferable._dispatch.cache import plan_of
+from transferable._dispatch.inlining import inline_only
+from transferable._dispatch.plan import Plan
+from transferable._dispatch.protocols import Target
+from transferable._messages.errors import RegistrationError
+from transferable._messages.paths import extend
 from transferable._private_torch import (
     fsdp_input_dtype,
     fully_shard_input_target,
     register_fully_shard_pre_hook,
 )
+from transferable._walk.entry import entry_point
+from transferable._walk.walk import Step, leave
 from transferable.integrations._arguments import ArgumentCast
 from transferable.integrations._leniency import has_rules
 from transferable.integrations._subclassing import extend_in_place

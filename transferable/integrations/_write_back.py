@@ -5,10 +5,10 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from transferable._core.cache import plan_of
-from transferable._core.form import RECORD
-from transferable._core.inlining import inline_only
-from transferable._core.paths import name_of
+from transferable._dispatch.cache import plan_of
+from transferable._dispatch.form import RECORD
+from transferable._dispatch.inlining import inline_only
+from transferable._messages.paths import name_of
 
 _ABSENT = object()
 

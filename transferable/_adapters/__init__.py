@@ -1,1 +1,0 @@
-"""One module for each library. Each imports public names only, as an outsider would."""

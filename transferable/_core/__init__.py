@@ -1,1 +1,0 @@
-"""The vocabulary, and the way from a class to what is known of it."""

@@ -1,0 +1,95 @@
+"""`BatchMixin`."""
+
+from typing import Any, Self, TypeVar
+
+import torch
+
+from transferable._devices.move import Move
+from transferable._devices.pinning import pin_structure
+from transferable._devices.pytree import register_pytree, require_structure
+from transferable._devices.recording import record_structure
+from transferable._devices.transfer import Device, checked, detach, move_for, transfer
+from transferable._dispatch.cache import plan_of
+from transferable._dispatch.precedence import delegates
+from transferable._rules.keep import KeepRules
+from transferable._walk.entry import entry_point
+from transferable._walk.keys import check_keys
+
+T = TypeVar("T")
+
+
+class BatchMixin:
+    """A base class that gives any walkable class the methods that other libraries look for.
+
+    It also registers each subclass with :func:`register_pytree`. DataLoader pinning, accelerate,
+    DDP, ``torch.func`` and ``torch.export`` then all work on it.
+    """
+
+    __slots__ = ()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        register_pytree(cls)
+
+    @delegates
+    def to(
+        self,
+        device: Device | torch.dtype | torch.Tensor | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        non_blocking: bool = False,
+        copy: bool = False,
+        keep: KeepRules | None = None,
+        strict: bool = False,
+    ) -> Self:
+        """See :func:`transfer`. An override may call it through ``super()``."""
+        plan = plan_of(type(self))
+        if plan.is_leaf and "transfer" not in plan.operations:
+            require_structure(self)
+        if plan.own_to is None:
+            return transfer(
+                self, device, dtype, non_blocking=non_blocking, copy=copy, keep=keep, strict=strict
+            )
+        return _for_override(self, move_for(device, dtype, non_blocking, copy, keep, strict))
+
+    def cpu(self) -> Self:
+        """The batch on the host."""
+        return _move(self, torch.device("cpu"), non_blocking=False)
+
+    def cuda(self, device: Device | None = None, non_blocking: bool = False) -> Self:
+        """The batch on a CUDA device, by default the current one."""
+        if device is None or isinstance(device, int):
+            device = "cuda" if device is None else f"cuda:{device}"
+        if torch.device(device).type != "cuda":
+            raise ValueError(f"{device} is not a CUDA device. Use .to({str(device)!r}).")
+        return _move(self, device, non_blocking=non_blocking)
+
+    def detach(self) -> Self:
+        """See :func:`transferable.detach`."""
+        require_structure(self)
+        return detach(self)
+
+    @delegates
+    def pin_memory(self) -> Self:
+        """See :func:`transferable.pin_memory`."""
+        require_structure(self)
+        return pin_structure(self)
+
+    @delegates
+    def record_stream(self, stream: torch.Stream) -> None:
+        """See :func:`transferable.record_stream`."""
+        require_structure(self)
+        record_structure(self, stream)
+
+
+@entry_point
+def _for_override(batch: T, walk: Move) -> T:
+    walk = walk.under(check_keys(batch, walk.rules))
+    moved: T = walk.move(batch, {}, derived=True)
+    return checked(walk, moved)
+
+
+def _move(batch: T, device: Device, *, non_blocking: bool) -> T:
+    if not plan_of(type(batch)).moves_itself:
+        require_structure(batch)
+    return transfer(batch, device, non_blocking=non_blocking)

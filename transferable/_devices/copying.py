@@ -1,0 +1,171 @@
+"""Transfers whose results share no memory with their inputs."""
+
+import sys
+from collections.abc import Callable
+from copy import deepcopy
+from typing import Any
+
+from torch import Tensor, strided
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Parameter
+from torch.optim import Optimizer
+
+from transferable._arrays import is_numpy
+from transferable._devices.accelerator import HOST
+from transferable._devices.move import Move, Order, Run
+from transferable._devices.tensors import Memo, Mover
+from transferable._dispatch.plan import Plan
+from transferable._dispatch.protocols import Target
+from transferable._dispatch.search import UNLIMITED, is_searchable, search
+from transferable._rules.keep import AS_IS
+from transferable._rules.rules import Rules
+from transferable._tree.apply import apply
+from transferable._walk.depth import Depth
+from transferable._walk.walk import Step, leave
+
+# The memo's keys for the memos of `deepcopy` and of `search`, which one transfer's objects share.
+_DEEP, _BARREN = "deep copies", "barren"
+
+
+class Copy(Move):
+    """It copies the tensors and arrays that a move would pass on as they are."""
+
+    def __init__(self, setting: Order, rules: Rules) -> None:
+        super().__init__(setting, rules)
+        move = self.mover
+
+        def mover(memo: Memo, tensor: Tensor) -> Tensor:
+            moved = move(memo, tensor)
+            # A cast of a sparse tensor can keep the old indices.
+            is_new = moved is not tensor and moved.layout is strided
+            return moved if is_new else _copied(memo, moved, _clone)
+
+        self.mover = mover
+
+    def derive(self, plan: Plan) -> Step:
+        mover = self.mover
+        if plan.is_tensor and not plan.moves_itself:
+            return lambda obj, run, depth: mover(run.__self__, obj)
+        if plan.is_leaf and not (plan.moves_itself or plan.is_users_choice):
+            return self.unless_left_behind(plan, self.copy_of_leaf(plan.cls))
+        return super().derive(plan)
+
+    def inert(self) -> Step:
+        def step(obj: object, run: Run, depth: Depth) -> object:
+            return self.copy_of_leaf(type(obj))(obj, run, depth)
+
+        return leave if self.rules.flags & AS_IS else self.unless_left_behind(None, step)
+
+    def copy_of_leaf(self, cls: type) -> Step:
+        return _array if is_numpy(cls, "ndarray") else leave
+
+
+class DeepCopy(Copy):
+    """It also copies objects that move themselves, and unknown ones that hold tensors or arrays."""
+
+    copies = True
+
+    def choose(self, plan: Plan) -> Step:
+        if self.rules.flags & AS_IS or not plan.moves_itself:
+            return super().choose(plan)
+        move, own_to = Move.of(self.setting, self.rules), plan.own_to
+        # A module or an optimizer goes straight to the host, since its device may be full.
+        is_direct = "transfer" in plan.operations and not plan.is_users_choice
+        first = Order(Target(HOST if is_direct and self.target.device is HOST else None))
+
+        def copied_first(obj: object, run: Run, depth: Depth) -> object:
+            if depth == 0 and own_to is not None and own_to.is_running_on(obj):
+                return self.derived_step(plan.cls)(obj, run, depth)
+            memo = run.__self__
+            if plan.is_leaf:
+                new = _deep_copy(obj, memo, Copy.of(first).mover)
+            else:
+                copy = self.of(Order(Target())).under(self.rules)
+                new = copy.cached(Move.enter, plan.cls)(obj, copy.bound(memo), depth)
+            return move.step(type(new))(new, move.bound(memo), depth)
+
+        return copied_first if is_dynamo_compiling() else self.only_once(copied_first)
+
+    def copy_of_leaf(self, cls: type) -> Step:
+        if is_dynamo_compiling():
+            return super().copy_of_leaf(cls)
+        return _unknown if is_searchable(cls) else leave
+
+
+def _clone(tensor: Tensor) -> Tensor:
+    return tensor.clone()
+
+
+def _copied(memo: Memo, obj: Any, copy: Callable[[Any], Any]) -> Any:
+    key = (obj, 0) if is_dynamo_compiling() else id(obj)
+    if key not in memo:
+        memo[key] = (obj, copy(obj))
+    return memo[key][1]
+
+
+def _array(obj: object, run: Run, depth: Depth) -> object:
+    return _copied(run.__self__, obj, _copy_array)
+
+
+def _copy_array(array: Any) -> Any:
+    """An array of objects is how NumPy holds ragged arrays, which `copy` alone would share."""
+    numpy, new = sys.modules["numpy"], array.copy()
+    for at, item in numpy.ndenumerate(array) if array.dtype.kind == "O" else ():
+        new[at] = apply(_copy_array, item, on=numpy.ndarray)
+    return new
+
+
+def _unknown(obj: Any, run: Run, depth: Depth) -> object:
+    """What holds no tensor or array, such as a lock, is shared, unless it is a container."""
+    memo = run.__self__
+    if is_numpy(type(obj), "ndarray") and not obj.dtype.hasobject:
+        return _array(obj, run, depth)
+    finds = search(obj, (), memo.setdefault(_BARREN, {}), budget=UNLIMITED, besides=_arrays())
+    if is_numpy(type(obj), "ndarray") and not finds.tensors:
+        return _array(obj, run, depth)
+    if finds.tensors or finds.others:
+        return _deep_copy(obj, memo, Copy.of(Order(Target())).mover)
+    return _copy_containers(obj, memo)
+
+
+def _arrays() -> tuple[type, ...]:
+    return (sys.modules["numpy"].ndarray,) if "numpy" in sys.modules else ()
+
+
+def _copy_containers(obj: Any, memo: Memo) -> Any:
+    if type(obj) not in (list, dict, set):
+        return obj
+    if id(obj) not in memo:
+        memo[id(obj)] = (obj, new := obj.copy())
+        items = obj.items() if type(obj) is dict else enumerate(obj) if type(obj) is list else ()
+        for key, item in items:
+            new[key] = _copy_containers(item, memo)
+    return memo[id(obj)][1]
+
+
+def _deep_copy(obj: object, memo: Memo, copy: Mover) -> object:
+    """`deepcopy` alone would refuse computed tensors, and copy all that a view is cut from."""
+    deep = memo.setdefault(_DEEP, {})
+    finds = search(obj, budget=UNLIMITED, besides=(Optimizer, *_arrays()))
+    for _, tensor in finds.tensors:
+        if type(tensor) is Parameter and id(tensor) not in deep:
+            deep[id(tensor)] = Parameter(copy({}, tensor.detach()), tensor.requires_grad)
+        # What an optimizer may hold must stay a leaf.
+        elif type(tensor) is Tensor and not (tensor.is_leaf and tensor.requires_grad):
+            deep[id(tensor)] = copy(memo, tensor)
+    for other in finds.others:
+        if is_numpy(type(other), "ndarray") and not other.dtype.hasobject:
+            deep[id(other)] = _copied(memo, other, _copy_array)
+    _copy_optimizers([x for x in finds.others if issubclass(type(x), Optimizer)], deep)
+    return deepcopy(obj, deep)
+
+
+def _copy_optimizers(optimizers: list[Optimizer], deep: dict[int, Any]) -> None:
+    """`deepcopy` keeps three attributes of an optimizer, and many have more, besides hooks."""
+    fresh = [each for each in optimizers if id(each) not in deep]
+    deep.update({id(each): object.__new__(type(each)) for each in fresh})
+    for optimizer in fresh:
+        # A scheduler patches in a `step` that is bound to the original.
+        state = {name: value for name, value in vars(optimizer).items() if name != "step"}
+        deep.update({id(x): x for x in state.values() if type(x).__name__ == "ProcessGroup"})
+        vars(deep[id(optimizer)]).update(deepcopy(state, deep))

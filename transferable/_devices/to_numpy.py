@@ -1,0 +1,92 @@
+"""`to_numpy`."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from transferable._devices.transfer import transfer
+from transferable._dispatch.cache import holds_tensors
+from transferable._dispatch.form import Children
+from transferable._dispatch.plan import Plan
+from transferable._inspect.unreached import refuse_unreached
+from transferable._loading.pack import unpacked
+from transferable._messages.paths import is_state, name_of
+from transferable._tree.apply import Map
+from transferable._tree.leaves import leaves
+from transferable._walk.depth import Depth
+from transferable._walk.entry import entry_point
+from transferable._walk.map_loops import folding
+from transferable._walk.selector import TENSORS
+from transferable._walk.walk import Step
+
+Convert = Callable[[Tensor], Any]
+
+_IN_NUMPY = (torch.half, torch.float, torch.double, torch.cfloat, torch.cdouble)
+
+
+@entry_point
+def to_numpy(batch: Any) -> Any:
+    """Return the batch with a NumPy array in place of each tensor.
+
+    Tensors are detached, and come to the host with one wait. Those that were there already share
+    their memory with the arrays. bfloat16 and float8 become float32. A type that can hold only
+    tensors, such as a TensorDict, becomes a dict of its children.
+
+    Raises:
+        LeftBehindError: A tensor is inside an unknown object.
+    """
+    batch = unpacked(batch)
+    refuse_unreached(batch, "it would stay a tensor")
+    away = {id(x): x for x in leaves(batch) if not (x.is_cpu or x.is_meta)}
+    detached = {key: x.detach() for key, x in away.items()}
+    arrived = transfer(detached, "cpu", non_blocking=True)
+    arrays: dict[int, tuple[Tensor, Any]] = {}
+
+    def convert(tensor: Tensor) -> Any:
+        if id(tensor) not in arrays:
+            # Arrays are kept for long, and what an overlapped copy arrives in is page-locked.
+            source = arrived.pop(id(tensor)).clone() if id(tensor) in arrived else tensor
+            arrays[id(tensor)] = (tensor, _as_array(source))
+        return arrays[id(tensor)][1]
+
+    return _ToArrays.of(TENSORS).walk(batch, convert)
+
+
+def _as_array(tensor: Tensor) -> Any:
+    dtype = tensor.dtype
+    if (dtype.is_floating_point or dtype.is_complex) and dtype not in _IN_NUMPY:
+        tensor = tensor.to(torch.cfloat if dtype.is_complex else torch.float)
+    if hasattr(tensor, "__tensor_flatten__") and not tensor.is_nested:
+        # A subclass that only wraps other tensors has no memory of its own to show.
+        tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
+    return tensor.numpy(force=True)
+
+
+class _ToArrays(Map):
+    def enter(self, plan: Plan) -> Step:
+        if not (plan.form.needs_tensors or plan.is_opaque):
+            return super().enter(plan)
+        loop = folding(plan, self.lanes(plan), lambda results, frame: (results, frame))
+
+        def step(obj: object, convert: Convert, depth: Depth) -> object:
+            results, frame = loop(obj, convert, depth)
+            if not plan.form.needs_tensors:
+                # A user's constructor that needs tensors fails on arrays, or converts them back.
+                with suppress(TypeError, AttributeError, ValueError, AssertionError):
+                    if not leaves(new := plan.form.close(dict(results), frame)):
+                        return new
+            return _as_dict(plan.form.open(obj)[0], results, convert)
+
+        return step
+
+
+def _as_dict(children: Children, results: Children, convert: Convert) -> Children:
+    """A rule that keeps a tensor as it is serves the type, which the dict no longer is."""
+    return {
+        name_of(key): convert(new) if isinstance(new, Tensor) else new
+        for key, new in results.items()
+        if not is_state(key) or holds_tensors(children[key])
+    }

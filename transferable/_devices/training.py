@@ -1,0 +1,77 @@
+"""Transfers that would spoil a model, or part it from its optimizer."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from transferable._devices.tensors import arrival_test, is_castable, masked
+from transferable._dispatch.protocols import Target
+from transferable._dispatch.search import UNLIMITED, search
+from transferable._inspect.survey import Place, Survey
+from transferable._messages.errors import LeftBehindError
+from transferable._rules.keep import AS_IS
+from transferable._rules.rules import Rules
+
+
+def is_training_state(cls: type) -> bool:
+    return issubclass(cls, Optimizer | LRScheduler)
+
+
+def check_own_cast(obj: object, dtype: Any) -> None:
+    """An override of `nn.Module.to` ends in that method, which casts complex and real alike."""
+    for tensor in (*obj.parameters(), *obj.buffers()) if isinstance(obj, nn.Module) else ():
+        is_inexact = tensor.is_complex() or tensor.is_floating_point()
+        if is_inexact and not is_castable(tensor.dtype, dtype):
+            raise LeftBehindError(
+                f"{type(obj).__qualname__} has its own .to, which would cast a {tensor.dtype} "
+                f"tensor to {dtype}. Cast it by a method such as .half(), and mark it Keep.DTYPE."
+            )
+
+
+def check_optimizers(batch: object, target: Target, rules: Rules, *, copies: bool) -> None:
+    """Refuse to change a parameter so that an optimizer in the batch could no longer train it."""
+    root: Any = Survey.of(None).under(rules).survey(batch)
+    places = [p for p in root.everything() if not (p.is_hidden or p.flags & AS_IS)]
+    owners = [place.value for place in places if is_training_state(place.plan.cls)]
+    optimizers = search(owners, budget=UNLIMITED, besides=(Optimizer,)).others
+    trained = {id(p) for each in optimizers for g in each.param_groups for p in g["params"]}
+    with_state = {id(p) for each in optimizers for p, state in each.state.items() if state}
+    for place in places:
+        device, dtype, _ = goal = masked(target, place.flags)
+        if id(place.value) in trained and (copies or not arrival_test(goal)(place.value)):
+            raise _refusal(
+                place,
+                "this parameter would become a new tensor, and the optimizer would go on training "
+                "the old one. Hold it in a module, such as a ParameterList.",
+            )
+        if not isinstance(place.value, nn.Module):
+            continue
+        parameters = [p for p in place.value.parameters() if id(p) in trained]
+        if device and any(_replaces(source, device) for source in {p.device for p in parameters}):
+            raise _refusal(
+                place,
+                f"on {device}, torch gives a module new parameters, and the optimizer would go on "
+                "training the old ones. Move the module first, and then make the optimizer.",
+            )
+        keeps_dtype = arrival_test(Target(None, dtype))
+        if any(id(p) in with_state and not keeps_dtype(p) for p in parameters):
+            raise _refusal(
+                place,
+                "the optimizer's state would not be cast with these parameters. Cast the module "
+                "alone, and then call optimizer.load_state_dict(optimizer.state_dict()).",
+            )
+
+
+def _replaces(source: torch.device, device: torch.device) -> bool:
+    """Whether a module gets new parameters in this move. Only trying can tell."""
+    old: Tensor = nn.Parameter(torch.empty(0, device=source))
+    return nn.ParameterList([old]).to(device)[0] is not old
+
+
+def _refusal(place: Place, message: str) -> LeftBehindError:
+    error = LeftBehindError(message)
+    error.path = place.path
+    return error

@@ -1,0 +1,161 @@
+"""`transfer` and `detach`."""
+
+from types import MethodType
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from transferable._devices.accelerator import is_fixed, is_host, names_a_target, target_for
+from transferable._devices.copying import DeepCopy
+from transferable._devices.detaching import Detach
+from transferable._devices.move import UNCHECKED, Foreseen, Move, Order
+from transferable._devices.strict import check_arrival
+from transferable._devices.tensors import IN_FLIGHT, Memo, settle
+from transferable._dispatch.cache import refresh
+from transferable._messages.formatting import instance_of
+from transferable._messages.trail import locate
+from transferable._rules.arguments import rules_for
+from transferable._rules.keep import KeepRules
+from transferable._walk.entry import entry_point
+from transferable._walk.keys import check_keys
+from transferable._walk.selector import TENSORS
+
+T = TypeVar("T")
+Device: TypeAlias = torch.device | str | int
+
+# The walk for some arguments, since parsing them costs more than walking a small batch.
+_known: dict[tuple[object, ...], Move] = {}
+_MAX_KNOWN = 256
+_UNHASHABLE = object()
+_NAMES = (torch.device, str)
+_DETACH = Detach.of(TENSORS)
+
+
+def transfer(
+    batch: T,
+    device: Device | torch.dtype | torch.Tensor | None = None,
+    dtype: torch.dtype | None = None,
+    *,
+    non_blocking: bool = False,
+    copy: bool = False,
+    keep: KeepRules | None = None,
+    strict: bool = False,
+) -> T:
+    """Return the batch on another device, in another dtype, or both.
+
+    A tensor that needs no change is returned as it is, one that occurs twice is moved once, and
+    autograd flows through. An object that has its own ``.to`` is moved by that method.
+
+    Args:
+        batch: Any nesting of supported types. Only modules, optimizers and other objects that
+            move themselves in place are changed.
+        device: Anything that ``torch.device`` accepts, or a dtype, as for ``Tensor.to``. A tensor
+            stands for its device, and for its dtype if that is floating or complex.
+        dtype: A floating dtype casts only floating tensors, and a complex one only complex ones.
+        non_blocking: Overlap copies where that is safe. The result can always be read at once.
+        copy: Give every tensor and array memory of its own, and change nothing in `batch`.
+        keep: A rule for the whole batch, or rules by key. A name matches a field or a mapping key
+            at any depth, a dotted name those keys in a row, and an int a position in the
+            outermost sequence. A name that may be absent ends in ``?``. A rule is a
+            :class:`Keep`, an :class:`Axis` or a tuple of them.
+        strict: Search unknown objects in full, and check what objects that move themselves did.
+
+    Raises:
+        LeftBehindError: A tensor that has to change is inside an unknown object or, with `strict`,
+            did not arrive.
+        StructureError: A key of `keep` names no field, or one in an object that moves itself.
+    """
+    try:
+        rules: object = tuple(keep.items()) if type(keep) is dict else keep
+        key = (device, dtype, non_blocking, copy, rules, strict)
+        walk = None if is_dynamo_compiling() else _known.get(key)
+    except TypeError:  # An argument that is not hashable.
+        rules = _UNHASHABLE
+        walk = None
+    if walk is None:
+        _check_order(batch, device)
+        walk = move_for(device, dtype, non_blocking, copy, keep, strict)
+        if is_dynamo_compiling():
+            traced: T = walk.move(batch, {})
+            return checked(walk, traced)
+        if rules is not _UNHASHABLE:
+            _remember(key, walk, device)
+    # What `entry_point` and `Move.move` do, without the calls.
+    refresh()
+    try:
+        if keep is not None and (named := check_keys(batch, walk.rules)) is not walk.rules:
+            walk = walk.under(named)
+        memo: Memo = {UNCHECKED: (walk, batch)}
+        step = walk.steps.get(type(batch)) or walk.step(type(batch))
+        result: T = step(batch, MethodType(walk.mover, memo), 0)
+        if non_blocking and IN_FLIGHT in memo:
+            settle(memo)
+        return checked(walk, result) if strict else result
+    except Foreseen as foreseen:
+        raise foreseen.args[0] from None
+    except Exception as error:
+        locate(error)
+        raise
+
+
+def lenient_move_for(batch: object, device: Any) -> Move:
+    """The walk of `move_data_to_device`. It passes unknown objects on, as Lightning does."""
+    key = (device,) if isinstance(device, _NAMES) and not is_dynamo_compiling() else None
+    walk = None if key is None else _known.get(key)
+    if walk is None:
+        _check_order(batch, device)
+        overlaps = not is_host(device)
+        walk = Move.of(Order(target_for(device, None, overlaps), overlaps))
+        if key is not None:
+            _remember(key, walk, device)
+    return walk
+
+
+def _remember(key: tuple[object, ...], walk: Move, device: object) -> None:
+    if len(_known) >= _MAX_KNOWN:
+        _known.clear()
+    if is_fixed(device):
+        _known[key] = walk
+
+
+def _check_order(batch: object, device: object) -> None:
+    """A tensor is a batch and a target, so swapped arguments could pass in silence."""
+    if names_a_target(batch) and not isinstance(device, Device | torch.dtype | None):
+        raise TypeError(
+            f"transfer takes the batch first and then the device, but got {batch!r} first and "
+            f"{instance_of(type(device))} second."
+        )
+
+
+def move_for(
+    device: Any, dtype: Any, non_blocking: bool, copy: bool, keep: KeepRules | None, strict: bool
+) -> Move:
+    target = target_for(device, dtype, non_blocking)
+    order = Order(target, bool(non_blocking), refuses=True, is_strict=bool(strict))
+    return (DeepCopy if copy else Move).of(order).under(rules_for(keep))
+
+
+def checked(walk: Move, result: T) -> T:
+    if walk.setting.is_strict:
+        check_arrival(result, walk.setting.target, walk.rules)
+    return result
+
+
+@entry_point
+def detach(batch: T) -> T:
+    """Return the batch with every tensor detached from the autograd graph.
+
+    An unknown object is detached by its own ``.detach()``. Modules and optimizers stay as they are.
+
+    Raises:
+        LeftBehindError: A tensor that requires grad is inside an unknown object with no such
+            method.
+    """
+
+    def run(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.detach()
+
+    run.notes = {}  # type: ignore[attr-defined]
+    detached: T = (Detach.of(TENSORS) if is_dynamo_compiling() else _DETACH).walk(batch, run)
+    return detached

@@ -1,0 +1,1 @@
+"""From what was registered to a plan for each class."""

@@ -1,0 +1,107 @@
+"""The plan of each class seen so far, kept true as registrations come and go."""
+
+from abc import get_cache_token
+from collections.abc import Callable
+from typing import TypeVar
+from weakref import WeakSet
+
+from torch.compiler import is_dynamo_compiling
+
+from transferable._dispatch import registry
+from transferable._dispatch.contents import finds_tensors
+from transferable._dispatch.plan import Plan
+from transferable._dispatch.precedence import sources_for
+from transferable._private_torch import PYTREE_NODES, constant_when_compiled
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+# So that classes made on the fly do not pile up, a full cache starts over. A class that is seen
+# again after that is no such class, and the cache grows by one for it.
+_SPARE_ROOM = 256
+_evicted: WeakSet[type] = WeakSet()
+_regulars: WeakSet[type] = WeakSet()
+
+_plans: dict[type, Plan] = {}
+# Called when the plans are dropped, by the caches that are built on them.
+dependents: list[Callable[[], None]] = []
+_generation = 0
+# What `refresh` saw last.
+outside_state = -1
+
+
+class _TracedPlans:
+    """Plans as attributes. Compiled code guards on the ones that it read and on no others."""
+
+
+_traced = _TracedPlans()
+
+
+def plan_of(cls: type) -> Plan:
+    if is_dynamo_compiling():
+        plan: Plan = getattr(_traced, _publish(cls))
+        return plan
+    return _plans.get(cls) or remember(_plans, cls, _build)
+
+
+def holds_tensors(value: object) -> bool:
+    """Whether a walk of `value` would find something to move. Cycles are no obstacle."""
+    return finds_tensors(value, plan_of)
+
+
+def remember(cache: dict[K, V], key: K, build: Callable[[K], V]) -> V:
+    """Build a value for `key`, and cache it unless a registration came in between."""
+    registry.load_adapters()
+    generation = _generation
+    value = build(key)
+    with registry.lock:
+        if generation == _generation:
+            cache[key] = value
+    return value
+
+
+def refresh() -> None:
+    """Notice what nobody tells us of: new virtual subclasses and new pytree nodes."""
+    global outside_state
+    if get_cache_token() + len(PYTREE_NODES) != outside_state:  # type: ignore[operator]
+        with registry.lock:
+            _forget()
+            outside_state = get_cache_token() + len(PYTREE_NODES)  # type: ignore[operator]
+
+
+def _build(cls: type) -> Plan:
+    with registry.lock:
+        if cls in _evicted:
+            _regulars.add(cls)
+        if len(_plans) >= _SPARE_ROOM + len(_regulars):
+            _evicted.update(_plans)
+            _forget()
+    return Plan(cls, sources_for(cls), holds_tensors)
+
+
+@constant_when_compiled
+def _publish(cls: type) -> str:
+    """Runs for real while torch.compile traces, so that resolving a class is never traced."""
+    refresh()
+    name = f"plan_{id(cls)}"
+    if name not in vars(_traced):
+        setattr(_traced, name, plan_of(cls))
+    return name
+
+
+def _forget() -> None:
+    global _generation
+    _generation += 1
+    _plans.clear()
+    for forget in dependents:
+        forget()
+
+
+def _registry_changed() -> None:
+    _forget()
+    for name, plan in list(vars(_traced).items()):
+        if sources_for(plan.cls) != plan.sources:
+            delattr(_traced, name)
+
+
+registry.listeners.append(_registry_changed)

@@ -1,0 +1,85 @@
+"""All that walks need to know about one class."""
+
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+from torch import Tensor
+
+from transferable._dispatch.form import LEAF, MAPPING, ClassToken
+from transferable._dispatch.own_to import OwnTo
+from transferable._dispatch.precedence import OWN_METHODS, Resolution, Source
+from transferable._dispatch.storage import storage_of
+from transferable._messages.paths import field_label, item_label
+from transferable._rules.annotations import annotated_rules
+from transferable._rules.keep import Mark, mark_of
+
+
+class Plan:
+    def __init__(
+        self, cls: type, sources: list[Source], holds_tensors: Callable[[Any], bool]
+    ) -> None:
+        found = Resolution(cls, sources, holds_tensors)
+        self.cls = cls
+        self.sources = sources
+        # See `Resolution` for these.
+        self.form, self.declared, self.shape = found.form, found.declared, found.shape
+        self.is_sealed, self.is_users_choice = found.is_sealed, found.is_users_choice
+
+        self.kind = int(self.form.kind)
+        self.label = self.form.label or (item_label if self.kind == MAPPING else field_label)
+        self.storage = storage_of(self.form)
+        self.is_leaf = self.form is LEAF
+        self.is_tensor = issubclass(cls, Tensor) and self.is_leaf and not self.is_users_choice
+        self.operations = {
+            name: operation
+            for name, operation in found.operations.items()
+            if operation is not None and not (self.is_tensor and name in OWN_METHODS)
+        }
+        self.own_to = OwnTo(cls) if "to" in self.operations else None
+        self.moves_itself = self.own_to is not None or "transfer" in self.operations
+
+        self.rules: dict[str, Mark] = {}
+        if not self.is_leaf or self.moves_itself:
+            self.rules = annotated_rules(cls)
+        for name, rule in self.form.rules.items():
+            mark = mark_of(rule) or Mark()
+            self.rules[name] = mark.over(self.rules.get(name, Mark()))
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether it was described by operations, so that its frame is the object itself."""
+        return not self.is_leaf and self.form is not self.declared
+
+    @property
+    def token(self) -> ClassToken:
+        return (self.declared and self.declared.stored_as) or self.cls
+
+    def contents(self) -> Callable[[Any], Iterable[Any]]:
+        """A way to get the children, without their keys."""
+        return self.storage.contents() if self.storage else lambda o: self.form.open(o)[0].values()
+
+    @property
+    def may_follow_target(self) -> bool:
+        return bool(self.form.on_transfer or self.form.own_keep or self.is_opaque)
+
+    def follows_target(self, obj: object) -> bool:
+        """Whether `obj` asks where a transfer is going, and so may do more than move children."""
+        if self.form.on_transfer is not None or self.form.own_keep is not None:
+            return True
+        spy = _TargetSpy()
+        if self.is_opaque:
+            self.shape.map(obj, spy)
+        return spy.was_asked
+
+
+class _TargetSpy:
+    """A visitor that changes nothing, and notes whether its `target` was read."""
+
+    was_asked = False
+
+    @property
+    def target(self) -> None:
+        self.was_asked = True
+
+    def __call__(self, key: Hashable, child: Any, /, *others: object) -> Any:
+        return child

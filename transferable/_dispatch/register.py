@@ -1,0 +1,191 @@
+"""The public ways to register a type."""
+
+import difflib
+import inspect
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, Protocol, TypeVar, overload
+
+from transferable._dispatch import derive, registry
+from transferable._dispatch.cache import plan_of
+from transferable._dispatch.form import LEAF, Form
+from transferable._dispatch.handler import Handler
+from transferable._dispatch.protocols import Visitor
+from transferable._dispatch.registry import OPERATIONS
+from transferable._messages.errors import RegistrationError
+
+T = TypeVar("T")
+Named = TypeVar("Named", bound=type | str)
+
+_ARGUMENT_COUNTS = {"form": 1, "children": 1, "batch_size": 1, "uncollate": 1, "zip": 3, "put": 3}
+
+
+class Registrar(Protocol[T]):
+    @overload
+    def __call__(self, handler: type[Handler[T]], /) -> type[Handler[T]]: ...
+    @overload
+    def __call__(self, handler: Callable[[T, Visitor], T], /) -> Callable[[T, Visitor], T]: ...
+
+
+@overload
+def register_collection(cls: type[T], *, replace: bool = False) -> Registrar[T]: ...
+@overload
+def register_collection(cls: str, *, replace: bool = False) -> Registrar[Any]: ...
+@overload
+def register_collection(
+    *, when: Callable[[type], object], replace: bool = False
+) -> Registrar[Any]: ...
+def register_collection(
+    cls: type | str | None = None,
+    *,
+    when: Callable[[type], object] | None = None,
+    replace: bool = False,
+) -> Registrar[Any]:
+    """Decorate a function ``(obj, visit)``, or a :class:`Handler`, to describe a type.
+
+    Args:
+        cls: The class, or its dotted name. A name takes effect once its library is imported.
+        when: Instead of `cls`, a predicate that picks a family of classes. It is asked once
+            for each class.
+        replace: Take over from a handler that someone else registered.
+    """
+    if (cls is None) == (when is None):
+        raise RegistrationError("register_collection takes either a class or when=predicate.")
+    if when is not None and (isinstance(when, type) or not callable(when)):
+        raise RegistrationError(f"when= takes a function from a class to a bool, not {when!r}.")
+    subject = when or check_class(cls)
+
+    def register(handler: Any) -> Any:
+        operations = _operations_of(handler)
+        halves = operations.keys() & {"children", "rebuild"}
+        is_half = len(halves) == 1 and not operations.keys() & {"form", "map"}
+        if is_half and isinstance(subject, type) and plan_of(subject).is_leaf:
+            raise derive.incomplete(subject, ({"children", "rebuild"} - halves).pop())
+        registry.add(
+            subject,
+            operations,
+            owner=_owner(handler),
+            shipped=_is_ours(handler),
+            replace=replace,
+            run=_run_of(handler),
+        )
+        return handler
+
+    return register
+
+
+def register_leaf(cls: Named, *, replace: bool = False) -> Named:
+    """Never enter instances of `cls`, and never call their ``.to``. Returns `cls`."""
+    registry.add(check_class(cls), {"form": lambda _: LEAF}, owner="register_leaf", replace=replace)
+    return cls
+
+
+def unregister(cls: type | str | Callable[[type], object]) -> None:
+    """Undo the registrations for a class, a dotted name or a family's predicate.
+
+    A shipped handler that was overridden applies again. With nothing to undo, it does nothing.
+    """
+    registry.remove(cls if callable(cls) else check_class(cls))
+
+
+def register_operation(name: str, cls: type | str, function: Any, *, replace: bool) -> None:
+    _check_arguments(name, function)
+    registry.add(cls, {name: function}, owner=_owner(function), single=name, replace=replace)
+
+
+def check_class(cls: object) -> type | str:
+    if isinstance(cls, type):
+        return cls
+    if isinstance(cls, str) and "." in cls and all(word.isidentifier() for word in cls.split(".")):
+        found = registry.find_class(cls)
+        if found is None or isinstance(found, type):
+            return cls
+    raise RegistrationError(
+        f"expected a class, or its dotted name such as 'package.module.Batch', but got {cls!r}."
+    )
+
+
+def _operations_of(handler: Any) -> dict[str, Any]:
+    if isinstance(handler, Form):
+        raise RegistrationError(
+            "a Form is not registered itself. Return it from a Handler's `form`."
+        )
+    if not isinstance(handler, type | Handler):
+        _check_arguments("map", handler)
+        return {"map": handler}
+
+    cls = handler if isinstance(handler, type) else type(handler)
+    _check_spelling(cls)
+    if not any(hasattr(cls, name) for name in OPERATIONS):
+        raise RegistrationError(
+            f"{cls.__qualname__} defines no operation. A handler needs `form`, or `map`, or "
+            "`children` and `rebuild`. To describe a class by its attributes, use "
+            "register_attributes."
+        )
+    instance = handler() if handler is cls else handler
+    operations = {name: getattr(instance, name) for name in OPERATIONS if hasattr(cls, name)}
+    for shortcut in ("map", "zip"):
+        if _distance(cls, shortcut) > min(_distance(cls, "children"), _distance(cls, "rebuild")):
+            inherited = operations.pop(shortcut, None)
+            if shortcut == "map" and inherited is not None:
+                children, rebuild, *_ = derive.from_map(inherited)
+                operations = {"children": children, "rebuild": rebuild, **operations}
+    for name, operation in operations.items():
+        _check_arguments(name, operation)
+    return operations
+
+
+def _distance(handler: type, name: str) -> int:
+    bases = handler.__mro__
+    return next((index for index, base in enumerate(bases) if name in vars(base)), len(bases))
+
+
+@lru_cache(maxsize=16)  # One handler is often registered for many classes in a row.
+def _check_spelling(handler: type) -> None:
+    for name in dir(handler):
+        is_method = inspect.isroutine(getattr(handler, name, None))
+        if is_method and not name.startswith("_") and name not in OPERATIONS:
+            close = difflib.get_close_matches(name, OPERATIONS, n=1)
+            hint = f"Did you mean `{close[0]}`?" if close else f"Choose from {OPERATIONS}."
+            raise RegistrationError(
+                f"{handler.__qualname__}.{name} is not an operation. {hint} The name of a helper "
+                "method starts with an underscore."
+            )
+
+
+def _check_arguments(name: str, function: Any) -> None:
+    count = _ARGUMENT_COUNTS.get(name, 2)
+    try:
+        inspect.signature(function).bind(*range(count))
+    except ValueError:  # A built-in can have no signature.
+        return
+    except TypeError as problem:
+        model = "`form(self, cls)`" if name == "form" else f"transferable.ops.{name}"
+        raise RegistrationError(
+            f"`{name}` must be a function of {count} argument(s), as in {model}, "
+            f"but {_owner(function)} is not: {problem}."
+        ) from None
+
+
+def _owner(definition: Any) -> str:
+    """What stays the same when a definition runs again."""
+    named = definition if hasattr(definition, "__qualname__") else type(definition)
+    return f"{getattr(named, '__module__', None)}.{named.__qualname__}"
+
+
+def _run_of(definition: Any) -> object:
+    """What tells this run of a definition from the last, if it is sure to be the same definition.
+
+    Unrelated handlers share names such as `_`, and a loop or a factory makes several from one piece
+    of code. Running a cell or a module again compiles new code.
+    """
+    owner = _owner(definition)
+    if owner.endswith("._") or "<" in owner:
+        return None
+    cls = definition if isinstance(definition, type) else type(definition)
+    functions = [definition, *[getattr(cls, name, None) for name in OPERATIONS]]
+    return next(filter(None, (getattr(each, "__code__", None) for each in functions)), None)
+
+
+def _is_ours(definition: object) -> bool:
+    return _owner(definition).startswith("transferable.")

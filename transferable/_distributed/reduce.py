@@ -1,0 +1,147 @@
+"""`all_reduce`."""
+
+from enum import Enum
+from numbers import Number
+from typing import Any, NoReturn, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from transferable._arrays import is_numpy
+from transferable._dispatch.plan import Plan
+from transferable._distributed.world import World
+from transferable._inspect.unreached import refuse_unreached
+from transferable._loading.buffers import fuse, is_dense, unfuse_to
+from transferable._loading.pack import Packed
+from transferable._messages.errors import StructureError
+from transferable._messages.formatting import brief, instance_of
+from transferable._messages.paths import TOP, Link, path_at
+from transferable._rules.arguments import rules_for
+from transferable._rules.keep import AS_IS, WHOLE, KeepRules
+from transferable._rules.rules import Rules
+from transferable._tree.structure import Flatten, unflatten
+from transferable._tree.zips import MapWithPath
+from transferable._walk.entry import entry_point
+from transferable._walk.keys import check_keys
+from transferable._walk.selector import TENSORS
+from transferable._walk.walk import Step
+
+T = TypeVar("T")
+
+_SUM: Any = dist.ReduceOp.SUM if dist.is_available() else None
+
+
+@entry_point
+def all_reduce(
+    batch: T,
+    op: Any = _SUM,
+    *,
+    keep: KeepRules | None = None,
+    group: "dist.ProcessGroup | None" = None,
+) -> T:
+    """A new batch with each tensor reduced across ranks. Strings are this rank's own.
+
+    Args:
+        batch: Any nesting of supported types. It is not changed.
+        op: A ``torch.distributed.ReduceOp``.
+        keep: ``Keep.WHOLE`` lets numbers and arrays stay this rank's own. ``Keep.AS_IS`` does so
+            for tensors too.
+        group: The process group, by default the world.
+
+    Raises:
+        StructureError: If the batch has a number or an array under neither rule, or if the ranks
+            differ in `op`, or in a tensor's path, shape or dtype. If one rank raises, all do.
+    """
+    world, name = World(group), str(getattr(op, "op", op)).rpartition(".")[2]
+    # Not every backend has AVG. The sum is taken in a dtype in which it does not overflow.
+    is_mean = name == "AVG"
+
+    def prepare() -> tuple[Any, dict[str, str]]:
+        if isinstance(op, str):
+            raise TypeError(f"op must be a torch.distributed.ReduceOp, such as AVG, not {op!r}.")
+        walk = _Summands.of(TENSORS).under(check_keys(batch, rules_for(keep)))
+        _, structure = walk.flatten(batch, [])
+        by_path = _by_path(batch, walk.rules)
+        refuse_unreached(batch, "it would not be reduced", walk.rules)
+        world.settle_among(list(by_path.values()))
+        # Sorted by path, since mappings pair by key and ranks may have filled them in any order.
+        buffers, grouping = fuse([world.staged(by_path[x]).contiguous() for x in sorted(by_path)])
+        staged = [(x.to(_wide(x.dtype)) if is_mean else x, x.dtype) for x in buffers]
+        return (by_path, structure, staged, grouping), {
+            path: brief(tensor) for path, tensor in by_path.items()
+        }
+
+    local, signatures = world.announce(f"all_reduce with op={name}", prepare)
+    _require_agreement(signatures, world.ranks)
+    by_path, structure, staged, grouping = local
+    totals = [(world.all_reduce(x, _SUM if is_mean else op), dtype) for x, dtype in staged]
+    buffers = [_mean(x, dtype, len(world.ranks)) if is_mean else x for x, dtype in totals]
+    paths = sorted(by_path)
+    tensors = unfuse_to(buffers, grouping, [by_path[path].device for path in paths])
+    reduced = dict(zip(paths, tensors, strict=True))
+    result: T = unflatten(structure, [reduced[path] for path in by_path])
+    return result
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    is_inexact = dtype.is_floating_point or dtype.is_complex
+    return torch.promote_types(dtype, torch.float) if is_inexact else torch.long
+
+
+def _mean(total: Tensor, dtype: torch.dtype, count: int) -> Tensor:
+    return total / count if total.dtype is torch.long else (total / count).to(dtype)
+
+
+class _Summands(Flatten):
+    """Flattens a batch, and refuses what would pass for reduced without being so."""
+
+    obeys = AS_IS | WHOLE
+
+    def derive(self, plan: Plan) -> Step:
+        if plan.cls is Packed:
+            return _refuse_packed
+        is_number = issubclass(plan.cls, Number) and not issubclass(plan.cls, Enum)
+        is_excused = self.rules.flags & WHOLE or self.rules.in_state
+        if (is_number or is_numpy(plan.cls, "ndarray", "bool_")) and not is_excused:
+            return _refuse_number
+        return super().derive(plan)
+
+
+def _refuse_packed(*_: object) -> NoReturn:
+    raise StructureError("a Packed has no fields to pair across ranks. Call .unpack() first.")
+
+
+def _refuse_number(value: object, *_: object) -> NoReturn:
+    raise StructureError(
+        f"all_reduce reduces tensors only, and this is {instance_of(type(value))}. Make it a "
+        "tensor to reduce it, or mark it Keep.WHOLE to keep this rank's own."
+    )
+
+
+def _by_path(batch: object, rules: Rules) -> dict[str, Tensor]:
+    found: dict[str, Tensor] = {}
+
+    def note(tensor: Tensor, link: Link) -> Tensor:
+        text = f"batch{path_at(link)}"
+        if not is_dense(tensor.detach() if type(tensor) is not Tensor else tensor):
+            raise StructureError("this is not a plain dense tensor, so it cannot be reduced.")
+        # Keys that print alike, such as parameters of one shape, pair in their order.
+        found[f"{text} (tensor {len(found)})" if text in found else text] = tensor
+        return tensor
+
+    MapWithPath.of(TENSORS).under(rules).walk(batch, TOP, note)
+    return found
+
+
+def _require_agreement(signatures: list[dict[str, str]], ranks: list[int]) -> None:
+    first = signatures[0]
+    for rank, other in zip(ranks, signatures, strict=True):
+        for path in {**first, **other} if other != first else ():
+            if first.get(path) != other.get(path):
+                raise StructureError(
+                    f"the ranks disagree at {path}: rank {ranks[0]} has "
+                    f"{first.get(path, 'no tensor')} and rank {rank} has "
+                    f"{other.get(path, 'no tensor')}. A reduce needs the same tensors on every "
+                    "rank. Use all_gather for batches that differ."
+                )

@@ -1,0 +1,129 @@
+"""A process group, or the world of one that stands in for it."""
+
+import pickle
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from transferable._devices.accelerator import HOST, accelerator_type, target_for
+from transferable._messages.errors import StructureError, TransferableError
+from transferable._walk.entry import entry_point
+
+T = TypeVar("T")
+
+
+class World:
+    def __init__(self, group: "dist.ProcessGroup | None") -> None:
+        self.group = group
+        self.is_real = dist.is_available() and dist.is_initialized()
+        if self.is_real and dist.get_rank(group) < 0:
+            raise ValueError("this rank is not a member of the group. Call on its members only.")
+        self.ranks = (
+            dist.get_process_group_ranks(group or dist.group.WORLD) if self.is_real else [0]
+        )
+        self.rank = dist.get_rank() if self.is_real else 0
+        self.settle_among([])
+
+    def settle_among(self, tensors: Sequence[Tensor]) -> None:
+        """Take the rank's own tensors as evidence of which accelerator is its own."""
+        self._used = [tensor.device for tensor in tensors if not tensor.is_cpu]
+        # Where buffers must be for the backend, or None if they go nowhere.
+        self.device: torch.device | None = None
+        if self.is_real:
+            bound = getattr(self.group or dist.group.WORLD, "bound_device_id", None)
+            self._used = self._used if bound is None else [bound]
+            self.device = buffer_device(dist.get_backend_config(self.group), self._used)
+
+    def announce(self, call: str, prepare: Callable[[], tuple[T, Any]]) -> tuple[T, list[Any]]:
+        """Run `prepare` for `(something local, a message)`, and gather every rank's message.
+
+        If it fails on any rank, or the ranks make different calls, it fails on all, so that none
+        waits for the others for ever.
+        """
+        if not self.is_real:
+            local, message = prepare()
+            return local, [message]
+        try:
+            local, message = entry_point(prepare)()  # Which gives an error its path.
+            payload = pickle.dumps(message)
+        except Exception as error:
+            self._gather(f"{type(error).__name__}: {error}")
+            raise
+        received = self._gather((call, self.device == HOST, payload))
+        for rank, each in zip(self.ranks, received, strict=True):
+            if isinstance(each, str):
+                raise TransferableError(f"rank {rank} could not send its batch. {each}")
+        calls, are_on_the_host, payloads = zip(*received, strict=True)
+        for rank, other in zip(self.ranks, calls, strict=True):
+            if other != calls[0]:
+                raise StructureError(
+                    f"the ranks disagree: rank {self.ranks[0]} called {calls[0]}, and rank {rank} "
+                    f"called {other}."
+                )
+        if any(are_on_the_host):  # One that has no accelerator takes all to the host's backend.
+            self.device = HOST
+        return local, [
+            message if rank == self.rank else pickle.loads(each)
+            for rank, each in zip(self.ranks, payloads, strict=True)
+        ]
+
+    def _gather(self, payload: object) -> list[Any]:
+        received: list[Any] = [None] * len(self.ranks)
+        device = self.device or HOST
+        # torch sends objects from the current device.
+        with nullcontext() if device == HOST else torch.get_device_module(device).device(device):
+            dist.all_gather_object(received, payload, group=self.group)
+        return received
+
+    def home_of(self, kind: str) -> torch.device:
+        """This rank's device of the kind that another rank's tensor was on."""
+        return own_device(self._used) if kind == accelerator_type() else HOST
+
+    def staged(self, tensor: Tensor) -> Tensor:
+        tensor = tensor.detach() if tensor.requires_grad or type(tensor) is not Tensor else tensor
+        return tensor if self.device in (None, tensor.device) else tensor.to(self.device)
+
+    def all_gather(self, data: Tensor, lengths: list[int]) -> list[Tensor]:
+        """Gather byte buffers of the given lengths."""
+        if not max(lengths):
+            return [data] * len(lengths)
+        # Backends want equal sizes.
+        padded = torch.nn.functional.pad(data.to(self.device), (0, max(lengths) - len(data)))
+        received = [torch.empty_like(padded) for _ in lengths]
+        dist.all_gather(received, padded, group=self.group)
+        return [each[:length] for each, length in zip(received, lengths, strict=True)]
+
+    def broadcast(self, data: Tensor | None, length: int, src: int) -> Tensor:
+        if data is None:
+            data = torch.empty(length, dtype=torch.uint8, device=self.device)
+        if length:
+            data = data.to(self.device)
+            dist.broadcast(data, src, group=self.group)
+        return data
+
+    def all_reduce(self, buffer: Tensor, op: Any) -> Tensor:
+        if self.is_real and buffer.numel():
+            buffer = buffer.to(self.device)
+            dist.all_reduce(buffer, op, group=self.group)
+        return buffer
+
+
+def buffer_device(backends: str, used: Sequence[torch.device] = ()) -> torch.device:
+    """`backends` is like "cpu:gloo,cuda:nccl". Its kind must not depend on a rank's batch."""
+    by_device = dict(entry.split(":", 1) for entry in backends.split(","))
+    return HOST if by_device.get(accelerator_type() or "", "gloo") == "gloo" else own_device(used)
+
+
+def own_device(used: Sequence[torch.device]) -> torch.device:
+    """The current device, unless that is only the default and the rank works on another."""
+    kind = accelerator_type()
+    if kind is None or not torch.accelerator.is_available():
+        return HOST
+    current = target_for(kind, None, non_blocking=False).device or HOST
+    if current.index or current in used:
+        return current
+    return next((device for device in used if device.type == kind), current)

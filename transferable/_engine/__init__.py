@@ -1,1 +1,0 @@
-"""Every loop over children. It knows no type and no operation."""

@@ -1,0 +1,1 @@
+"""Finding the tensors that no walk reaches."""

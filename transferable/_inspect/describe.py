@@ -1,0 +1,157 @@
+"""`describe`: a batch as a table."""
+
+import reprlib
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from transferable._arrays import is_numpy
+from transferable._dense import byte_count
+from transferable._dispatch.form import SEQUENCE
+from transferable._inspect.survey import Place, Survey
+from transferable._messages.errors import show
+from transferable._messages.formatting import brief, brief_array, plural, size_text
+from transferable._rules.keep import AS_IS, DEVICE, Keep
+from transferable._walk.entry import entry_point
+
+# Siblings that are alike are folded in containers longer than these.
+_LONG_SEQUENCE, _LONG_MAPPING = 6, 32
+_SHOWN_OF_EACH_KIND = 2
+
+
+class _Row(NamedTuple):
+    path: str
+    cls: str = ""
+    summary: str = ""
+    device: str = ""
+    size: str = ""
+    note: str = ""
+
+
+@entry_point
+def describe(batch: Any) -> str:
+    """A table of a batch: each value's path and class, and the data in each tensor and array.
+
+    It points out tensors on an unusual device, and tensors that no walk reaches.
+    """
+    root = Survey.of(None).survey(batch)
+    assert root is not None
+    tensors = _tensors_in([root])
+    devices = Counter(tensor.device for tensor in tensors)
+    usual = devices.most_common(1)[0][0] if devices else None
+    lines = _aligned(list(_rows(root, None, usual, 0)))
+
+    total = f"total: {plural(len(tensors), 'tensor')}, {size_text(sum(map(byte_count, tensors)))}"
+    if len(devices) > 1:
+        total += (
+            f" ({', '.join(f'{count} on {device}' for device, count in devices.most_common())})"
+        )
+    elif devices:
+        total += f" on {usual}"
+    lines.append(total)
+    owners = {p.plan.cls.__qualname__ for p in root.everything() if _has_unreached(p)}
+    if owners:
+        lines.append(
+            f"No walk reaches some tensors in {', '.join(sorted(owners))}. Describe them with "
+            "register_attributes, register_collection or __transfer__."
+        )
+    return "\n".join(lines)
+
+
+def _rows(place: Place, parent: Place | None, usual: Any, depth: int) -> Iterator[_Row]:
+    indent, value = "  " * depth, place.value
+    path = indent + (show(place.path).removeprefix("batch") if depth else "batch")
+    cls, note = place.plan.cls.__name__, _note(place, parent, usual)
+    if place.is_tensor:
+        yield _Row(path, cls, brief(value), str(value.device), size_text(byte_count(value)), note)
+        return
+    if _is_array(place):
+        yield _Row(path, cls, brief_array(value), size=size_text(value.nbytes), note=note)
+        return
+    if place.plan.kind == SEQUENCE and place.inside and all(map(_is_plain, place.inside)):
+        kinds = " | ".join(dict.fromkeys(each.plan.cls.__name__ for each in place.inside))
+        yield _Row(path, cls, f"{len(place.inside)} x {kinds}", note=note)
+        return
+    yield _Row(path, cls, _summary(place), note=note)
+    shown, folded = _fold(place)
+    for child in shown:
+        yield from _rows(child, place, usual, depth + 1)
+    if folded:
+        tensors = _tensors_in(folded)
+        devices = ", ".join(dict.fromkeys(str(tensor.device) for tensor in tensors))
+        size = size_text(sum(map(byte_count, tensors))) if tensors else ""
+        yield _Row(f"{indent}  ... {len(folded)} more like these", device=devices, size=size)
+
+
+def _is_plain(place: Place) -> bool:
+    return place.plan.is_leaf and not (place.is_tensor or place.inside or _is_array(place))
+
+
+def _is_array(place: Place) -> bool:
+    return is_numpy(place.plan.cls, "ndarray")
+
+
+def _summary(place: Place) -> str:
+    if place.plan.is_leaf:
+        # Only of built-in values, as a repr is user code.
+        is_simple = type(place.value) in (int, float, bool, str, bytes, range, torch.Size)
+        return reprlib.repr(place.value) if is_simple else ""
+    return plural(len(place.inside), "item") if place.plan.kind == SEQUENCE and place.inside else ""
+
+
+def _note(place: Place, parent: Place | None, usual: Any) -> str:
+    notes = []
+    if place.is_tensor and place.value.device != usual:
+        notes.append("other device" if place.flags & (DEVICE | AS_IS) else "<-- OTHER DEVICE")
+    if place.is_hidden and parent is not None and not place.flags & AS_IS:
+        notes.append("moved only by its owner" if parent.plan.moves_itself else "<-- NOT REACHED")
+    if own_flags := place.flags & ~(parent.flags if parent else 0):
+        notes.append(f"Keep.{Keep(own_flags).name}")
+    return ", ".join(notes)
+
+
+def _has_unreached(place: Place) -> bool:
+    return not place.plan.moves_itself and any(
+        each.is_hidden and not each.flags & AS_IS for each in place.inside
+    )
+
+
+def _fold(place: Place) -> tuple[list[Place], list[Place]]:
+    """Only siblings like ones already shown are folded, so the odd one out never is."""
+    is_list = place.plan.kind == SEQUENCE or place.plan.is_leaf
+    if len(place.inside) <= (_LONG_SEQUENCE if is_list else _LONG_MAPPING):
+        return place.inside, []
+    shown, folded = list[Place](), list[Place]()
+    counts: Counter[Hashable] = Counter()
+    for child in place.inside:
+        likeness = frozenset(
+            (p.plan.cls, p.is_hidden, p.flags, _kind_of_data(p)) for p in child.everything()
+        )
+        counts[likeness] += 1
+        (shown if counts[likeness] <= _SHOWN_OF_EACH_KIND else folded).append(child)
+    return shown, folded
+
+
+def _kind_of_data(place: Place) -> Hashable:
+    if place.is_tensor:
+        return place.value.dtype, place.value.device
+    return _is_array(place) and place.value.dtype.kind
+
+
+def _tensors_in(places: Iterable[Place]) -> list[torch.Tensor]:
+    found = {id(p.value): p.value for place in places for p in place.everything() if p.is_tensor}
+    return list(found.values())
+
+
+def _aligned(rows: list[_Row]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(
+            cell.rjust(width) if name == "size" else cell.ljust(width)
+            for name, cell, width in zip(_Row._fields, row, widths, strict=True)
+            if width
+        ).rstrip()
+        for row in rows
+    ]

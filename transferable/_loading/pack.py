@@ -1,0 +1,261 @@
+"""`pack` and `Packed`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
+
+from torch import Tensor
+
+from transferable._dense import byte_count
+from transferable._devices.batch_mixin import BatchMixin
+from transferable._dispatch.form import Children, Form, Kind
+from transferable._dispatch.handler import Handler
+from transferable._dispatch.plan import Plan
+from transferable._dispatch.protocols import Visitor
+from transferable._dispatch.register import register_collection
+from transferable._dispatch.search import QUICK, may_hide_tensors, search
+from transferable._loading.buffers import Grouping, fuse, is_dense, unfuse
+from transferable._messages.errors import StructureError
+from transferable._messages.formatting import plural, size_text
+from transferable._rows.operations import batch_size
+from transferable._rules.arguments import rules_for
+from transferable._rules.keep import AS_IS, DEVICE, DTYPE, Keep, KeepRules, Rule
+from transferable._rules.rules import NO_RULES, Rules
+from transferable._tree.apply import Map
+from transferable._tree.leaves import Leaves, leaves
+from transferable._tree.nodes import NEXT_LEAF
+from transferable._tree.structure import Flatten, Structure, check_format, keys_of_leaves, unflatten
+from transferable._walk.depth import Depth
+from transferable._walk.entry import entry_point
+from transferable._walk.keys import check_keys
+from transferable._walk.selector import TENSORS
+from transferable._walk.walk import Step
+
+T = TypeVar("T")
+
+_FORMAT = 1
+_BESIDE, _HELD = "beside ", "held object"
+# From here on, copying a tensor into a buffer costs about what sending it alone does.
+_LARGE = 1 << 20
+
+
+class _Manifest(NamedTuple):
+    """What a Packed holds besides tensors. Pickles and frames hold it as a plain tuple."""
+
+    structure: Structure
+    grouping: Grouping
+    # Each leaf's index among the fused tensors, or ~index among those beside.
+    places: list[int]
+    # The Keep flags of those beside, by key.
+    flags: dict[str, int]
+    # As it was given to `pack`.
+    keep: KeepRules | None = None
+
+
+class _Ruled(NamedTuple):
+    """An object beside the buffers, with the keys of `keep=` that may yet match inside it."""
+
+    held: Any
+    keep: dict[str | int, Keep]
+
+
+class _RuledItem(_Ruled):
+    """One beneath a sequence, which is where a position in `keep=` has had its say."""
+
+    __slots__ = ()
+
+
+class Packed(BatchMixin, Generic[T]):
+    """A batch whose small tensors lie in a few buffers. :func:`pack` makes one.
+
+    Move, cast, pin or pickle it as you would the batch, and then :meth:`unpack` it.
+    """
+
+    __slots__ = ("_beside", "_buffers", "_manifest")
+
+    def __init__(self, _buffers: list[Tensor], _beside: list[Any], _manifest: _Manifest) -> None:
+        self._buffers = _buffers
+        self._beside = _beside
+        self._manifest = _manifest
+
+    def unpack(self) -> T:
+        """The batch again. Each tensor that was in a buffer gets memory of its own."""
+        manifest = self._manifest
+        beside = [each.held if isinstance(each, _Ruled) else each for each in self._beside]
+        pool = unfuse(self._buffers, manifest.grouping) + beside[::-1]
+        batch: T = unflatten(manifest.structure, [pool[place] for place in manifest.places])
+        return batch
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the buffers and of the tensors beside them."""
+        return sum(map(byte_count, {id(tensor): tensor for tensor in leaves(self)}.values()))
+
+    def __repr__(self) -> str:
+        counts = f"{plural(len(self._buffers), 'buffer')}, {len(self._beside)} beside"
+        return f"Packed({counts}, {size_text(self.nbytes)})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        contents = (self._buffers, self._beside, tuple(self._manifest))
+        return {"format_version": _FORMAT, "contents": contents}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        check_format("Packed", state.get("format_version"), _FORMAT)
+        self._buffers, self._beside, manifest = state["contents"]
+        self._manifest = _Manifest(*manifest)
+
+
+_PACKED = (Packed, ())
+
+
+@entry_point
+def pack(batch: T, *, keep: KeepRules | None = None) -> Packed[T]:
+    """Copy a batch's small tensors into one buffer for each dtype.
+
+    Crossing a process or device boundary then costs a few copies instead of one for each tensor.
+    Large, sparse, subclassed or grad-requiring tensors, those under a rule for device or dtype,
+    and objects with their own transfer travel beside the buffers.
+
+    Args:
+        batch: Any nesting of supported types. It is not changed.
+        keep: The :class:`Keep` rules for all later transfers of the result.
+    """
+    walk, found = _Movables.of(TENSORS).under(check_keys(batch, rules_for(keep))), _Found()
+    _, structure = walk.flatten(batch, found)
+    buffers, grouping = fuse(found.fused)
+    given = dict(keep) if isinstance(keep, Mapping) else keep
+    return Packed(
+        buffers, found.beside, _Manifest(structure, grouping, found.places, found.flags, given)
+    )
+
+
+@entry_point
+def unpacked(batch: object, rules: Rules = NO_RULES) -> Any:
+    """The batch with each `Packed` in it unpacked. With none, it is the same object."""
+    found: list[object] = []
+    Leaves.of(_PACKED).under(rules).walk(batch, found.append)
+    return Map.of(_PACKED).under(rules).walk(batch, Packed.unpack) if found else batch
+
+
+def _with_keys(leaf: object, rules: Rules) -> object:
+    if not rules.keep or isinstance(leaf, Tensor):
+        return leaf
+    keep: dict[str | int, Keep] = {}
+    for entry in rules.keep:
+        # What is left of a dotted key goes on from the object itself, and from nowhere deeper.
+        key = ".".join(map(str, (_HELD, *entry.path))) if entry.has_begun else entry.key
+        keep[key] = keep.get(key, Keep(0)) | Keep(entry.value.flags)
+    awaits_a_sequence = any(entry.is_position and not entry.has_begun for entry in rules.keep)
+    return (_Ruled if awaits_a_sequence else _RuledItem)(leaf, keep)
+
+
+def _beside_key(index: int) -> str:
+    return f"{_BESIDE}{index}"
+
+
+class _Found(list[Any]):
+    """All leaves in order, and how they travel. `places` and `flags` are as in `_Manifest`."""
+
+    __slots__ = ("beside", "flags", "fused", "place_by_id", "places")
+
+    def __init__(self) -> None:
+        self.fused, self.beside, self.places = list[Tensor](), list[Any](), list[int]()
+        self.flags, self.place_by_id = dict[str, int](), dict[int, int]()
+
+
+class _Movables(Flatten):
+    """Its leaves are whatever a transfer could change."""
+
+    obeys = AS_IS | DEVICE | DTYPE
+
+    def test_for(self, plan: Plan) -> bool | Callable[[Any], bool]:
+        if plan.is_leaf or plan.moves_itself:
+            return plan.is_tensor or plan.moves_itself or may_hide_tensors(plan.cls)
+        return plan.follows_target if plan.may_follow_target else False
+
+    def inert(self) -> Step:
+        beside, kept = self.at_leaf(), super().inert()
+        return lambda obj, *rest: (beside if search(obj, budget=QUICK).tensors else kept)(
+            obj, *rest
+        )
+
+    def at_leaf(self) -> Step:
+        rules, flags, node = self.rules, self.rules.flags, (NEXT_LEAF,)
+
+        def step(leaf: Any, found: _Found, depth: Depth) -> object:
+            found.append(leaf)
+            if flags or not is_dense(leaf) or leaf.requires_grad or leaf.nbytes >= _LARGE:
+                found.flags[_beside_key(len(found.beside))] = flags
+                place = ~len(found.beside)
+                found.beside.append(_with_keys(leaf, rules))
+            else:
+                count = len(found.fused)
+                place = found.place_by_id.setdefault(id(leaf), count)
+                if place == count:
+                    found.fused.append(leaf)
+            found.places.append(place)
+            return node
+
+        return step
+
+
+@register_collection(_Ruled)
+class _Ruleds(Handler[_Ruled]):
+    def form(self, cls: type) -> Form:
+        return Form(
+            Kind.RECORD if cls is _Ruled else Kind.SEQUENCE,
+            lambda ruled: ({_HELD: ruled.held}, ruled.keep),
+            lambda children, keep: cls(children[_HELD], keep),
+            label=lambda key: "",
+            is_transparent=True,
+            own_keep=lambda ruled, _: ruled.keep,
+        )
+
+
+@register_collection(Packed)
+class _Packeds(Handler[Packed[Any]]):
+    def form(self, cls: type) -> Form:
+        return Form(Kind.RECORD, _open, _close, is_transparent=True, own_keep=_rules_given_to_pack)
+
+    def zip(self, obj: Packed[Any], others: Sequence[Any], visit: Visitor) -> Packed[Any]:
+        if any(
+            type(other) is not Packed or _arrangement(other) != _arrangement(obj)
+            for other in others
+        ):
+            raise StructureError(
+                "a Packed pairs only with one whose fields lie in the same places. Call .unpack() "
+                "on both first."
+            )
+        children, frame = _open(obj)
+        twins = [_open(other)[0] for other in others]
+        return _close({k: visit(k, x, *[t[k] for t in twins]) for k, x in children.items()}, frame)
+
+    def batch_size(self, obj: Packed[Any]) -> int:
+        return batch_size(obj.unpack(), keep=obj._manifest.keep)
+
+    def split(self, *_: object) -> NoReturn:
+        raise StructureError("a Packed has no rows. Call .unpack() first.")
+
+    collate = concat = split
+
+
+def _arrangement(packed: Packed[Any]) -> object:
+    manifest = packed._manifest
+    return keys_of_leaves(manifest.structure), manifest.grouping, manifest.places
+
+
+def _open(packed: Packed[Any]) -> tuple[Children, tuple[Any, ...]]:
+    children = {f"buffer {index}": buffer for index, buffer in enumerate(packed._buffers)}
+    children.update({_beside_key(index): leaf for index, leaf in enumerate(packed._beside)})
+    return children, tuple(packed._manifest)
+
+
+def _close(children: Children, frame: tuple[Any, ...]) -> Packed[Any]:
+    manifest = _Manifest(*frame)
+    values, count = list(children.values()), len(manifest.grouping)
+    return Packed(values[:count], values[count:], manifest)
+
+
+def _rules_given_to_pack(packed: Packed[Any], keep: Mapping[Any, Rule]) -> KeepRules:
+    if any(not str(name).startswith(_BESIDE) for name in keep):
+        raise TypeError("a Packed has no fields for keep= to match. Give the rules to pack().")
+    return {name: Keep(flags) for name, flags in packed._manifest.flags.items() if flags}

@@ -1,0 +1,1 @@
+"""Paths, errors, and how values are written in them."""

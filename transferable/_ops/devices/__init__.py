@@ -1,1 +1,0 @@
-"""Moving batches between devices and dtypes."""

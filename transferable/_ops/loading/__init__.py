@@ -1,1 +1,0 @@
-"""Getting batches out of a loader: packing and prefetching."""

@@ -1,1 +1,0 @@
-"""Batches as rows of samples: counting, joining and splitting."""

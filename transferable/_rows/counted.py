@@ -1,0 +1,158 @@
+"""A field with several rows to a sample, which a sibling counts."""
+
+import reprlib
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from transferable._messages.errors import StructureError
+from transferable._messages.paths import name_of
+from transferable._rows.index import Cuts, One, Picks
+from transferable._rows.numbers import as_tensor
+from transferable._rows.table import Branch, Column, Counts, Table, Top, Twins
+from transferable._rows.writes import Writes
+from transferable._rules.keep import Axis
+from transferable._rules.rules import Rules
+from transferable._tree.leaves import leaves
+from transferable._walk.depth import Depth
+from transferable._walk.pairing import different_kinds
+
+Read: TypeAlias = Callable[[Any, Top], Table]
+
+
+def within_counts(rules: Rules) -> Rules:
+    """The rules for the rows of a counted field. An empty name says that they are counted."""
+    return rules._replace(axis=Axis(rules.dim, counts=""))
+
+
+def join(batches: Sequence[Any], read: Read, top: Top) -> tuple[Any, Counts]:
+    """The batches as one, and their sizes. The first that has rows gives the layout."""
+    for batch in batches:
+        try:
+            table = read(batch, top)
+        except StructureError:
+            if any(tensor.numel() for tensor in leaves(batch)):
+                raise
+        else:
+            counts = {column.count for column in table.columns}
+            if 0 not in counts and any(counts):
+                return table.join(batches)
+    return read(batches[0], top).join(batches)
+
+
+def join_counted(values: Sequence[Any], totals: Sequence[int], read: Read, top: Top) -> Any:
+    """Each value must have its total of rows. None has none."""
+    present = [(x, total) for x, total in zip(values, totals, strict=True) if x is not None]
+    if not present:
+        return None
+    if any(x is None and total for x, total in zip(values, totals, strict=True)):
+        raise different_kinds(type(present[0][0]), None)
+    joined, sizes = join([value for value, _ in present], read, top)
+    for size, (_, total) in zip(sizes or (), present, strict=False):
+        if size != total:
+            raise StructureError(f"this has {size} rows, but its counts add up to {total}.")
+    return joined
+
+
+def counts_in(siblings: Mapping[Any, Any], name: str) -> Tensor:
+    """A batch has a count for each sample, and a sample one count or several."""
+    key = next((key for key in siblings if name_of(key) == name), siblings)
+    if key is siblings:
+        raise StructureError(f"Axis(counts={name!r}) needs a field {name!r} beside this one.")
+    value = siblings[key]
+    with suppress(StructureError):
+        found = list(value) if isinstance(value, tuple) else [] if value is None else value
+        counts = as_tensor(found, like=value).cpu()
+        is_integer = not (counts.is_floating_point() or counts.dtype is torch.bool)
+        if not counts.numel() or (is_integer and counts.ndim < 2 and counts.long().min() >= 0):
+            return counts.long().reshape(-1)
+    raise StructureError(
+        f"the field {name!r} must hold one count of rows for each sample, but holds "
+        f"{reprlib.repr(value)}."
+    )
+
+
+class Counted(Column):
+    """Sample `i` owns the rows from `edges[i]` to `edges[i + 1]` of an inner table."""
+
+    __slots__ = ("depth", "edges", "read", "rows")
+
+    def __init__(
+        self, value: Any, parent: Branch, key: Hashable, rules: Rules, read: Read, depth: Depth
+    ) -> None:
+        super().__init__(value, parent, key, rules)
+        self.read, self.depth = read, depth
+        if value is not None:
+            self.edges = self._edges_in({} if isinstance(parent, Top) else parent.children)
+            self.count, total = len(self.edges) - 1, int(self.edges[-1])
+            self.rows = read(value, Top(depth, self))
+            self.rows.require(total, f"the counts in {self._name()!r} add up to {total}.")
+
+    def take(self, picks: Picks) -> Any:
+        return None if self.value is None else self.rows.take(picks.within(self.edges))
+
+    def split(self, cuts: Cuts) -> Sequence[Any]:
+        if self.value is None:
+            return [None] * len(cuts.sizes)
+        ends = torch.tensor([0, *cuts.sizes], device="cpu").cumsum(0)
+        return self.rows.split(Cuts(self.edges[ends].diff().tolist()))
+
+    def unbind(self, total: int) -> Sequence[Any]:
+        return self.split(Cuts([1] * total))
+
+    def join(self, twins: Twins, counts: Counts) -> Any:
+        values = twins[self.key]
+        if all(value is None for value in values):
+            return None
+        siblings = [{key: each[at] for key, each in twins.items()} for at in range(len(values))]
+        totals = [int(self._edges_in(each)[-1]) for each in siblings]
+        return join_counted(values, totals, self.read, Top(self.depth, self))
+
+    def put(self, picks: Picks, twins: Twins, writes: Writes) -> None:
+        source = twins[self.key]
+        if self.value is None and source is None:
+            return
+        new = self._edges_in(twins).diff()
+        if self.value is None or source is None:
+            old = self._edges_in(self.parent.children).diff()[picks.on(new.device)]
+            if old.any() or new.any():
+                raise different_kinds(type(self.value), source)
+            return
+        picked = picks.on(new.device)
+        old = self.edges[picked + 1] - self.edges[picked]
+        if not torch.equal(old, new.sum(0, keepdim=True) if type(picks) is One else new):
+            raise StructureError(
+                f"the samples that would be replaced own {reprlib.repr(old.tolist())} rows, and "
+                f"the new ones {reprlib.repr(new.tolist())}. A put cannot resize a buffer: use "
+                "take and concat."
+            )
+        self.rows.put(picks.within(self.edges), source, writes)
+
+    def _name(self) -> str:
+        return (self.rules.axis and self.rules.axis.counts) or ""
+
+    def _edges_in(self, siblings: Mapping[Any, Any]) -> Tensor:
+        """Counts can be counted in turn, as the patches of the images of samples are."""
+        names, parent = [self._name()], self.parent
+        edges = _edges_of(counts_in(siblings, names[0]))
+        while (axis := parent.rules.below(parent.plan, names[-1]).axis) and axis.counts:
+            outer = _edges_of(counts_in(siblings, axis.counts))
+            if axis.counts in names:
+                raise StructureError(f"{axis.counts!r} cannot count its own rows. Give it Axis(0).")
+            if outer[-1] != len(edges) - 1:
+                raise StructureError(
+                    f"{names[-1]!r} has {len(edges) - 1} counts, but those in {axis.counts!r} add "
+                    f"up to {int(outer[-1])}."
+                )
+            edges = edges[outer]
+            names.append(axis.counts)
+        return edges
+
+
+def _edges_of(counts: Tensor) -> Tensor:
+    edges = counts.new_zeros(len(counts) + 1)
+    torch.cumsum(counts, 0, out=edges[1:])
+    return edges

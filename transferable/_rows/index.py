@@ -1,0 +1,298 @@
+"""The rows that an index picks."""
+
+import operator
+import reprlib
+import sys
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from transferable._devices.accelerator import HOST, has_streams
+from transferable._messages.errors import StructureError
+from transferable._messages.formatting import instance_of
+
+Index: TypeAlias = int | slice | Sequence[int] | Sequence[bool] | Tensor | Any
+
+INDEXABLE = {
+    *(torch.half, torch.bfloat16, torch.float, torch.double, torch.cfloat, torch.cdouble),
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+}
+_INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# From this many rows in a run, copying runs is quicker than listing their rows.
+_LONG_RUN = 64
+
+
+def indexable(tensor: Tensor) -> Tensor:
+    """torch cannot index every dtype, but can index the same bits as another."""
+    return tensor if tensor.dtype in INDEXABLE else tensor.view(_INTEGER_OF_SIZE[tensor.itemsize])
+
+
+class Picks:
+    """`count` rows of a batch of `total`, in any order. No index is negative."""
+
+    def __init__(self, indices: Tensor, total: int) -> None:
+        self.total = total
+        self.count = indices.shape[0]
+        self.is_on_host = indices.is_cpu
+        self._indices = indices
+        self._on: dict[torch.device, Tensor] = {}
+        self._positions: Sequence[int] | None = None
+
+    def indices(self) -> Tensor:
+        return self._indices
+
+    def positions(self) -> Sequence[int]:
+        """On an accelerator this waits, and so may as well check them."""
+        if self._positions is None:
+            found: list[int] = self.indices().tolist()
+            if found and not self.is_on_host:
+                # A negative one has had the total added once already.
+                _check_range(min(min(found), 0) - self.total, max(found), self.total)
+            self._positions = found
+        return self._positions
+
+    def on(self, device: torch.device) -> Tensor:
+        indices = self.indices()
+        if device == indices.device:
+            return indices
+        if device not in self._on:
+            if device == HOST:
+                self._on[device] = torch.tensor(self.positions(), dtype=torch.long, device=HOST)
+            else:  # Pageable memory is read at once, so the copy need not wait for the stream.
+                overlaps = self.is_on_host and has_streams(device) and not indices.is_pinned()
+                self._on[device] = indices.to(device, non_blocking=overlaps)
+        return self._on[device]
+
+    def covers_all(self) -> bool:
+        return self.count >= self.total and len(set(self.positions())) == self.total
+
+    def of_tensor(self, tensor: Tensor, dim: int) -> Tensor:
+        indices = self._indices if self.is_on_host and tensor.is_cpu else self.on(tensor.device)
+        try:
+            return tensor.index_select(dim, indices)
+        except RuntimeError:
+            if tensor.dtype in INDEXABLE:
+                raise
+        return indexable(tensor).index_select(dim, indices).view(tensor.dtype)
+
+    def view_of(self, tensor: Tensor, dim: int) -> Tensor | None:
+        """The picked rows, if a write to them is a write to `tensor`."""
+        return None
+
+    def for_numpy(self) -> Any:
+        return self.on(HOST).numpy()
+
+    def of_items(self, items: Sequence[Any]) -> Any:
+        return [items[position] for position in self.positions()]
+
+    def within(self, edges: Tensor) -> "Picks":
+        """The rows that the picked samples own, if sample `i` owns those from `edges[i]` on."""
+        picked = self.on(HOST)
+        starts = edges[picked]
+        return Runs(starts, edges[picked + 1] - starts, int(edges[-1]))
+
+
+class Runs(Picks):
+    """Stretches of rows, each with a start and a length."""
+
+    def __init__(self, starts: Tensor, lengths: Tensor, total: int) -> None:
+        self.starts, self.lengths = starts, lengths
+        self.total, self.count, self.is_on_host = total, int(lengths.sum()), True
+        self._on, self._positions = {}, None
+
+    def indices(self) -> Tensor:
+        if not hasattr(self, "_indices"):
+            shifts = self.starts - (self.lengths.cumsum(0) - self.lengths)
+            self._indices = shifts.repeat_interleave(self.lengths, output_size=self.count)
+            self._indices += torch.arange(self.count, device=HOST)
+        return self._indices
+
+    def of_tensor(self, tensor: Tensor, dim: int) -> Tensor:
+        if self.count > _LONG_RUN * len(self.starts):
+            runs = zip(self.starts.tolist(), self.lengths.tolist(), strict=True)
+            return torch.cat([tensor.narrow(dim, start, length) for start, length in runs], dim)
+        self.indices()
+        return super().of_tensor(tensor, dim)
+
+
+class Span(Picks):
+    """Rows at even steps, which can be views."""
+
+    is_on_host = True
+
+    def __init__(self, start: int, stop: int, step: int, total: int) -> None:
+        self.start, self.stop, self.step = start, max(start, stop), step
+        self.total, self.count = total, (self.stop - start + step - 1) // step
+        self._on = {}
+
+    def indices(self) -> Tensor:
+        return torch.arange(self.start, self.stop, self.step, device=HOST)
+
+    def positions(self) -> Sequence[int]:
+        return range(self.start, self.stop, self.step)
+
+    def covers_all(self) -> bool:
+        return self.count == self.total
+
+    def of_tensor(self, tensor: Tensor, dim: int) -> Tensor:
+        rows = slice(self.start, self.stop, self.step)
+        return tensor[rows] if dim == 0 else tensor[(*[slice(None)] * (dim % tensor.ndim), rows)]
+
+    def view_of(self, tensor: Tensor, dim: int) -> Tensor:
+        return tensor if self.count == self.total else self.of_tensor(tensor, dim)
+
+    def for_numpy(self) -> Any:
+        return slice(self.start, self.stop, self.step)
+
+    def of_items(self, items: Sequence[Any]) -> Any:
+        return items[self.start : self.stop : self.step]
+
+    def within(self, edges: Tensor) -> Picks:
+        if self.step > 1:
+            return super().within(edges)
+        return Span(int(edges[self.start]), int(edges[self.stop]), 1, int(edges[-1]))
+
+
+class One(Span):
+    """One sample, without the dimension of the rows."""
+
+    step = count = 1
+
+    def __init__(self, row: int, total: int) -> None:
+        self.start, self.stop, self.total = row, row + 1, total
+        self._on = {}
+
+    def of_tensor(self, tensor: Tensor, dim: int) -> Tensor:
+        return tensor[self.start] if dim == 0 else tensor.select(dim, self.start)
+
+    view_of = of_tensor
+
+    def for_numpy(self) -> Any:
+        return self.start
+
+    def of_items(self, items: Sequence[Any]) -> Any:
+        return items[self.start]
+
+
+class Cuts:
+    """Consecutive parts of the given sizes."""
+
+    def __init__(self, sizes: list[int]) -> None:
+        self.sizes = sizes
+        self._spans: list[Span] | None = None
+
+    def spans(self) -> list[Span]:
+        if self._spans is None:
+            edges = [0, *accumulate(self.sizes)]
+            self._spans = [
+                Span(edges[at], edges[at + 1], 1, edges[-1]) for at in range(len(self.sizes))
+            ]
+        return self._spans
+
+
+def picks_for(index: Index, total: int) -> Picks:
+    if type(index) is int:
+        _check_range(index, index, total)
+        return One(index % total, total)
+    if isinstance(index, slice):
+        start, stop, step = index.indices(total)
+        if step > 0:
+            return Span(start, stop, step, total)
+        index = range(start, stop, step)
+    indices = index if type(index) is Tensor else _as_tensor(index, total)
+    if indices.dtype is not torch.long or indices.ndim != 1:
+        indices = _as_positions(indices, total, index)
+        if not indices.ndim:
+            return picks_for(int(indices), total)
+    # Checking would wait for a device, which checks for itself.
+    if not indices.is_cpu or is_dynamo_compiling():
+        return Picks(torch.where(indices < 0, indices + total, indices), total)
+    if indices.shape[0]:
+        ends: Any = indices.aminmax()
+        _check_range(lowest := ends[0].item(), ends[1].item(), total)
+        indices = indices % total if lowest < 0 else indices
+    return Picks(indices, total)
+
+
+def cuts_for(sizes: Any, total: int) -> Cuts:
+    """`sizes` is as for `torch.split`."""
+    given = sizes.tolist() if getattr(sizes, "ndim", 0) == 1 else sizes
+    if isinstance(given, range):  # More than this many different sizes are too many.
+        given = given[: total + 2]
+    try:
+        listed = list(map(operator.index, given if isinstance(given, Sequence) else [given]))
+    except TypeError:
+        raise TypeError(
+            "sizes, the second argument of split, must be an int or a list of ints, but got "
+            f"{reprlib.repr(sizes)}."
+        ) from None
+    if isinstance(given, Sequence):
+        if sum(listed) != total or min(listed, default=0) < 0:
+            raise StructureError(
+                f"the sizes {reprlib.repr(sizes)} must not be negative and must add up to the "
+                f"batch size, {total}."
+            )
+        return Cuts(listed)
+    step = listed[0]
+    if step < 1:
+        raise StructureError(f"the size of each part must be at least 1, not {step}.")
+    return Cuts([min(step, total - start) for start in range(0, total, step)] or [0])
+
+
+def _as_tensor(index: Any, total: int) -> Tensor:
+    if type(index) is tuple and len(index) == 1 and getattr(index[0], "ndim", 0) == 1:
+        index = index[0]  # As from `where(mask)`.
+    if isinstance(index, Tensor):
+        # Its class would spread to all that it indexes. One that dispatches may have no memory.
+        is_wrapper = type(index).__torch_dispatch__ is not Tensor.__torch_dispatch__
+        return index if is_wrapper else index.as_subclass(Tensor)
+    if isinstance(index, range) and index:
+        _check_range(min(index[0], index[-1]), max(index[0], index[-1]), total)
+        return torch.arange(index.start, index.stop, index.step, device=HOST)
+    try:
+        if getattr(index, "ndim", 0) and hasattr(index, "__array__"):
+            array = sys.modules["numpy"].asarray(index)
+            return torch.from_numpy(array.astype(array.dtype.newbyteorder("=")))
+        if isinstance(index, Sequence) and not isinstance(index, str | bytes | tuple):
+            return torch.tensor(index, dtype=None if len(index) else torch.long, device=HOST)
+        if not isinstance(index, bool):
+            return torch.tensor(operator.index(index), device=HOST)
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        pass
+    raise _bad_index(index)
+
+
+def _as_positions(indices: Tensor, total: int, index: object) -> Tensor:
+    dtype, is_mask = indices.dtype, indices.dtype is torch.bool
+    if dtype is torch.uint8:
+        raise TypeError("a uint8 index could be a mask or positions. Make it bool or int64.")
+    # An empty one may well be floating, as `torch.tensor([])` is.
+    is_inexact = (dtype.is_floating_point or dtype.is_complex) and indices.numel()
+    if indices.ndim > 1 or is_inexact or (is_mask and not indices.ndim):
+        raise _bad_index(index)
+    if is_mask:
+        if len(indices) != total:
+            raise IndexError(f"a mask of {len(indices)} does not fit a batch of {total}.")
+        return indices.nonzero().view(-1)
+    positions = indices.long()
+    if dtype is torch.uint64 and positions.numel() and (lowest := int(positions.min())) < 0:
+        _check_range(0, lowest + 2**64, total)
+    return positions
+
+
+def _bad_index(index: Any) -> TypeError:
+    shape = f" of {index.dtype} and shape {tuple(index.shape)}" if hasattr(index, "dtype") else ""
+    return TypeError(
+        "an index is an int, a slice, a list of ints or a boolean mask, but got "
+        f"{instance_of(type(index))}{shape}."
+    )
+
+
+def _check_range(lowest: int, highest: int, total: int) -> None:
+    if lowest < -total or highest >= total:
+        outside = highest if highest >= total else lowest
+        raise IndexError(f"the index {outside} is out of range for a batch of {total}.")

@@ -1,0 +1,118 @@
+"""The functions of a batch's rows. Each is a few lines on the table."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
+
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from transferable._rows.collate import collate, listed
+from transferable._rows.counted import join
+from transferable._rows.index import Index, cuts_for, picks_for
+from transferable._rows.reader import Reader
+from transferable._rows.table import Table, Top
+from transferable._rows.writes import Writes
+from transferable._rules.arguments import Padding, rules_for
+from transferable._rules.keep import KeepRules
+from transferable._walk.entry import entry_point
+from transferable._walk.keys import check_keys
+
+T = TypeVar("T")
+
+_PLAIN = Reader.of(None)
+
+
+def table_of(batch: object, keep: KeepRules | None) -> Table:
+    return _reader_for([batch], keep).read(batch, Top())
+
+
+def _reader_for(
+    batches: Sequence[Any], keep: KeepRules | None, pad: Padding | None = None
+) -> Reader:
+    if keep is None and pad is None and not is_dynamo_compiling():
+        return _PLAIN
+    return Reader.of(None, check_keys(batches[0], rules_for(keep, pad), batches))
+
+
+@entry_point
+def batch_size(batch: Any, *, keep: KeepRules | None = None) -> int:
+    """The number of samples in a batch.
+
+    It is the number of rows in each tensor and array, and of items in each list of samples. A
+    type's own ``batch_size`` operation speaks for all that is in it, as for a batch of graphs.
+
+    Raises:
+        StructureError: Two parts disagree, nothing has rows, or a value can be read in two ways.
+    """
+    return table_of(batch, keep).size()
+
+
+@entry_point
+def take(batch: T, index: Index, *, keep: KeepRules | None = None) -> T:
+    """Select samples, with every per-sample value in step: shuffle, sort, filter or repeat them.
+
+    Args:
+        batch: Any nesting of supported types. It is not changed.
+        index: A list, array or 1-D tensor of ints, or a boolean mask, gives tensors with memory
+            of their own. A slice gives views. An int gives one sample, as :func:`uncollate` would.
+        keep: Rules, as for :func:`transfer`.
+
+    Raises:
+        IndexError: An index on the host is out of range, or a mask has another length.
+    """
+    table = table_of(batch, keep)
+    taken: T = table.take(picks_for(index, table.size()))
+    return taken
+
+
+@entry_point
+def put(buffer: Any, index: Index, batch: Any, *, keep: KeepRules | None = None) -> None:
+    """Write the samples of `batch` into those rows of `buffer`, in place.
+
+    It stores what it was given, or refuses before the first write. Values go to the buffer's
+    devices, floats round to its dtypes, and lists get copies. Nothing is broadcast.
+
+    Args:
+        buffer: The batch to write into.
+        index: As for :func:`take`. With an int, `batch` is one sample. If it repeats a row, the
+            last sample wins.
+        batch: As many samples as `index` picks, of the same structure as `buffer`.
+        keep: Rules, as for :func:`transfer`.
+    """
+    table, writes = table_of(buffer, keep), Writes(collate)
+    index = index.clone() if isinstance(index, Tensor) else index  # It may lie in the buffer.
+    table.put(picks_for(index, table.size()), batch, writes)
+    writes.commit()
+
+
+@entry_point
+def split(
+    batch: T, sizes: int | Sequence[int] | Tensor, *, keep: KeepRules | None = None
+) -> list[T]:
+    """Cut a batch into smaller ones. `sizes` is an int or a list of ints, as for ``torch.split``.
+
+    Tensors and arrays become views, lists of samples are sliced with them, and each part has the
+    values of the whole batch.
+    """
+    table = table_of(batch, keep)
+    return table.split(cuts_for(sizes, table.size()))
+
+
+@entry_point
+def uncollate(batch: Any, *, keep: KeepRules | None = None) -> list[Any]:
+    """The samples of a batch, each without the dimension of the rows. It undoes :func:`collate`."""
+    table = table_of(batch, keep)
+    return table.unbind(table.size())
+
+
+@entry_point
+def concat(batches: Iterable[T], *, pad: Padding | None = None, keep: KeepRules | None = None) -> T:
+    """Join the rows of several batches.
+
+    Lists of samples are chained, 0-dim tensors such as losses are stacked, and other values of
+    the whole batch must be equal. So it undoes :func:`split`, except that a 0-dim tensor comes
+    back once for each part. `pad` and `keep` are as for :func:`collate`.
+    """
+    given = listed(batches, "concat", "batches")
+    joined: T = join(given, _reader_for(given, keep, pad).read, Top())[0]
+    return joined

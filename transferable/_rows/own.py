@@ -1,0 +1,368 @@
+"""A type with batching operations of its own, as a column.
+
+What it lacks is made from those that it has, or else from its structure. An operation may call the
+derived one, which must then do what the enclosing call would have: it finds that call here.
+"""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextvars import ContextVar
+from functools import partial
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.nn.functional import pad
+
+from transferable._devices.transfer import transfer
+from transferable._dispatch.cache import holds_tensors, plan_of
+from transferable._dispatch.derive import check_rebuilt
+from transferable._dispatch.form import SEQUENCE
+from transferable._dispatch.plan import Plan
+from transferable._dispatch.registry import BATCHING
+from transferable._messages.errors import RebuildError, StructureError
+from transferable._messages.formatting import instance_of
+from transferable._rows.columns import is_blank, with_rows
+from transferable._rows.counted import Read, join
+from transferable._rows.index import Cuts, One, Picks, Span
+from transferable._rows.padding import Padder, check_shapes
+from transferable._rows.rule import items_of
+from transferable._rows.table import Branch, Column, Counts, Table, Top, Twins
+from transferable._rows.writes import Writes, check_detached
+from transferable._rules.keep import AS_IS, LIST, PAD_IS_GIVEN, PADDED, WHOLE, Axis
+from transferable._rules.rules import Rules
+from transferable._tree.apply import apply
+from transferable._tree.leaves import leaves
+from transferable._types.rows import Fields, Rows
+from transferable._walk.depth import Depth
+from transferable._walk.keys import refuse_keys_inside
+from transferable._walk.pairing import columns, different_kinds, shared_kinds
+from transferable._walk.walk import Step, Walk
+from transferable._walk.zip_loops import zip_folding
+
+Operations = Mapping[str, Callable[..., Any]]
+
+
+class Call(NamedTuple):
+    """One call of a type's own operation."""
+
+    obj: object
+    # Those that are not running on it yet.
+    operations: Operations
+    rules: Rules
+    top: Top
+    total: int | None = None
+
+    def run(self, name: str, *arguments: object) -> Any:
+        if self.rules.dim and not isinstance(self.obj, Tensor):
+            raise StructureError(
+                f"Axis({self.rules.dim}) covers this {type(self.obj).__qualname__}, whose own "
+                "operations know where its samples lie. Give its field Axis(0)."
+            )
+        if is_dynamo_compiling():
+            return self.operations[name](self.obj, *arguments)
+        if name != "batch_size":  # It speaks for all that is inside, whatever the rules.
+            self._refuse_lost_rules()
+        token = _current.set(self._replace(operations=without(name, self.operations)))
+        try:
+            return self.operations[name](self.obj, *arguments)
+        finally:
+            _current.reset(token)
+
+    def _refuse_lost_rules(self) -> None:
+        keep, pad = self.rules.keep, self.rules.pad
+        if for_rows := tuple(
+            x for x in keep if x.value.axis or x.value.flags & (WHOLE | LIST | AS_IS)
+        ):
+            refuse_keys_inside("keep", self.obj, for_rows)
+        if pad and not plan_of(type(self.obj)).form.pads_children:
+            refuse_keys_inside("pad", self.obj, pad)
+
+
+_current: ContextVar[Call | None] = ContextVar("transferable", default=None)
+
+
+def enclosing(obj: object) -> Call | None:
+    call = None if is_dynamo_compiling() else _current.get()
+    if call is None or call.obj is obj:
+        return call
+    # The operation of a tensor subclass goes on with the same data as a plain tensor.
+    is_unwrapped = isinstance(call.obj, Tensor) and type(obj) is Tensor
+    return call._replace(operations={}) if is_unwrapped else None
+
+
+def without(name: str, operations: Operations) -> Operations:
+    return {each: operations[each] for each in BATCHING if each in operations and each != name}
+
+
+def is_batch_of_one(operations: Operations) -> bool:
+    """Whether a sample is a batch of one, since the type's rows need not be a dimension."""
+    is_cut = "take" in operations or "split" in operations
+    return is_cut and "batch_size" in operations and "uncollate" not in operations
+
+
+class Own(Column):
+    __slots__ = ("depth", "operations", "read", "read_inside")
+
+    def __init__(
+        self,
+        value: Any,
+        parent: Branch,
+        key: Hashable,
+        rules: Rules,
+        operations: Operations,
+        readers: tuple[Read, Read],
+        depth: Depth,
+    ) -> None:
+        super().__init__(value, parent, key, rules)
+        self.operations, self.depth = operations, depth
+        self.read, self.read_inside = readers
+        self.count = self._size_of(value)
+
+    def take(self, picks: Picks) -> Any:
+        has_take, has_split = "take" in self.operations, "split" in self.operations
+        if not (has_take or has_split):
+            return self._inside(picks.total).take(picks)
+        if has_split and isinstance(picks, Span) and picks.step == 1:  # It can be a view.
+            taken = self._parts([(picks.start, picks.stop)], picks.total)[0]
+        elif has_take:
+            taken = self._checked("take", self._call("take", picks.total, picks.indices()))
+        else:
+            parts = self._parts([(at, at + 1) for at in picks.positions()] or [(0, 0)], picks.total)
+            taken = self._concatenated(parts, [min(picks.count, 1)] * len(parts))
+        self._check_size(taken, picks.count)
+        return self._as_sample(taken) if type(picks) is One else taken
+
+    def split(self, cuts: Cuts) -> Sequence[Any]:
+        total = sum(cuts.sizes)
+        if "split" not in self.operations:
+            return (
+                super().split(cuts)
+                if "take" in self.operations
+                else self._inside(total).split(cuts)
+            )
+        parts = self._counted(
+            "split", self._call("split", total, list(cuts.sizes)), len(cuts.sizes)
+        )
+        return [self._checked("split", part) for part in parts]
+
+    def unbind(self, total: int) -> Sequence[Any]:
+        if "uncollate" in self.operations:
+            return self._counted("uncollate", self._call("uncollate", total), total)
+        if "take" in self.operations or "split" in self.operations:
+            return list(map(self._as_sample, self.split(Cuts([1] * total)) if total else ()))
+        return self._inside(total).unbind(total)
+
+    def counts(self, twins: Twins) -> Counts:
+        counts = []
+        for value in twins[self.key]:
+            if value is None:
+                raise different_kinds(type(self.value), value)
+            counts.append(0 if is_blank(value) else self.read(value, self._top()).count())
+        return None if None in counts else counts  # type: ignore[return-value]
+
+    def join(self, twins: Twins, counts: Counts) -> Any:
+        if counts is not None and not any(counts):
+            return self._concatenated([self.value], [0])
+        return self._concatenated(
+            with_rows(twins[self.key], counts), counts and [*filter(None, counts)]
+        )
+
+    def put(self, picks: Picks, twins: Twins, writes: Writes) -> None:
+        source, operations = twins[self.key], self.operations
+        is_cut = "take" in operations or "split" in operations
+        if "put" not in operations and (not is_cut or self._is_open()):
+            self._inside(picks.total).put(picks, source, writes)
+        elif self.count is None and "put" not in operations:
+            if picks.count:
+                writes.add_whole(self.value, source, may_differ=picks.covers_all())
+        elif picks.count:
+            batch = self._as_batch(source, picks, writes)
+            writes.claim(self.value, source, picks)
+            check_detached(batch, self.value)
+            if "put" in operations:
+                self._add_own_put(picks, apply(torch.clone, batch), writes)
+            else:
+                writes.add_whole(self.value, self._replaced(picks, batch), may_differ=True)
+
+    def _call(self, name: str, total: int | None, *arguments: object, on: object = None) -> Any:
+        obj = self.value if on is None else on
+        return Call(obj, self.operations, self.rules, self._top(), total).run(name, *arguments)
+
+    def _top(self) -> Top:
+        return Top(self.depth, self)
+
+    def _inside(self, total: int) -> Table:
+        table = self.read_inside(self.value, self._top())
+        name = type(self.value).__qualname__
+        table.require(total, f"the batch has {total}. Register a `take` for {name}.")
+        return table
+
+    def _size_of(self, obj: object) -> int | None:
+        if "batch_size" not in self.operations:
+            return self.read_inside(obj, self._top()).count()
+        size = self._call("batch_size", None, on=obj)
+        if size is not NotImplemented and (not hasattr(size, "__index__") or size < 0):
+            raise StructureError(
+                f"the `batch_size` of {type(obj).__qualname__} must return a number of samples, "
+                f"but returned {size!r}."
+            )
+        return None if size is NotImplemented else int(size)
+
+    def _check_size(self, result: object, expected: int) -> None:
+        size = None if self.count is None else self.read(result, self._top()).count()
+        if size not in (None, expected):
+            raise StructureError(
+                f"the operations of {type(self.value).__qualname__} gave {size} samples where "
+                f"{expected} were due. It needs its own `batch_size`, `take` and `concat`."
+            )
+
+    def _parts(self, spans: list[tuple[int, int]], total: int) -> list[Any]:
+        """One `split` around spans that do not overlap, or for one span that is empty."""
+        if spans[0][0] == spans[0][1]:
+            return list(self.split(Cuts([0, total] if total else [0]))[:1])
+        edges = sorted({0, total, *[edge for span in spans for edge in span]})
+        sizes = [stop - start for start, stop in pairwise(edges)]
+        parts = dict(zip(edges, self.split(Cuts(sizes)), strict=False))
+        return [parts[start] for start, _ in spans]
+
+    def _concatenated(self, parts: Sequence[Any], counts: Counts) -> Any:
+        if "concat" in self.operations:
+            parts = evened_out(parts, self.rules, self.rules.dim, self.memo)
+            joined = self._checked(
+                "concat", self._call("concat", None, list(parts[1:]), on=parts[0])
+            )
+        else:
+            joined, sizes = join(parts, self.read_inside, self._top())
+            if counts is not None and sizes not in (None, counts):
+                raise StructureError(
+                    f"{type(self.value).__qualname__} has its own batch size, so it needs its own "
+                    "`concat`. Register one."
+                )
+        return joined
+
+    def _as_sample(self, part: Any) -> Any:
+        if "uncollate" in self.operations:
+            return self._counted("uncollate", self._call("uncollate", 1, on=part), 1)[0]
+        if is_batch_of_one(self.operations):
+            return part
+        return self.read_inside(part, self._top()).unbind(1)[0]
+
+    def _is_open(self) -> bool:
+        return plan_of(type(self.value)).form.pads_children and not self.rules.dim
+
+    def _as_batch(self, source: Any, picks: Picks, writes: Writes) -> Any:
+        target, plan = self.value, plan_of(type(self.value))
+        is_entry = not isinstance(self.parent, Top) and self.parent.plan.form.pads_children
+        is_bare = is_entry and plan.kind == SEQUENCE and not _are_related(target, source)
+        # Such an entry has a value for each row, where its twin may have one for all.
+        if is_bare and (type(picks) is One or not (items_of(source) or holds_tensors(source))):
+            return Rows([source] * picks.count)
+        if type(picks) is One and not is_batch_of_one(self.operations):
+            source = writes.collate([source], keep=Axis(self.rules.dim))
+        if not (_are_related(target, source) or (plan.is_tensor and isinstance(source, Tensor))):
+            shared_kinds(plan, source)
+        if (size := self.read(source, self._top()).count()) not in (None, picks.count):
+            raise StructureError(f"the index picks {picks.count} rows, but this has {size}.")
+        return source
+
+    def _add_own_put(self, picks: Picks, batch: object, writes: Writes) -> None:
+        if writes.own:  # Only the first can refuse while nothing is written, so this rehearses.
+            with_one_more = Picks(pad(picks.indices(), (0, 1)), picks.total)
+            rows, new = apply(torch.clone, self.take(with_one_more)), Span(0, picks.count, 1, 0)
+            self._call("put", with_one_more.count, new.indices(), batch, on=rows)
+        writes.own.append(partial(self._put, picks.total, picks.indices(), batch))
+
+    def _put(self, total: int, indices: Tensor, batch: object) -> None:
+        try:
+            self._call("put", total, indices, batch)
+        except Exception as error:
+            self.blame(error, to_the_batch=True)
+            raise
+
+    def _replaced(self, picks: Picks, batch: object) -> Any:
+        """What a put makes of the value, by way of `concat` and `take`."""
+        order = torch.arange(picks.total, device="cpu")
+        for source, position in enumerate(picks.positions(), picks.total):
+            order[position] = source
+        for like in leaves(self.value)[:1]:
+            batch = transfer(batch, like.device)
+        both = self._concatenated([self.value, batch], [picks.total, picks.count])
+        return self.read(both, self._top()).take(Picks(order, picks.total + picks.count))
+
+    def _checked(self, name: str, new: Any) -> Any:
+        obj = self.value
+        if isinstance(obj, Tensor) and isinstance(new, Tensor):
+            return new
+        if isinstance(new, Rows | Fields) or _are_related(obj, check_rebuilt(obj, new)):
+            return new
+        raise RebuildError(
+            f"the `{name}` of {type(obj).__qualname__} returned {instance_of(type(new))}. Return "
+            "an object of the class that it was given."
+        )
+
+    def _counted(self, name: str, parts: Any, count: int) -> list[Any]:
+        found = list(parts) if hasattr(parts, "__iter__") else None
+        if found is None or len(found) != count:
+            raise StructureError(
+                f"the `{name}` of {type(self.value).__qualname__} must return one part for each "
+                f"of the {count} {'sizes' if name == 'split' else 'samples'}, but returned "
+                f"{repr(parts) if found is None else len(found)}."
+            )
+        return found
+
+
+def _are_related(obj: object, other: object) -> bool:
+    """Whether `other` is of `obj`'s class, or of one that shares a batching operation with it."""
+
+    def functions(each: object) -> set[int]:
+        own = plan_of(type(each)).operations
+        return {id(getattr(own[name], "__func__", own[name])) for name in own.keys() & BATCHING}
+
+    return isinstance(other, type(obj)) or bool(functions(obj) & functions(other))
+
+
+def evened_out(
+    values: Sequence[Any], rules: Rules, rows: int | None, memo: dict[Any, Any]
+) -> Sequence[Any]:
+    """The values with their tensors padded, if their form asks for that."""
+    if not plan_of(type(values[0])).form.pads_children:
+        return values
+    evened: Sequence[Any] = _EvenOut.of(rows).under(rules).walk(values[0], values, memo)
+    return evened
+
+
+class _EvenOut(Walk[int | None]):
+    """Each step returns its values, padded. The setting is their dimension of rows."""
+
+    obeys = AS_IS | LIST | PADDED | PAD_IS_GIVEN
+
+    def untouched(self) -> Step:
+        return lambda first, values, memo, depth: values
+
+    def derive(self, plan: Plan) -> Step:
+        rows, rules = self.setting, self.rules
+
+        def at_tensor(first: Tensor, tensors: Any, memo: dict[Any, Any], depth: Depth) -> object:
+            for each in tensors:
+                if not isinstance(each, Tensor):
+                    raise different_kinds(type(first), each)
+            check_shapes(tensors, rows, rules)
+            return Padder(tensors, rules.fill, rules, rows, memo).each() if rules.fill else tensors
+
+        if plan.is_leaf or plan.kind == SEQUENCE:  # A lazy stack may be ragged by design.
+            return at_tensor if plan.is_tensor else self.untouched()
+        loop = zip_folding(plan, self.lanes(plan), columns)
+
+        def step(first: object, values: Any, memo: dict[Any, Any], depth: Depth) -> object:
+            evened = loop(first, values, memo, depth)
+            if rules.fill is None and not (rules.pad or plan.rules):
+                return values
+            frames = [plan.form.open(obj)[1] for obj in values]
+            return [
+                plan.form.close({key: each[index] for key, each in evened.items()}, frame)
+                for index, frame in enumerate(frames)
+            ]
+
+        return step

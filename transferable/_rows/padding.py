@@ -1,0 +1,235 @@
+"""Joining ragged tensors, with the gaps filled."""
+
+import cmath
+from collections.abc import Callable, Sequence
+from functools import lru_cache, reduce
+from math import prod
+from operator import attrgetter, countOf
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from transferable._messages.errors import StructureError
+from transferable._messages.formatting import brief, brief_array
+from transferable._rules.keep import PADDED
+from transferable._rules.pad import Pad
+from transferable._rules.rules import Rules
+
+Shape: TypeAlias = Sequence[int]
+# `(tensors, shape) ->` memory for their result, or None if any will do.
+Allocate: TypeAlias = Callable[[Sequence[Tensor], Shape], Tensor | None]
+
+_dtype_of, _shape_of = attrgetter("dtype"), attrgetter("shape")
+# From this many elements in a sample, `cat` is quicker to repeat one value than to copy a run.
+_LONG = 1 << 17
+# The key by which a call's memo notes that a bare value has reached a field.
+_BARE = "bare pad"
+
+
+class Padder:
+    """For one field of several samples, or of batches whose dimension of rows is `rows`."""
+
+    __slots__ = ("goal", "is_needed", "pad", "rows", "shapes", "tensors")
+
+    def __init__(
+        self,
+        tensors: Sequence[Tensor],
+        pad: Pad,
+        rules: Rules,
+        rows: int | None,
+        memo: dict[Any, Any],
+    ) -> None:
+        shapes = list(map(_shape_of, tensors))
+        same_dtype = countOf(map(_dtype_of, tensors), tensors[0].dtype)
+        if min(same_dtype, countOf(map(len, shapes), len(shapes[0]))) < len(shapes):
+            check_shapes(tensors, rows, rules)
+            tensors = _made_alike(tensors)
+            shapes = list(map(_shape_of, tensors))
+        self.tensors, self.shapes, self.pad, self.rows = tensors, shapes, pad, rows
+        self.goal = list(map(max, zip(*shapes, strict=True)))
+        within = [
+            dim for dim in range(len(self.goal)) if rows is None or dim != rows % len(self.goal)
+        ]
+        if pad.value and within and not rules.flags & PADDED:
+            _refuse_second_field(pad, memo)
+        if pad.dim is not None or pad.length is not None or pad.multiple_of > 1:
+            self._size(within, is_named=bool(rules.flags & PADDED))
+        self.is_needed = any(list(shape) != self._goal_for(shape) for shape in shapes)
+        if self.is_needed:
+            _check_fits(pad.value, tensors[0].dtype)
+
+    def stack(self, dim: int, allocate: Allocate) -> Tensor:
+        goal, count = self.goal, len(self.tensors)
+        if dim == 0 and (len(goal) == 1 or all(list(each[1:]) == goal[1:] for each in self.shapes)):
+            return self._interleaved(allocate)
+        shape = [*goal]
+        shape.insert(dim % (len(goal) + 1), count)
+        canvas = self._canvas(shape, allocate(self.tensors, shape))
+        for index, tensor in enumerate(self.tensors):
+            self._place(tensor, canvas.select(dim, index))
+        return canvas
+
+    def cat(self) -> Tensor:
+        dim = self.rows or 0
+        if not self.is_needed:
+            return torch.cat(tuple(self.tensors), dim)
+        shape, start = [*self.goal], 0
+        shape[dim] = sum(each[dim] for each in self.shapes)
+        canvas = self._canvas(shape, None)
+        for tensor in self.tensors:
+            self._place(tensor, canvas.narrow(dim, start, tensor.shape[dim]))
+            start += tensor.shape[dim]
+        return canvas
+
+    def each(self) -> Sequence[Tensor]:
+        if not self.is_needed:
+            return self.tensors
+        return [self._place(x, self._canvas(self._goal_for(x.shape), None)) for x in self.tensors]
+
+    def _size(self, within: list[int], *, is_named: bool) -> None:
+        """`within` are the dimensions of a sample."""
+        pad = self.pad
+        given = pad.dim if isinstance(pad.dim, tuple) else (pad.dim or 0,)
+        sized = [within[dim] for dim in given if -len(within) <= dim < len(within)]
+        if is_named and len(sized) < len(given):  # A bare Pad passes over labels and the like.
+            raise StructureError(
+                f"Pad(dim={pad.dim or 0}) sizes a dimension that a sample of {len(within)} "
+                "dimension(s) does not have."
+            )
+        for at, dim in enumerate(within if pad.dim is not None else ()):
+            sizes = {shape[dim] for shape in self.shapes if 0 not in shape}
+            if dim not in sized and len(sizes) > 1:
+                raise StructureError(
+                    f"the samples differ in their dimension {at}, from {min(sizes)} to "
+                    f"{max(sizes)}, and Pad(dim={pad.dim}) does not fill that one."
+                )
+        for dim in set(sized):
+            if pad.length is not None and self.goal[dim] > pad.length:
+                raise StructureError(
+                    f"a sample of length {self.goal[dim]} does not fit Pad(length={pad.length}). "
+                    "Truncate it."
+                )
+            size = self.goal[dim] if pad.length is None else pad.length
+            self.goal[dim] = int(size + -size % pad.multiple_of)
+
+    def _goal_for(self, shape: Shape) -> list[int]:
+        goal = [*self.goal]
+        if self.rows is not None and goal:
+            goal[self.rows] = shape[self.rows]
+        return goal
+
+    def _canvas(self, shape: Shape, memory: Tensor | None) -> Tensor:
+        blank = self.tensors[0].new_empty(shape) if memory is None else memory
+        return blank.fill_(self.pad.value)
+
+    def _place(self, tensor: Tensor, canvas: Tensor) -> Tensor:
+        is_left = self.pad.side == "left"
+        sizes = zip(tensor.shape, canvas.shape, strict=True)
+        canvas[tuple([slice(end - n, end) if is_left else slice(n) for n, end in sizes])] = tensor
+        return canvas
+
+    def _interleaved(self, allocate: Allocate) -> Tensor:
+        """One `cat` of the samples and their fillings, which writes each element once."""
+        tensors, (length, *trailing) = self.tensors, self.goal
+        gaps, at = [length - shape[0] for shape in self.shapes], int(self.pad.side == "left")
+        if not trailing and prod(self.goal) * len(gaps) < _LONG:
+            fillings = self._canvas([sum(gaps)], None).unsafe_split_with_sizes(gaps)
+        else:
+            widest, is_long = [max(gaps), *trailing], tensors[0].is_cpu and prod(self.goal) >= _LONG
+            filling = self._canvas([1] if is_long else widest, None)
+            filling = filling.expand(widest) if is_long else filling
+            fillings = tuple([filling[:gap] for gap in gaps])
+        pieces = [*tensors, *fillings]
+        pieces[at::2], pieces[1 - at :: 2] = tensors, fillings
+        # One empty piece would take `cat` off its fast path. An empty sample has to stay in the
+        # graph, but an empty filling can go.
+        for index in reversed([index for index, gap in enumerate(gaps) if not gap]):
+            del pieces[2 * index + 1 - at]
+        shape = [len(tensors), length, *trailing]
+        if (memory := allocate(tensors, shape)) is None:
+            return torch.cat(pieces).view(shape)
+        torch.cat(pieces, out=memory.flatten(0, 1))
+        return memory
+
+
+def row_count(data: Any, dim: int) -> int:
+    """For a tensor or an array."""
+    is_nested = getattr(data, "is_nested", False)
+    if is_nested and dim:
+        raise StructureError(
+            "the rows of a nested tensor are its first dimension. Give it Axis(0)."
+        )
+    if not -data.ndim <= dim < data.ndim:
+        raise StructureError(
+            f"Axis({dim}) covers this {_brief(data)}, which has no such dimension. Give its field "
+            "an Axis of its own, or mark it Keep.WHOLE."
+        )
+    count: int = data.size(0) if is_nested else data.shape[dim]
+    return count
+
+
+def check_shapes(values: Sequence[Any], rows: int | None, rules: Rules) -> None:
+    """Say why some tensors or arrays cannot be joined, if their shapes are the reason."""
+    if rules.fill is not None:  # An empty sample fits any other.
+        values = [each for each in values if 0 not in each.shape] or values
+    first = values[0]
+    for other in values:
+        if other.ndim != first.ndim:
+            raise StructureError(
+                f"{_brief(first)} and {_brief(other)} differ in their number of dimensions. "
+                "Reshape them, or mark the field Keep.LIST."
+            ) from None
+    for other in () if getattr(first, "is_nested", False) or rules.fill is not None else values:
+        if _sample_shape(other, rows) != _sample_shape(first, rows):
+            add = "Add this field to pad=" if rules.pad else "Pass pad= for this field"
+            raise StructureError(
+                f"the samples are ragged: {_brief(first)} against {_brief(other)}. {add}, or "
+                "mark the field Keep.LIST to hold them in a list."
+            ) from None
+
+
+def _brief(data: Any) -> str:
+    return brief(data) if isinstance(data, Tensor) else brief_array(data)
+
+
+def _sample_shape(data: Any, rows: int | None) -> list[int]:
+    shape = list(data.shape)
+    if rows is not None and shape:
+        row_count(data, rows)  # It explains a dimension that is not there.
+        del shape[rows]
+    return shape
+
+
+def _refuse_second_field(pad: Pad, memo: dict[Any, Any]) -> None:
+    if _BARE in memo:
+        raise StructureError(
+            f"pad={pad.value} would fill this field and others alike, though one may be a mask. "
+            "Give a value for each field, as in pad={'labels': -100, 'attention_mask': 0}."
+        )
+    memo[_BARE] = True
+
+
+def _made_alike(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """One dtype for all. An empty sample, such as `tensor([])`, has no say in it or the shape."""
+    full = [tensor for tensor in tensors if tensor.numel()] or tensors
+    dtype = reduce(torch.promote_types, map(_dtype_of, full))
+    shape = max(map(_shape_of, full), key=len)
+    return [
+        (each if each.numel() else each.view(*each.shape, *shape[each.ndim :])).to(dtype)
+        for each in tensors
+    ]
+
+
+@lru_cache(maxsize=64)
+def _check_fits(value: complex, dtype: torch.dtype) -> None:
+    if dtype.is_floating_point or dtype.is_complex:
+        fits = not cmath.isfinite(value) or abs(value) <= torch.finfo(dtype).max
+    else:
+        limits = (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+        fits = limits[0] <= value.real <= limits[1] and value == int(value.real)
+    if not fits or (value.imag and not dtype.is_complex):
+        raise StructureError(
+            f"a tensor of {dtype} cannot be padded with {value}. Give pad= a value for each field, "
+            "as in {'labels': -100, 'mask': 0}."
+        )

@@ -1,0 +1,353 @@
+"""A batch as a table: its columns, and the containers that they lie in."""
+
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from itertools import repeat
+from operator import setitem
+from typing import Any, TypeAlias, TypeVar
+
+from torch.compiler import is_dynamo_compiling
+
+from transferable._dispatch.form import SEQUENCE, Children
+from transferable._dispatch.plan import Plan
+from transferable._messages.errors import StructureError, show
+from transferable._messages.paths import ROOT, Path, extend
+from transferable._messages.trail import passed
+from transferable._rows.index import Cuts, One, Picks
+from transferable._rows.rule import (
+    Reading,
+    as_read,
+    marked,
+    marked_in_sample,
+    reading_of,
+    refusal,
+)
+from transferable._rows.writes import Writes
+from transferable._rules.rules import Rules
+from transferable._types.rows import Rows
+from transferable._walk.depth import Depth
+from transferable._walk.pairing import columns, different_kinds, opposites
+
+R = TypeVar("R")
+# The children of a container in another batch. In a join, each is a tuple with one for each batch.
+Twins: TypeAlias = Mapping[Any, Any]
+# The number of rows that a column has in each batch of a join, if it has rows.
+Counts: TypeAlias = Sequence[int] | None
+
+
+class Place:
+    """Where a value lies in its batch, and the rules that it is under."""
+
+    __slots__ = ("key", "parent", "rules", "value")
+
+    def __init__(self, value: Any, parent: "Branch", key: Hashable, rules: Rules) -> None:
+        self.value = value
+        self.parent = parent
+        self.key = key
+        self.rules = rules
+
+    @property
+    def is_outermost(self) -> bool:
+        return isinstance(self.parent, Top) and self.parent.depth == 0
+
+    @property
+    def memo(self) -> dict[Any, Any]:
+        """What the columns of one call must know of each other."""
+        branch = self.parent
+        while not isinstance(branch, Top):
+            branch = branch.parent
+        return branch.shared
+
+    def path(self) -> Path:
+        path = ROOT
+        for place in reversed(list(self._lineage(to_the_batch=True))):
+            path = extend(path, place.key, place.parent.plan.label(place.key))
+        return path
+
+    def blame(self, error: Exception, *, to_the_batch: bool = False) -> None:
+        """Give `error` the steps from the top of this table, or of the one that holds it."""
+        for place in self._lineage(to_the_batch=to_the_batch):
+            passed(error, place.parent.value, place.key, place.parent.plan.label(place.key))
+
+    def check_reading(self, other: object, expected: Reading) -> None:
+        """Refuse what stands here in another batch, unless it is read in the same way."""
+        reading = reading_of(other, self.rules, is_outermost=self.is_outermost)
+        if reading in (Reading.ROWS, Reading.ITEMS, Reading.FIELDS, Reading.WHOLE):
+            if reading is not expected:
+                raise different_kinds(type(self.value), other)
+        else:
+            raise refusal(other, reading)
+
+    def _lineage(self, *, to_the_batch: bool) -> Iterator["Place"]:
+        place: Place | None = self
+        while place is not None:
+            if isinstance(place.parent, Top):
+                place = place.parent.owner if to_the_batch else None
+            else:
+                yield place
+                place = place.parent
+
+
+class Branch(Place):
+    """A container of fields. `index` is its place among its table's branches."""
+
+    __slots__ = ("children", "frame", "index", "plan")
+
+    def __init__(
+        self,
+        value: Any,
+        parent: "Branch",
+        key: Hashable,
+        rules: Rules,
+        plan: Plan,
+        children: Children,
+        frame: Any,
+    ) -> None:
+        self.value = value
+        self.parent = parent
+        self.key = key
+        self.rules = rules
+        self.plan = plan
+        self.children = children
+        self.frame = frame
+        self.index = 0
+
+    def close(self, children: Children, *, is_sample: bool) -> Any:
+        new = self.plan.form.close(children, self.frame)
+        if self.plan.kind != SEQUENCE:
+            return new
+        if is_sample:
+            return marked_in_sample(new, is_outermost=self.is_outermost)
+        return marked(new, Reading.FIELDS, self.rules, is_outermost=self.is_outermost)
+
+
+class Computed(Branch):
+    """A dict that stands in for a mapping which computes its items."""
+
+    __slots__ = ()
+
+
+class Top(Branch):
+    """What a batch itself lies in, under the key None. A table within a column has an `owner`."""
+
+    __slots__ = ("depth", "owner", "shared")
+
+    def __init__(self, depth: Depth = 0, owner: Place | None = None) -> None:
+        self.index = 0
+        self.depth = depth
+        # Not the column itself, which may hold on to this table.
+        self.owner = owner and Place(owner.value, owner.parent, owner.key, owner.rules)
+        self.shared: dict[Any, Any] = {} if owner is None else owner.memo
+
+
+class Column(Place):
+    """A kind of column says how it is counted, cut, joined and written."""
+
+    __slots__ = ("count",)
+
+    def __init__(
+        self, value: Any, parent: Branch, key: Hashable, rules: Rules, count: int | None = None
+    ) -> None:
+        self.value = value
+        self.parent = parent
+        self.key = key
+        self.rules = rules
+        self.count = count
+
+    def take(self, picks: Picks) -> Any:
+        raise NotImplementedError
+
+    def split(self, cuts: Cuts) -> Sequence[Any]:
+        return [self.take(span) for span in cuts.spans()]
+
+    def unbind(self, total: int) -> Sequence[Any]:
+        return [self.take(One(row, total)) for row in range(total)]
+
+    def counts(self, twins: Twins) -> Counts:
+        return None
+
+    def join(self, twins: Twins, counts: Counts) -> Any:
+        raise NotImplementedError
+
+    def put(self, picks: Picks, twins: Twins, writes: Writes) -> None:
+        """Check the new rows, and add to `writes`."""
+        raise NotImplementedError
+
+
+class Table:
+    """The reader fills it. A branch comes before all that lies in it."""
+
+    __slots__ = ("branches", "columns", "top")
+
+    def __init__(self, top: Top) -> None:
+        self.top = top
+        self.branches: list[Branch] = []
+        self.columns: list[Column] = []
+
+    def count(self) -> int | None:
+        """The number of rows, on which the columns must agree. None if none has rows."""
+        first = None
+        for column in self.columns:
+            if column.count is not None:
+                if first is None:
+                    first = column
+                elif column.count != first.count:
+                    raise _disagreement(first, first.count, column, column.count)
+        return None if first is None else first.count
+
+    def size(self) -> int:
+        if (count := self.count()) is None:
+            raise unknown_size()
+        return count
+
+    def require(self, rows: int, reason: str) -> None:
+        """For a table within a column, whose number of rows is known."""
+        for column in self.columns:
+            if column.count not in (None, rows):
+                error = StructureError(f"this has {column.count} rows, but {reason}")
+                column.blame(error)
+                raise error
+
+    def take(self, picks: Picks) -> Any:
+        taken = self._each(lambda column: column.take(picks))
+        return self.build(taken, is_sample=type(picks) is One)
+
+    def split(self, cuts: Cuts) -> list[Any]:
+        parts = self._each(lambda column: column.split(cuts))
+        return self._build_each(parts, len(cuts.sizes), is_sample=False)
+
+    def unbind(self, total: int) -> list[Any]:
+        samples = self._each(lambda column: column.unbind(total))
+        return self._build_each(samples, total, is_sample=True)
+
+    def put(self, picks: Picks, batch: object, writes: Writes) -> None:
+        twins = self._pair(batch, _children_opposite)
+        self._each(lambda column: column.put(picks, twins[column.parent.index], writes))
+        for branch in self.branches:
+            if type(branch) is Computed:
+                error = StructureError("this mapping computes its items. Make it a dict.")
+                branch.blame(error)
+                raise error
+            if branch.plan.cls is not dict:
+                writes.drop_cached(branch.value)
+
+    def join(self, batches: Sequence[Any]) -> tuple[Any, Counts]:
+        """The batches as one, each read by this table's layout, and their sizes."""
+        twins = self._pair(batches, _columns_opposite)
+        counts = self._each(lambda column: column.counts(twins[column.parent.index]))
+        sizes = self._agreed(counts)
+        for branch in self.branches:
+            if branch.plan.kind == SEQUENCE:
+                _check_fields(branch, twins[branch.parent.index][branch.key], sizes)
+        counted = iter(counts)
+        joined = self._each(lambda column: column.join(twins[column.parent.index], next(counted)))
+        return self.build(joined), sizes
+
+    def build(self, values: Sequence[Any], *, is_sample: bool = False) -> Any:
+        """A batch of this layout, with a value for each column."""
+        made: list[Children] = [{}]
+        for branch in self.branches:
+            made.append(branch.children.copy())
+        for column, value in zip(self.columns, values):  # noqa: B905 - The keyword is slow.
+            made[column.parent.index][column.key] = value
+        for branch in self.branches[::-1]:
+            new = made[branch.index]
+            if branch.plan.cls is not dict:
+                new = _blaming(branch, branch.close, new, is_sample=is_sample)
+            made[branch.parent.index][branch.key] = new
+        return made[0][None]
+
+    def _build_each(self, parts: list[Sequence[Any]], count: int, *, is_sample: bool) -> list[Any]:
+        """`build` for many batches, with the loops over them run in C."""
+        if is_dynamo_compiling():
+            return [self.build([x[at] for x in parts], is_sample=is_sample) for at in range(count)]
+        made = [[], *[list(map(dict.copy, repeat(x.children, count))) for x in self.branches]]
+        batches: Sequence[Any] = ()
+
+        def place(at: Place, values: Sequence[Any]) -> None:
+            nonlocal batches
+            if at.parent is self.top:
+                batches = values
+            else:
+                deque(map(setitem, made[at.parent.index], repeat(at.key), values), maxlen=0)
+
+        for column, values in zip(self.columns, parts, strict=True):
+            place(column, values)
+        for branch in self.branches[::-1]:
+            new = made[branch.index]
+            if branch.plan.cls is not dict:
+                new = [_blaming(branch, branch.close, each, is_sample=is_sample) for each in new]
+            place(branch, new)
+        return list(batches)
+
+    def _each(self, do: Callable[[Column], R]) -> list[R]:
+        results = []
+        try:
+            for column in self.columns:
+                results.append(do(column))
+        except Exception as error:
+            column.blame(error)
+            raise
+        return results
+
+    def _pair(self, other: Any, open_: Callable[[Branch, Any], Twins]) -> list[Twins]:
+        twins: list[Twins] = [{None: other}]
+        try:
+            for branch in self.branches:
+                twins.append(open_(branch, twins[branch.parent.index][branch.key]))
+        except Exception as error:
+            branch.blame(error)
+            raise
+        return twins
+
+    def _agreed(self, counts: list[Counts]) -> Counts:
+        first, sizes = None, None
+        for column, found in zip(self.columns, counts, strict=True):
+            if first is None or sizes is None:
+                first, sizes = column, found
+            elif found is not None and found != sizes:
+                at = next(at for at, size in enumerate(sizes) if size != found[at])
+                raise _disagreement(first, sizes[at], column, found[at], f" in batch {at}")
+        return sizes
+
+
+def unknown_size() -> StructureError:
+    return StructureError("the batch size is unknown, since no tensor, array or list has rows.")
+
+
+def _children_opposite(branch: Branch, other: Any) -> Twins:
+    if type(other) is dict and other.keys() == branch.children.keys() and branch.plan.cls is dict:
+        return other
+    if isinstance(other, Rows):
+        raise different_kinds(branch.plan.cls, other)
+    return opposites(branch.plan, branch.children, as_read(other), by_attribute=True)
+
+
+def _columns_opposite(branch: Branch, others: Sequence[Any]) -> Twins:
+    if type(branch) is Computed:
+        others = list(map(as_read, others))
+    return columns(branch.plan, branch.children, others, by_attribute=True)
+
+
+def _check_fields(branch: Branch, others: Sequence[Any], sizes: Counts) -> None:
+    for at, other in enumerate(others):
+        if sizes is None or sizes[at]:
+            _blaming(branch, branch.check_reading, other, Reading.FIELDS)
+
+
+def _blaming(place: Place, function: Callable[..., R], *arguments: Any, **options: Any) -> R:
+    try:
+        return function(*arguments, **options)
+    except Exception as error:
+        place.blame(error)
+        raise
+
+
+def _disagreement(
+    first: Place, rows: int | None, other: Place, other_rows: int, where: str = ""
+) -> StructureError:
+    return StructureError(
+        f"the batch size is unclear{where}: {show(first.path())} has {rows} rows and "
+        f"{show(other.path())} has {other_rows}. Mark a field Keep.WHOLE if it belongs to the "
+        "whole batch, or give it an Axis if its rows lie otherwise."
+    )

@@ -1,0 +1,274 @@
+"""The writes of one `put`. Each is checked as it is added, and none is made until all are."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import lru_cache, partial
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, strided
+
+from transferable._arrays import is_array
+from transferable._dispatch.cache import holds_tensors, plan_of
+from transferable._messages.errors import StructureError
+from transferable._messages.formatting import brief
+from transferable._messages.trail import passed
+from transferable._private_torch import copy_all, is_view
+from transferable._rows.index import INDEXABLE, One, Picks, indexable
+from transferable._rows.numbers import array_like, as_tensor, tensor_like
+from transferable._tree.equality import same_constant, same_value
+from transferable._tree.leaves import leaves
+from transferable._types.layout import Layout
+from transferable._walk.pairing import different_kinds, opposites
+
+Write: TypeAlias = Callable[[], object]
+# A target, its source and the picks.
+_Claim: TypeAlias = tuple[Any, Any, Picks | None]
+
+
+class Writes:
+    def __init__(self, collate: Callable[..., Any]) -> None:
+        # A type's own `put` takes a batch, even where the caller gave one sample.
+        self.collate = collate
+        # The types' own, which can still refuse and so go first.
+        self.own: list[Write] = []
+        self.others: list[Write] = []
+        self._plain_rows: list[Tensor] = []
+        self._plain_sources: list[Tensor] = []
+        # Each is a target, its source, the dimension, and the picks unless all of it is written.
+        self._scatters: list[tuple[Tensor, Tensor, int, Any]] = []
+        self._memory: list[tuple[int, int]] = []
+        self._claims: dict[int, _Claim] = {}
+
+    def add_rows(self, target: Tensor, dim: int, picks: Picks | None, source: Any) -> None:
+        """With no `picks`, all of `target` is written."""
+        is_plain = (  # Then there is nothing more to check but the shape.
+            type(source) is type(target) is Tensor
+            and source.layout is strided
+            and (dtype := target.dtype) is source.dtype
+            and dtype in INDEXABLE
+            and target.is_cpu
+            and source.is_cpu
+            and not (target.requires_grad or source.requires_grad or target.is_inference())
+            and target.is_contiguous()
+            and source.is_contiguous()
+        )
+        if not is_plain:
+            source = _prepared(source, target)
+        rows = target if picks is None else picks.view_of(target, dim)
+        if rows is not None:
+            if not rows.is_same_size(source):
+                raise wrong_shape(rows.shape, source.shape, dim, picks)
+        elif picks is not None:
+            shape = list(target.shape)
+            shape[dim] = picks.count
+            if shape != list(source.shape):
+                raise wrong_shape(shape, source.shape, dim, picks)
+            if not picks.is_on_host:
+                picks.on(target.device)  # For the host this checks the index, before any write.
+
+        start = target.data_ptr()
+        if is_plain:
+            origin = source.data_ptr()
+            self._memory += (start, start + target.nbytes), (origin, origin + source.nbytes)
+        else:
+            self._memory += _memory_of(target), _memory_of(source)
+        write = (target, source, picks)
+        earlier = self._claims.setdefault(~start, write)  # No id is negative.
+        if earlier is not write and _is_same_memory(earlier[0], target):
+            _check_twins(earlier, write)
+        if rows is None:
+            self._scatters.append((target, source, dim, picks))
+        elif is_plain:
+            self._plain_rows.append(rows)
+            self._plain_sources.append(source)
+        else:
+            self._scatters.append((rows, source, dim, None))
+
+    def add_whole(self, target: Any, source: Any, *, may_differ: bool) -> None:
+        """Make `target` equal to `source`, in place, or with no `may_differ` require that it is."""
+        plan = plan_of(type(target))
+        if target is source:
+            return
+        if plan.is_tensor:
+            self._add_whole_tensor(target, source, may_differ=may_differ)
+        elif same_constant(target, source) and not (may_differ and holds_tensors(target)):
+            return
+        elif may_differ and is_array(target) and target.shape == getattr(source, "shape", None):
+            self.others.append(partial(target.__setitem__, ..., array_like(target, source)))
+        elif may_differ and type(target) is type(source) is list and not holds_tensors(target):
+            self.others.append(partial(target.__setitem__, slice(None), list(source)))
+        elif plan.is_leaf or (target is None) != (source is None):
+            raise _differs(target, source)
+        else:
+            children = plan.form.open(target)[0]
+            twins = opposites(plan, children, source)
+            for key, child in children.items():
+                try:
+                    self.add_whole(child, twins[key], may_differ=may_differ)
+                except Exception as error:
+                    passed(error, target, key, plan.label(key))
+                    raise
+            self.drop_cached(target)
+
+    def claim(self, target: object, source: object, picks: Picks) -> None:
+        """For what is no tensor. A buffer may hold one object in two fields."""
+        write = (target, source, picks)
+        if (earlier := self._claims.setdefault(id(target), write)) is not write:
+            _check_twins(earlier, write)
+
+    def drop_cached(self, obj: object) -> None:
+        cls: Any = type(obj)
+        for name in _cached_names(cls):
+            self.others.append(partial(_forget, obj, name))
+
+    def commit(self) -> None:
+        sources, scatters = self._plain_sources, self._scatters
+        if self.own or _overlap(self._memory):  # A source could change before it is read.
+            sources = [source.clone() for source in sources]
+            scatters = [(rows, new.clone(), dim, picks) for rows, new, dim, picks in scatters]
+        for write in self.own:
+            write()
+        if sources:
+            copy_all(self._plain_rows, sources)
+        for target, source, dim, picks in scatters:
+            if picks is None:
+                target.copy_(source)
+            else:
+                _scatter(target, source, dim, picks)
+        for write in self.others:
+            write()
+
+    def _add_whole_tensor(self, target: Tensor, source: Any, *, may_differ: bool) -> None:
+        source = as_tensor(source, like=target)
+        if source.shape != target.shape:
+            raise StructureError(
+                f"the buffer has {brief(target)} here, with no rows, and a put cannot turn that "
+                f"into {brief(source)}."
+            )
+        if target.is_cpu or not may_differ:
+            if same_constant(
+                target.as_subclass(Tensor), source.as_subclass(Tensor).to(target.dtype)
+            ):
+                return
+            if not may_differ:
+                raise _differs(target, source)
+        self.add_rows(target, 0, None, source)
+
+
+def _check_twins(first: _Claim, second: _Claim) -> None:
+    (_, source, rows), (_, other, other_rows) = first, second
+    is_in_step = rows is other_rows or (
+        rows and other_rows and list(rows.positions()) == list(other_rows.positions())
+    )
+    if not (is_in_step and same_value(source, other)):
+        raise StructureError(
+            "the buffer holds this in two fields, and the batch has different values for them. "
+            "Give each field a copy of its own."
+        )
+
+
+def wrong_shape(
+    expected: Sequence[int], found: Sequence[int], dim: int, picks: Picks | None
+) -> StructureError:
+    advice = "collate with Pad(length=...) for a buffer of fixed length"
+    if len(found) != len(expected):
+        advice = "an int index takes one sample, and any other a batch"
+    elif picks and type(picks) is not One and found[dim] != picks.count:
+        advice = "give one sample for each row that the index picks"
+    return StructureError(
+        f"the picked rows have the shape {list(expected)}, but got {list(found)}. Nothing is "
+        f"broadcast or padded: {advice}."
+    )
+
+
+def check_detached(source: object, target: object) -> None:
+    def requires_grad(value: object) -> bool:
+        return any(tensor.requires_grad for tensor in leaves(value))
+
+    if torch.is_grad_enabled() and requires_grad(source) and not requires_grad(target):
+        raise StructureError(
+            "this requires grad, so the buffer would keep its autograd graph alive. Detach it."
+        )
+
+
+def _scatter(target: Tensor, source: Tensor, dim: int, picks: Picks) -> None:
+    """Of two writes to one row, torch lets the last win only on one thread of the host."""
+    is_on_host = target.is_cpu
+    indices = picks.indices() if is_on_host and picks.is_on_host else picks.on(target.device)
+    if not picks.is_on_host:  # Without a wait: each repeat gets the last one's values.
+        ordered, order = indices.sort(stable=True)
+        last = order[torch.searchsorted(ordered, indices, right=True) - 1]
+        source = indexable(source).index_select(dim, last).view(source.dtype)
+    elif not is_on_host or torch.get_num_threads() > 1 or source.requires_grad:
+        lasts = dict(zip(picks.positions(), range(picks.count), strict=True))
+        if len(lasts) < picks.count:
+            kept = Picks(torch.tensor(list(lasts.values()), device="cpu"), picks.count)
+            indices, source = kept.of_tensor(indices, 0), kept.of_tensor(source, dim)
+    if target.dtype not in INDEXABLE:
+        target, source = indexable(target), indexable(source)
+    target.index_copy_(dim, indices, source)
+
+
+def _prepared(source: Any, target: Tensor) -> Tensor:
+    """`source` as a tensor that can be written into `target`."""
+    source, problem = as_tensor(source, like=target), None
+    if source.layout is not strided or source.is_nested or source.is_quantized:
+        raise StructureError("a put needs dense tensors that are not quantized.")
+    if target.layout is not strided or target.is_quantized:
+        problem = "is sparse or quantized"
+    elif not target.is_contiguous() and 0 in target.stride():
+        problem = "is expanded, so that its rows share their memory"
+    elif target.is_inference() and not torch.is_inference_mode_enabled():
+        problem = "was made in inference mode"
+    elif (target.requires_grad or source.requires_grad) and torch.is_grad_enabled():
+        check_detached(source, target)
+        if target.is_leaf or is_view(target):
+            problem = "requires grad, and is a leaf or a view"
+    if problem is not None:
+        raise StructureError(f"this tensor cannot be written in place: it {problem}.")
+    return tensor_like(target, source)
+
+
+def _memory_of(tensor: Tensor) -> tuple[int, int]:
+    """By address, since an array and the tensors made from it have storages of their own."""
+    if tensor.is_contiguous():
+        start = tensor.data_ptr()
+        return start, start + tensor.nbytes
+    storage = tensor.untyped_storage()
+    return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+
+
+def _overlap(memory: list[tuple[int, int]]) -> bool:
+    memory.sort()
+    end = 0
+    for start, stop in memory:
+        if start < end:
+            return True
+        end = stop
+    return False
+
+
+def _is_same_memory(first: Tensor, second: Tensor) -> bool:
+    """For two tensors that have one address, as all that have no memory do."""
+    is_alike = first.shape == second.shape and first.stride() == second.stride()
+    return first is second or (is_alike and first.data_ptr() != 0)
+
+
+def _differs(target: object, source: object) -> StructureError:
+    if (target is None) != (source is None) or not plan_of(type(source)).is_leaf:
+        return different_kinds(type(target), source)
+    return StructureError(
+        "the buffer has one value here for all its rows, and the new rows have another. Give it "
+        "one for each sample, as collate does, or mark the field Keep.AS_IS to leave it alone."
+    )
+
+
+@lru_cache(maxsize=256)
+def _cached_names(cls: type) -> list[str]:
+    return list(Layout(cls).cached)
+
+
+def _forget(obj: object, name: str) -> None:
+    with suppress(AttributeError):
+        object.__delattr__(obj, name)

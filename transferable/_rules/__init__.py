@@ -1,0 +1,1 @@
+"""`Keep`, `Axis` and `Pad`, from annotations and arguments."""

@@ -1,0 +1,81 @@
+"""Turning `keep=` and `pad=` into rules."""
+
+from collections.abc import Mapping
+from numbers import Number
+from typing import Any, TypeAlias
+
+from torch.compiler import is_dynamo_compiling
+
+from transferable._rules.keep import KeepRules, Mark, mark_of
+from transferable._rules.pad import Pad
+from transferable._rules.rules import NO_RULES, Entries, Entry, Rules
+
+Padding: TypeAlias = float | Pad | Mapping[Any, float | Pad]
+
+# Parsing the arguments costs more than walking a small batch.
+_known: dict[object, Rules] = {}
+_MAX_KNOWN = 256
+
+
+def keeping(rules: Rules, keep: KeepRules) -> Rules:
+    """The same rules, under another `keep=`."""
+    return rules._replace(keep=rules_for(keep).keep)
+
+
+def rules_for(keep: KeepRules | None, pad: Padding | None = None) -> Rules:
+    if keep is None and pad is None:
+        return NO_RULES
+    if is_dynamo_compiling():
+        return _parsed(keep, pad)
+    # The text of `pad` tells -0.0 from 0.
+    key = (tuple(keep.items()) if type(keep) is dict else keep, pad is None or repr(pad))
+    try:
+        return _known[key]
+    except TypeError:  # It is not hashable.
+        return _parsed(keep, pad)
+    except KeyError:
+        if len(_known) >= _MAX_KNOWN:
+            _known.clear()
+    return _known.setdefault(key, _parsed(keep, pad))
+
+
+def _parsed(keep: KeepRules | None, pad: Padding | None) -> Rules:
+    mark = Mark() if keep is None else mark_of(keep)
+    marks = _entries(keep, mark_of) if mark is None else ()
+    if marks is None:
+        raise TypeError(
+            "keep= maps field names or positions to Keep or Axis rules, as in "
+            f"{{'lengths': Keep.DEVICE}}, or is one rule for the whole batch, but got {keep!r}."
+        )
+    fill = _fill_of(pad)
+    fills = _entries(pad, _fill_of) if fill is None and pad is not None else ()
+    if fills is None:
+        raise TypeError(
+            "pad= maps field names or positions to numbers or Pads, as in {'labels': -100}, or is "
+            f"one of those for the whole batch, but got {pad!r}."
+        )
+    flags, axis, _ = Mark() if mark is None else mark
+    return Rules(marks, fills, flags, axis, fill)
+
+
+def _fill_of(value: Any) -> Pad | None:
+    if isinstance(value, Pad):
+        return value
+    return Pad(value) if isinstance(value, Number) else None  # type: ignore[arg-type]
+
+
+def _entries(given: object, parse: Any) -> Entries | None:
+    """The more specific come last, where they win."""
+    if not isinstance(given, Mapping):
+        return None
+    plain, dotted = [], []
+    for key, rule in given.items():
+        if not isinstance(key, (str, int)) or (value := parse(rule)) is None:
+            return None
+        # Only a batch can tell whether a trailing "?" is part of a name. See `check_keys`.
+        for name in (key, key[:-1]) if isinstance(key, str) and key.endswith("?") else (key,):
+            plain.append(Entry(key, value, (name,)))
+            if isinstance(name, str) and ("." in name or name != key):
+                path = [int(k) if k.removeprefix("-").isdecimal() else k for k in name.split(".")]
+                dotted += [] if path == [name] else [Entry(key, value, tuple(path))]
+    return (*plain, *dotted)

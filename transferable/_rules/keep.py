@@ -1,0 +1,90 @@
+"""Per-field rules."""
+
+import enum
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from transferable._rules.pad import Pad
+
+
+class Keep(enum.Flag):
+    """A rule for one field and everything beneath it. Combine rules with ``|``.
+
+    Write ``Annotated[Tensor, Keep.DEVICE]`` on a field, or pass ``keep={"name": Keep.DEVICE}``.
+
+    Attributes:
+        DEVICE: Stays on its device.
+        DTYPE: Is not cast.
+        AS_IS: Is never entered or copied, by any function.
+        WHOLE: Belongs to the whole batch: not counted, stacked or sliced.
+        LIST: Has one item per sample, held as a list and never stacked.
+    """
+
+    DEVICE = 1
+    DTYPE = 2
+    AS_IS = 4
+    WHOLE = 8
+    LIST = 16
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A rule for where the samples of a field lie. It is written like a :class:`Keep`.
+
+    It covers everything beneath its field, and the nearest one wins.
+
+    Attributes:
+        dim: The dimension that has the rows.
+        counts: For several rows to a sample, the name of a sibling field that has one integer
+            for each sample. Sample ``i`` owns the next ``counts[i]`` rows.
+    """
+
+    dim: int = 0
+    _: KW_ONLY
+    counts: str | None = None
+
+    def __post_init__(self) -> None:
+        if type(self.dim) is not int or not isinstance(self.counts, str | None):
+            raise TypeError(
+                f"Axis takes a dimension and the name of a field, as in Axis(0, counts='n'), but "
+                f"got {self!r}."
+            )
+
+
+Rule: TypeAlias = Keep | Axis | tuple[Keep | Axis, ...]
+KeepRules: TypeAlias = Rule | Mapping[Any, Rule]
+
+# Walks carry rules as plain ints, which are faster than enum flags and which compile.
+DEVICE, DTYPE, AS_IS, WHOLE, LIST = (rule.value for rule in Keep)
+# Set with LIST where a class declares it, so that the batch will know it later too.
+DECLARED = 32
+# Set on a field that has a Pad of its own, and where a key of `pad=` gave it, over any annotation.
+PADDED, PAD_IS_GIVEN = 128, 256
+# The row functions set these on attributes that are no declared fields: a private one, a record's
+# public one, a collection's public one, and one that its form names as row state.
+PRIVATE, UNDECLARED, BESIDE_ITEMS, ROW_STATE = 64, 512, 1024, 2048
+
+
+class Mark(NamedTuple):
+    """All the rules on one field."""
+
+    flags: int = 0
+    axis: Axis | None = None
+    pad: Pad | None = None
+
+    def over(self, outer: "Mark") -> "Mark":
+        return Mark(self.flags | outer.flags, self.axis or outer.axis, self.pad or outer.pad)
+
+
+def mark_of(rule: object) -> Mark | None:
+    """None if it is no rule."""
+    flags, axis = 0, None
+    for part in rule if isinstance(rule, tuple) else (rule,):
+        if isinstance(part, Keep):
+            flags |= part.value
+        elif isinstance(part, Axis) and axis in (None, part):
+            axis = part
+        else:
+            return None
+    return Mark(flags, axis)

@@ -1,0 +1,132 @@
+"""The rules in force at one place in a batch."""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple, TypeAlias
+
+from transferable._dispatch.form import SEQUENCE, Children
+from transferable._dispatch.plan import Plan
+from transferable._messages.paths import Attr, is_state, name_of
+from transferable._rules.keep import (
+    DECLARED,
+    LIST,
+    PAD_IS_GIVEN,
+    PADDED,
+    Axis,
+    Mark,
+)
+from transferable._rules.pad import Pad, in_line_with
+
+
+class Entry(NamedTuple):
+    """One item of `keep=` or `pad=`, or what is left of a dotted one that has begun to match."""
+
+    key: str | int
+    value: Any
+    # The keys that it has yet to meet, in a row.
+    path: tuple[str | int, ...]
+    has_begun: bool = False
+
+    @property
+    def is_position(self) -> bool:
+        return isinstance(self.path[0], int)
+
+
+Entries: TypeAlias = tuple[Entry, ...]
+
+
+class Rules(NamedTuple):
+    """It is hashable, since a walk is made once for each."""
+
+    keep: Entries = ()
+    pad: Entries = ()
+    # What the fields above this place have said.
+    flags: int = 0
+    axis: Axis | None = None
+    fill: Pad | None = None
+    in_state: bool = False
+
+    @property
+    def dim(self) -> int:
+        return 0 if self.axis is None else self.axis.dim
+
+    def special_keys(self, plan: Plan) -> list[str | int]:
+        """The names and positions at which a child of `plan` can have rules of its own."""
+        heads = [entry.path[0] for entry in (*self.keep, *self.pad)]
+        as_text = [str(head) for head in heads if isinstance(head, int)]
+        return [*plan.rules, *heads, *as_text, *plan.form.fields]
+
+    def below(self, plan: Plan | None, key: Hashable) -> "Rules":
+        """The rules for a child. There is no plan for the inside of an unknown object."""
+        mark, name = Mark(self.flags, self.axis, self.fill), name_of(key)
+        if plan is not None and isinstance(name, str) and name in plan.rules:
+            flags, axis, fill = plan.rules[name]
+            if self.flags & PAD_IS_GIVEN:
+                fill = None
+            elif fill is not None and self.fill is not None and not self.flags & PADDED:
+                fill = in_line_with(self.fill, fill)
+            mark = Mark(flags | DECLARED if flags & LIST else flags, axis, fill).over(mark)
+        keep, matched = advance(self.keep, plan, key)
+        for entry in matched:
+            mark = entry.value.over(mark)
+        pad, matched = advance(self.pad, plan, key)
+        for entry in matched:
+            mark = Mark(PADDED | PAD_IS_GIVEN, pad=entry.value).over(mark)
+        return Rules(keep, pad, mark.flags, mark.axis, mark.pad, self.in_state or is_state(key))
+
+    def limited_to(self, flags: int) -> "Rules":
+        axis = self.axis if flags & LIST else None
+        fill = self.fill if flags & PADDED else None
+        return Rules(self.keep, self.pad, self.flags & flags, axis, fill, self.in_state)
+
+    def counts_from_the_end(self) -> bool:
+        return any([_is_negative(entry) for entry in (*self.keep, *self.pad)])  # noqa: C419
+
+    def at_length(self, length: int) -> "Rules":
+        """The same rules for a sequence of that length, with no negative positions."""
+        return self._replace(keep=at_length(self.keep, length), pad=at_length(self.pad, length))
+
+
+NO_RULES = Rules()
+
+
+def advance(entries: Entries, plan: Plan | None, key: Hashable) -> tuple[Entries, list[Entry]]:
+    """The entries for what is beneath a child, and those that match the child itself."""
+    name, position = name_of(key), None
+    in_sequence = plan is not None and bool(plan.kind & SEQUENCE)
+    if plan is not None and in_sequence:
+        position = plan.form.fields.index(key) if key in plan.form.fields else key
+    beneath, matched = [], []
+    for entry in entries:
+        head = entry.path[0]
+        # A position holds in the outermost sequence, and a name at any depth.
+        if not (entry.has_begun or (entry.is_position and in_sequence)):
+            beneath.append(entry)
+        is_match = isinstance(name, str) and isinstance(head, str) and name == head
+        if isinstance(head, int):
+            is_match = isinstance(position, int) and position == head
+            if isinstance(entry.key, str) and isinstance(name, (str, int)):
+                is_match = is_match or str(name) == str(head)
+        if is_match and len(entry.path) == 1:
+            matched.append(entry)
+        elif is_match:
+            beneath.append(Entry(entry.key, entry.value, entry.path[1:], True))
+    return tuple(beneath), matched
+
+
+def length_of(children: Children) -> int:
+    """What a negative position counts back from. A sequence's attributes are not its items."""
+    return sum([type(key) is not Attr for key in children])
+
+
+def at_length(entries: Entries, length: int) -> Entries:
+    resolved = []
+    for entry in entries:
+        if not _is_negative(entry):
+            resolved.append(entry)
+        elif (position := int(entry.path[0]) + length) >= 0:
+            resolved.append(entry._replace(path=(position, *entry.path[1:])))
+    return tuple(resolved)
+
+
+def _is_negative(entry: Entry) -> bool:
+    return entry.is_position and int(entry.path[0]) < 0

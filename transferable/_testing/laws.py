@@ -1,0 +1,209 @@
+"""The laws that a type's description must obey."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from transferable._devices.transfer import transfer
+from transferable._dispatch.cache import plan_of, refresh
+from transferable._dispatch.plan import Plan
+from transferable._dispatch.registry import BATCHING
+from transferable._dispatch.search import search
+from transferable._messages.errors import LeftBehindError, RebuildError
+from transferable._messages.formatting import instance_of
+from transferable._messages.paths import name_of
+from transferable._testing.row_laws import broken_batching
+from transferable._tree.apply import apply
+from transferable._tree.equality import same_value
+from transferable._tree.leaves import leaves
+from transferable._tree.structure import Flatten, Structure, flatten, unflatten
+from transferable._types.layout import Layout
+from transferable._walk.selector import TENSORS
+
+
+def check_collection(sample: Any) -> None:
+    """Check that the description of `sample`'s type obeys the handler laws.
+
+    Fill every field of the sample, with tensors on the CPU, and use an instance of a subclass if
+    subclasses are to work.
+
+    Raises:
+        AssertionError: It names the law that is broken, and says how.
+    """
+    refresh()
+    plan = plan_of(type(sample))
+    is_batched_tensor = plan.is_tensor and not plan.operations.keys().isdisjoint(BATCHING)
+    if plan.is_leaf and not is_batched_tensor:
+        raise _broken(sample, "known type", "it is a leaf or has no handler, so walks skip it")
+    before = _Fingerprint(sample)
+    for name, law in ({"batching": _batching} if is_batched_tensor else _LAWS).items():
+        try:
+            complaint = law(sample)
+        except RebuildError as error:
+            raise _broken(sample, "same class", error) from error
+        except Exception as error:
+            raise _broken(sample, name, f"it raised {error!r}") from error
+        if (change := before.change_in(sample)) is not None:
+            raise _broken(sample, "input unchanged", f"the input was mutated: {change}")
+        if complaint is not None:
+            raise _broken(sample, name, complaint)
+
+
+def _broken(sample: Any, law: str, how: object) -> AssertionError:
+    return AssertionError(f"{type(sample).__qualname__} breaks the law '{law}': {how}")
+
+
+def _tensors_inside(obj: Any) -> dict[str, Tensor]:
+    found = search(obj).tensors
+    return {"".join(label for _, label in steps): tensor for steps, tensor in found}
+
+
+def _attributes(obj: Any) -> dict[str, Any]:
+    # A transparent form knows which attributes of its type are only bookkeeping.
+    plan = plan_of(type(obj))
+    is_vouched_for = plan.declared is not None and plan.declared.is_transparent
+    state = {} if is_vouched_for and not plan.is_opaque else Layout(type(obj)).read(obj)
+    return {name: value for name, value in state.items() if not inspect.isroutine(value)}
+
+
+class _Fingerprint:
+    def __init__(self, sample: Any) -> None:
+        self.tensors = _tensors_inside(sample)
+        self.values = {path: tensor.detach().clone() for path, tensor in self.tensors.items()}
+        self.attributes = _attributes(sample)
+        self.copies = {name: apply(_same, value) for name, value in self.attributes.items()}
+
+    def change_in(self, sample: Any) -> str | None:
+        tensors, attributes = _tensors_inside(sample), _attributes(sample)
+        for path, tensor in self.tensors.items():
+            if tensors.get(path) is not tensor or not same_value(
+                tensor.detach(), self.values[path]
+            ):
+                return f"the tensor at {path} is not what it was"
+        for name, value in attributes.items():
+            if name not in self.copies or not same_value(value, self.copies[name], loosely=True):
+                return f".{name} is not what it was"
+        return None
+
+
+def _same(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+def _are(found: list[Any], expected: list[Any]) -> bool:
+    return len(found) == len(expected) and all(map(same_value, found, expected))
+
+
+def _marked(sample: Any) -> tuple[Any, list[Tensor]]:
+    """The sample with a different change to each floating tensor, so that mix-ups show."""
+    made: list[Tensor] = []
+
+    def mark(tensor: Tensor) -> Tensor:
+        can_scale = tensor.is_floating_point() and tensor.itemsize > 1
+        made.append(tensor * (1 - 2 ** -(len(made) % 6 + 2)) if can_scale else tensor.clone())
+        return made[-1]
+
+    return apply(mark, sample), made
+
+
+def _replacement(sample: Any) -> str | None:
+    result, made = _marked(sample)
+    if type(result) is not type(sample):
+        raise RebuildError(f"it came back as {instance_of(type(result))}")
+    if not _are(leaves(result), made):
+        return "the result does not hold the children that visit returned, each in its place"
+    return None
+
+
+def _stable_keys(sample: Any) -> str | None:
+    children = plan_of(type(sample)).shape.children
+    first, second = list(children(sample)), list(children(sample))
+    return None if first == second else f"its keys were {first}, and then {second}"
+
+
+def _complete_form(sample: Any) -> str | None:
+    plan = plan_of(type(sample))
+    if plan.is_opaque or all(
+        source.shipped for source in plan.sources if "form" in source.operations
+    ):
+        return None
+    children, frame = plan.form.open(sample)
+    if unused := plan.form.rules.keys() - set(map(name_of, children)):
+        return f"it has rules for {sorted(unused)}, which are not among its children"
+    if found := _tensors_inside([frame]):
+        return f"its frame holds a tensor, at frame{next(iter(found)).removeprefix('[0]')}"
+    return None
+
+
+def _identity(sample: Any) -> str | None:
+    result = _attributes(apply(_same, sample))
+    for name, value in _attributes(sample).items():
+        if name not in result or not same_value(value, result[name], loosely=True):
+            return f".{name} is lost or changed by a map that changes nothing"
+    return None
+
+
+class _SelfMovers(Flatten):
+    def test_for(self, plan: Plan) -> bool:
+        return plan.moves_itself
+
+    def flatten_inside(self, obj: object) -> tuple[list[Any], Structure]:
+        found: list[Any] = []
+        root = self.enter(plan_of(type(obj)))(obj, found, 0)
+        return found, Structure(root, len(found))
+
+
+def _nothing_left_behind(sample: Any) -> str | None:
+    # Children that move themselves, such as modules, may do so in place.
+    found, structure = _SelfMovers.of(TENSORS).flatten_inside(sample)
+    if found:
+        sample = unflatten(structure, copy.deepcopy(found))
+    try:
+        transfer(sample, torch.float64, strict=True)
+        transfer(sample, "meta", strict=True)
+    except LeftBehindError as error:
+        return str(error)
+    except RuntimeError as error:
+        # A constructor may check values, and the meta device has none.
+        if "meta" not in str(error).lower():
+            raise
+    return None
+
+
+def _round_trip(sample: Any) -> str | None:
+    expected, made = _marked(sample)
+    found, structure = flatten(sample)
+    if not _are(found, leaves(sample)) or not _are(
+        leaves(unflatten(structure, made)), leaves(expected)
+    ):
+        return "`children` and `rebuild` disagree with `map`"
+    return None
+
+
+def _zip(sample: Any) -> str | None:
+    other, made = _marked(sample)
+    if not _are(leaves(apply(lambda _, second: second, sample, other)), made):
+        return "a zip does not pair each child with its own counterpart"
+    return None
+
+
+def _batching(sample: Any) -> str | None:
+    return broken_batching(
+        sample, sample.clone() if isinstance(sample, Tensor) else _marked(sample)[0]
+    )
+
+
+_LAWS: dict[str, Callable[[Any], str | None]] = {
+    "stable keys": _stable_keys,
+    "replacement": _replacement,
+    "complete form": _complete_form,
+    "nothing left behind": _nothing_left_behind,
+    "identity": _identity,
+    "round trip": _round_trip,
+    "zip": _zip,
+    "batching": _batching,
+}

@@ -1,0 +1,1 @@
+"""Mapping, zipping and flattening."""

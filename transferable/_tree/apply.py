@@ -1,0 +1,132 @@
+"""`apply` and `apply_with_path`."""
+
+from abc import get_cache_token
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from transferable._dispatch import cache
+from transferable._dispatch.plan import Plan
+from transferable._messages.formatting import instance_of
+from transferable._messages.paths import TOP, Link, Path, path_at
+from transferable._messages.trail import locate
+from transferable._private_torch import PYTREE_NODES
+from transferable._tree.zips import Fn, MapWithPath, Zip, ZipMany, ZipWithPath
+from transferable._walk.entry import entry_point
+from transferable._walk.map_loops import rebuilding
+from transferable._walk.selector import TENSORS, Selecting
+from transferable._walk.walk import Step
+
+T = TypeVar("T")
+
+
+class Map(Selecting):
+    def enter(self, plan: Plan) -> Step:
+        return rebuilding(plan, self.lanes(plan))
+
+
+_NOTHING = ()
+_allocate = object.__new__
+_MAP, _ZIP, _ZIP_MANY = Map.of(TENSORS), Zip.of(TENSORS), ZipMany.of(TENSORS)
+_WITH_PATH = MapWithPath.of(TENSORS)
+
+
+def apply(
+    fn: Callable[..., Any], batch: T, /, *others: Any, on: Any = Tensor, exclude: Any = ()
+) -> T:
+    """Return a new batch with ``fn(leaf)`` in place of each selected leaf.
+
+    With `others`, the batches are zipped: ``fn(leaf, *other_leaves)``. Mappings pair by key,
+    records by field and sequences by position. The result has the first batch's classes, order
+    and unselected values. To index a batch, use :func:`take`, which reorders its lists too.
+
+    Args:
+        fn: The function to call on each leaf.
+        batch: Any nesting of supported types. It is not changed.
+        others: Batches of the same structure.
+        on: What counts as a leaf, as for ``isinstance``. A match wins over entering a container.
+        exclude: What does not, even if it matches `on`. An excluded container is still entered.
+
+    Raises:
+        StructureError: The batches differ in keys, lengths or kinds, or a leaf meets ``None``.
+    """
+    result: T
+    if not callable(fn):
+        raise _not_a_function(fn)
+    if on is not Tensor or exclude is not _NOTHING or is_dynamo_compiling():
+        result = _apply(fn, batch, others, on, exclude)
+        return result
+    # The commonest calls do what `entry_point` and `Walk.walk` do, without the calls.
+    if get_cache_token() + len(PYTREE_NODES) != cache.outside_state:  # type: ignore[operator]
+        cache.refresh()
+    try:
+        if not others:
+            result = (_MAP.steps.get(type(batch)) or _MAP.step(type(batch)))(batch, fn, 0)
+        elif len(others) == 1:
+            step = _ZIP.steps.get(type(batch)) or _ZIP.step(type(batch))
+            result = step(batch, others[0], fn, 0)
+        else:
+            step = _ZIP_MANY.steps.get(type(batch)) or _ZIP_MANY.step(type(batch))
+            result = step(batch, others, _ZIP_MANY.spreading(fn, len(others)), 0)
+    except Exception as error:
+        locate(error)
+        raise
+    return result
+
+
+@entry_point
+def _apply(fn: Fn, batch: object, others: tuple[Any, ...], *selected: Any) -> Any:
+    if len(others) > 1:
+        walk = ZipMany.selecting(*selected)
+        return walk.walk(batch, others, walk.spreading(fn, len(others)))
+    return (Zip if others else Map).selecting(*selected).walk(batch, *others, fn)
+
+
+def apply_with_path(
+    fn: Callable[..., Any], batch: T, /, *others: Any, on: Any = Tensor, exclude: Any = ()
+) -> T:
+    """Like :func:`apply`, but call ``fn(path, leaf, *other_leaves)``. See :class:`Path`."""
+    if not callable(fn):
+        raise _not_a_function(fn)
+    result: T
+    if others:
+        result = _zip_with_path(fn, batch, others, on, exclude)
+        return result
+
+    def run(leaf: object, link: Link) -> object:
+        path = _allocate(Path)  # As `path_at` does, without the call.
+        path._link = link
+        return fn(path, leaf)
+
+    if on is Tensor and exclude is _NOTHING and not is_dynamo_compiling():
+        cache.refresh()
+        walk = _WITH_PATH
+    else:
+        walk = MapWithPath.selecting(on, exclude)
+    try:
+        result = (walk.steps.get(type(batch)) or walk.step(type(batch)))(batch, TOP, run, 0)
+    except Exception as error:
+        locate(error)
+        raise
+    return result
+
+
+@entry_point
+def _zip_with_path(fn: Fn, batch: object, others: tuple[Any, ...], *selected: Any) -> Any:
+    walk = ZipWithPath.selecting(*selected)
+
+    def run(leaf: object, companion: tuple[Link, tuple[Any, ...]]) -> object:
+        link, twins = companion
+        return walk.spreading(partial(fn, path_at(link)), len(twins))(leaf, twins)
+
+    return walk.walk(batch, (TOP, others), run)
+
+
+def _not_a_function(fn: object) -> TypeError:
+    """Swapped arguments would pass in silence, since a function is a batch with no tensors."""
+    return TypeError(
+        f"the function comes first and then the batch, but got {instance_of(type(fn))} first."
+    )

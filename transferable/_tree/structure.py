@@ -1,0 +1,200 @@
+"""`flatten`, `unflatten` and the `Structure` between them."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+
+from transferable._dispatch.cache import plan_of
+from transferable._dispatch.derive import check_rebuilt
+from transferable._dispatch.form import Form, class_of
+from transferable._dispatch.plan import Plan
+from transferable._messages.errors import StructureError
+from transferable._messages.formatting import instance_of
+from transferable._messages.paths import name_of
+from transferable._messages.trail import passed
+from transferable._tree.nodes import (
+    CUSTOM,
+    NEXT_LEAF,
+    PARTS,
+    STATE,
+    VALUE,
+    Node,
+    declared_form,
+    same_node,
+)
+from transferable._tree.snapshot import restore, snapshot
+from transferable._walk.depth import Depth
+from transferable._walk.entry import entry_point
+from transferable._walk.map_loops import folding
+from transferable._walk.selector import Selecting
+from transferable._walk.walk import Step
+
+_FORMAT = 1
+_NEXT_LEAF = (NEXT_LEAF,)
+
+
+class Structure:
+    """A batch without its leaves, from :func:`flatten`.
+
+    It pickles, and compares by classes, keys and unselected values.
+    """
+
+    __slots__ = ("_count", "_root")
+
+    def __init__(self, _root: Node, _count: int) -> None:
+        self._root = _root
+        self._count = _count
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Structure) and same_node(self._root, other._root)
+
+    def __hash__(self) -> int:
+        return hash((self._root[0], self._count))
+
+    def __repr__(self) -> str:
+        return f"Structure({_render(self._root)})"
+
+    def __getstate__(self) -> tuple[int, Node, int]:
+        return _FORMAT, self._root, self._count
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        check_format("Structure", state[0], _FORMAT)
+        _, self._root, self._count = state
+
+
+def check_format(what: str, stored: object, supported: int) -> None:
+    if stored != supported:
+        raise StructureError(
+            f"this {what} was stored in format {stored}, and this release reads format "
+            f"{supported}. Upgrade transferable."
+        )
+
+
+@entry_point
+def flatten(batch: Any, *, on: Any = Tensor, exclude: Any = ()) -> tuple[list[Any], Structure]:
+    """Split a batch into its selected leaves and the rest. :func:`unflatten` undoes it."""
+    return Flatten.selecting(on, exclude).flatten(batch, [])
+
+
+@entry_point
+def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
+    """Build a new batch from a :class:`Structure` and as many leaves as it was taken from."""
+    if not isinstance(structure, Structure):
+        raise TypeError(
+            f"unflatten takes a Structure and then the leaves, but got "
+            f"{instance_of(type(structure))} first."
+        )
+    leaves = list(leaves)
+    if len(leaves) != structure._count:
+        raise StructureError(
+            f"the structure has {structure._count} leaves, but {len(leaves)} were given."
+        )
+    return _Builder(leaves).build(structure._root)
+
+
+def runs_user_code(structure: Structure) -> bool:
+    """Whether `unflatten` would call a handler or a `__transfer__`."""
+    pending = [structure._root]
+    while pending:
+        node = pending.pop()
+        if node[0] == CUSTOM or (node[0] == PARTS and not _form_in(node).is_transparent):
+            return True
+        pending += node[-1].values() if node[0] == PARTS else ()
+    return False
+
+
+def keys_of_leaves(structure: Structure) -> list[tuple[object, ...]]:
+    def below(node: Node) -> list[tuple[object, ...]]:
+        if node[0] not in (PARTS, CUSTOM):
+            return [()] if node[0] == NEXT_LEAF else []
+        return [(name_of(key), *keys) for key, child in node[-1].items() for keys in below(child)]
+
+    return below(structure._root)
+
+
+class Flatten(Selecting):
+    """Each step returns a node, and `run` is the list of leaves."""
+
+    def flatten(self, batch: object, leaves: list[Any]) -> tuple[list[Any], Structure]:
+        return leaves, Structure(self.walk(batch, leaves), len(leaves))
+
+    def at_leaf(self) -> Step:
+        return _take_leaf
+
+    def untouched(self) -> Step:
+        return lambda obj, leaves, depth: (VALUE, obj)
+
+    at_other_leaf = untouched
+
+    def inert(self) -> Step:
+        return lambda obj, leaves, depth: (STATE, obj)
+
+    def usual(self) -> None:
+        return None
+
+    def enter(self, plan: Plan) -> Step:
+        token = plan.token
+        loop = folding(plan, self.lanes(plan), lambda nodes, frame: (PARTS, token, frame, nodes))
+
+        def by_snapshot(obj: object, leaves: list[Any], depth: Depth) -> Node:
+            first_leaf = len(leaves)
+            nodes = loop(obj, leaves, depth)[-1]
+            return (CUSTOM, snapshot(obj, plan.form.open(obj)[0], leaves[first_leaf:]), nodes)
+
+        return by_snapshot if plan.is_opaque else loop
+
+
+def _take_leaf(obj: object, leaves: list[Any], depth: Depth) -> Node:
+    leaves.append(obj)
+    return _NEXT_LEAF
+
+
+class _Builder:
+    __slots__ = ("leaves", "used")
+
+    def __init__(self, leaves: list[Any]) -> None:
+        self.leaves = leaves
+        self.used = 0
+
+    def build(self, node: Node) -> Any:
+        tag = node[0]
+        if tag == NEXT_LEAF:
+            self.used += 1
+            return self.leaves[self.used - 1]
+        if tag in (VALUE, STATE):
+            return node[1]
+        first_leaf, children = self.used, {}
+        for key, child in node[-1].items():
+            if child[0] == NEXT_LEAF:  # Most are, and a call for each would double the time.
+                children[key] = self.leaves[self.used]
+                self.used += 1
+                continue
+            try:
+                children[key] = self.build(child)
+            except Exception as error:
+                passed(error, node, key, plan_of(class_in(node)).label(key))
+                raise
+        if tag == PARTS:
+            return _form_in(node).close(children, node[2])
+        obj = restore(node[1], children, self.leaves[first_leaf : self.used])
+        return check_rebuilt(obj, plan_of(type(obj)).shape.rebuild(obj, children))
+
+
+def class_in(node: Node) -> type:
+    if node[0] == CUSTOM:
+        return class_in(node[1])
+    return class_of(node[1]) if node[0] == PARTS else type(node[1])
+
+
+def _form_in(node: Node) -> Form:
+    return declared_form(class_of(node[1]))
+
+
+def _render(node: Node) -> str:
+    if node[0] not in (PARTS, CUSTOM):
+        return "*" if node[0] == NEXT_LEAF else repr(node[1])
+    cls = class_in(node)
+    shown = {key: child for key, child in node[-1].items() if child[0] != STATE}
+    inside = ", ".join([f"{plan_of(cls).label(k)}={_render(child)}" for k, child in shown.items()])
+    return f"{cls.__name__}({inside})"

@@ -1,0 +1,1 @@
+"""Walks, their loops, and pairing the children of several batches."""

@@ -1,0 +1,192 @@
+"""Refusing a key of `keep=` or `pad=` that would have no effect."""
+
+from collections import deque
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from transferable._dispatch.cache import plan_of
+from transferable._dispatch.form import SEQUENCE, Children
+from transferable._dispatch.plan import Plan
+from transferable._dispatch.search import is_searchable, search
+from transferable._dispatch.storage import Positions
+from transferable._messages.errors import StructureError
+from transferable._messages.formatting import instance_of
+from transferable._messages.paths import Attr, name_of
+from transferable._rules.keep import AS_IS
+from transferable._rules.rules import Entries, Entry, Rules, advance, at_length, length_of
+
+# The way to a value: each owner's plan, and the key in it.
+Way = tuple[tuple[Plan, Hashable], ...]
+
+# Where each name last matched. Batches repeat, so looking there first saves the search.
+_last_found: dict[Hashable, tuple[Hashable, ...]] = {}
+_MAX_REMEMBERED = 1024
+
+
+class _Match(NamedTuple):
+    entry: Entry
+    way: Way
+    # If not, the way leads to a `None` or the like, beneath which the field could lie.
+    is_present: bool = True
+
+
+def check_keys(batch: object, rules: Rules, others: Sequence[object] = ()) -> Rules:
+    """Refuse a key that names no field of the batch. In a join, `others` are all that are joined.
+
+    Returns the rules to go by, which differ from `rules` only if a field's own name ends in "?".
+    """
+    if is_dynamo_compiling():
+        return rules
+    has_optional = False
+    for argument, entries in (("keep", rules.keep), ("pad", rules.pad)):
+        for entry in entries:
+            if _is_optional(entry):
+                has_optional = True
+            elif not _exists(batch, _last_found.get(entry.key)):
+                _require(argument, entry.key, entries, others or [batch])
+    if has_optional and (names := _names_with_a_question_mark(batch)):
+        keep, pad = (_as_named(batch, entries, names) for entries in (rules.keep, rules.pad))
+        return rules._replace(keep=keep, pad=pad)
+    return rules
+
+
+def refuse_keys_inside(argument: str, obj: object, entries: Entries) -> None:
+    """For an object that does the work itself."""
+    for entry, way, is_present in _matches(obj, entries):
+        if is_present and way:
+            raise StructureError(
+                f"{argument}= has {entry.key!r}, which names a field of "
+                f"{instance_of(type(obj))}. Rules do not reach into it, since it does this "
+                "work itself. Give the rule to the whole object, or leave the key out."
+            )
+
+
+def _require(argument: str, key: Hashable, entries: Entries, batches: Sequence[object]) -> None:
+    readings = tuple(entry for entry in entries if entry.key == key)
+    for batch in batches:
+        for _, way, is_present in _matches(batch, readings):
+            if is_present:
+                _remember(key, tuple(each for _, each in way))
+            return
+    raise StructureError(
+        f"{argument}= has {key!r}, which names no field of the batch. Correct it, or write "
+        f"'{key}?' if the field may be absent."
+    )
+
+
+def _is_optional(entry: Entry) -> bool:
+    return isinstance(entry.key, str) and entry.key[-1:] == "?"
+
+
+def _is_literal(entry: Entry) -> bool:
+    """Whether it is the reading of a key in which the question mark belongs to the name."""
+    return str(entry.path[-1])[-1:] == "?"
+
+
+def _as_named(batch: object, entries: Entries, names: set[Hashable]) -> Entries:
+    """Where a field has the very name, question mark and all, the key means nothing else."""
+    literal = tuple(e for e in entries if e.path[-1] in names and _is_literal(e))
+    found = {match.entry.key for match in _matches(batch, literal) if match.is_present}
+    return tuple(entry for entry in entries if entry.key not in found or entry in literal)
+
+
+def _children(obj: Any) -> Children:
+    return obj if type(obj) is dict else plan_of(type(obj)).form.open(obj)[0]
+
+
+def _exists(obj: object, keys: tuple[Hashable, ...] | None) -> bool:
+    for key in keys or ():
+        children = _children(obj)
+        if key not in children:
+            return False
+        obj = children[key]
+    return keys is not None
+
+
+def _remember(key: Hashable, keys: tuple[Hashable, ...]) -> None:
+    if len(_last_found) >= _MAX_REMEMBERED:
+        _last_found.clear()
+    # Where a position matches depends on the kinds of the containers too.
+    if isinstance(key, str) and all(type(each) in (str, int, Attr) for each in keys):
+        _last_found[key] = keys
+
+
+def _names_with_a_question_mark(batch: object) -> set[Hashable]:
+    """Unlike `_matches`, this is quick enough for every call."""
+    names, seen, pending = set[Hashable](), dict[int, object](), [batch]
+    for obj in pending:
+        if (plan := plan_of(type(obj))).is_leaf or id(obj) in seen:
+            continue
+        seen[id(obj)] = obj
+        if isinstance(obj, list | tuple):  # The items of a long one are alike.
+            pending += obj[:2]
+            continue
+        children = _children(obj)
+        names.update([key for key in children if type(key) is str and key[-1:] == "?"])
+        pending += [child for key, child in children.items() if not _is_as_is(plan, key)]
+    return names
+
+
+def _is_as_is(plan: Plan, key: Any) -> bool:
+    return key in plan.rules and bool(plan.rules[key].flags & AS_IS)
+
+
+def _matches(batch: object, entries: Entries) -> Iterator[_Match]:
+    """Each place where one of the entries applies, nearest first."""
+    seen = {(id(batch), entries): batch}
+    pending: deque[tuple[Any, Entries, Way]] = deque([(batch, entries, ())] if entries else [])
+    while pending:
+        obj, entries, way = pending.popleft()
+        plan = plan_of(type(obj))
+        if plan.form.own_keep is not None or _is_vacant(obj, way):
+            yield from (_Match(entry, way, is_present=False) for entry in entries)
+        if plan.is_leaf:
+            yield from _hidden_matches(obj, entries, way)
+            continue
+        has_positions = any(entry.is_position for entry in entries)
+        if not has_positions and isinstance(plan.storage, Positions) and _is_flat(plan, obj):
+            continue
+        children = _children(obj)
+        if plan.kind & SEQUENCE:
+            entries = at_length(entries, length_of(children))
+        rest, heads = advance(entries, plan, None)[0], {entry.path[0] for entry in entries}
+        for key, child in children.items():
+            below, to_child = rest, (*way, (plan, key))
+            if has_positions or name_of(key) in heads:
+                below, matched = advance(entries, plan, key)
+                yield from (_Match(entry, to_child) for entry in matched)
+            if not below or type(child) is Tensor or _is_as_is(plan, name_of(key)):
+                continue
+            if child is None or (id(child), below) not in seen:
+                seen[id(child), below] = child
+                pending.append((child, below, to_child))
+
+
+def _is_vacant(obj: object, way: Way) -> bool:
+    """Whether another batch may have fields here. A type's private state has none."""
+    is_empty = obj is None or (isinstance(obj, list | tuple) and not obj)
+    return is_empty and not any(type(key) is Attr and key.name[:1] == "_" for _, key in way)
+
+
+def _hidden_matches(obj: object, entries: Entries, way: Way) -> Iterator[_Match]:
+    """A rule can excuse a tensor that an unknown object hides."""
+    for steps, _ in search(obj).tensors if _is_hiding(type(obj)) else ():
+        below = entries
+        for key, _ in steps:
+            below, matched = advance(below, None, key)
+            yield from (_Match(entry, (*way, (plan_of(type(obj)), key))) for entry in matched)
+
+
+def _is_hiding(cls: type) -> bool:
+    return is_searchable(cls) and not issubclass(cls, Tensor)
+
+
+def _is_flat(plan: Plan, items: Any) -> bool:
+    """Whether a list has no names and only plain values, however long it is."""
+    return not plan.form.fields and all(
+        plan_of(cls).is_leaf and not (cls is type(None) or _is_hiding(cls))
+        for cls in set(map(type, items))
+    )

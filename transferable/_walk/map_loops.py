@@ -1,0 +1,189 @@
+"""The loops over one object's children.
+
+They differ only in how they read and write, and repeat the choice of a step on purpose: a shared
+helper would cost a call for every child.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from types import MethodType
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+
+from transferable._dispatch.derive import as_visitor, check_rebuilt, repeated_key
+from transferable._dispatch.form import Close, Open
+from transferable._dispatch.plan import Plan
+from transferable._dispatch.protocols import Target
+from transferable._dispatch.storage import Keys, Positions, Slots, Storage
+from transferable._messages.trail import passed
+from transferable._walk.depth import SHALLOW, Depth, deeper
+from transferable._walk.walk import Lanes, Step
+
+# From this length on, it pays to ask in one call whether there is anything to do.
+LONG = 4
+
+Run = Callable[[Any], Any]
+# The object, `run`, the depth, and the keys that have been visited.
+_Context = tuple[object, Run, Depth, list[Hashable]]
+
+
+def rebuilding(plan: Plan, lanes: Lanes, target: Target | None = None) -> Step:
+    """The step that makes a new object from the results of its children."""
+    form, storage = plan.form, direct_storage(plan)
+    # Only a map hears of a transfer's target.
+    if "map" in plan.operations or (plan.is_opaque and target is not None):
+        return _through_map(plan, lanes, target)
+    if target is not None and (at_target := form.on_transfer):
+        return _by_key(
+            plan, lanes, form.open, lambda new, old: form.close(new, at_target(old, target))
+        )
+    if isinstance(storage, Positions):
+        return _by_position(plan, lanes, storage, storage.make)
+    if isinstance(storage, Slots):
+        return _by_slot(plan, lanes, storage)
+    return _by_key(plan, lanes, *(storage.for_rebuilding() if storage else (form.open, form.close)))
+
+
+def folding(plan: Plan, lanes: Lanes, finish: Close | None = None) -> Step:
+    """The step that returns `finish(results, frame)`. With no `finish`, ignore what it returns."""
+    storage = direct_storage(plan)
+    if isinstance(storage, Positions):
+        make = None if finish is None else lambda results: finish(*storage.open(results))
+        return _by_position(plan, lanes, storage, make)
+    return _by_key(plan, lanes, None if isinstance(storage, Keys) else plan.form.open, finish)
+
+
+def direct_storage(plan: Plan) -> Storage | None:
+    """The quick ways to allocate do not trace."""
+    return None if is_dynamo_compiling() else plan.storage
+
+
+def _by_key(plan: Plan, lanes: Lanes, open_: Open | None, close: Close | None) -> Step:
+    find, routes, usual, known, _ = lanes
+
+    def by_key(obj: Any, run: Run, depth: Depth) -> object:
+        if depth >= SHALLOW:
+            depth = deeper(obj, depth)
+        if open_ is None:
+            children, frame, new = obj, None, obj.copy()
+        else:
+            children, frame = open_(obj)
+            # An object that opens as itself is filled directly, which halves the time.
+            new = type(obj)() if children is obj else children.copy()
+        for key, child in children.items():
+            try:
+                if type(child) is usual:
+                    new[key] = run(child)
+                else:
+                    step = type(key) is str and key not in routes and known(type(child))
+                    new[key] = (step or find(key, child))(child, run, depth + 1)
+            except Exception as error:
+                passed(error, obj, key, plan.label(key))
+                raise
+        return new if close is None else close(new, frame)
+
+    return by_key
+
+
+def _by_position(
+    plan: Plan, lanes: Lanes, storage: Positions, make: Callable[[list[Any]], Any] | None
+) -> Step:
+    find, routes, usual, known, skipped = lanes
+
+    def by_position(obj: Sequence[Any], run: Run, depth: Depth) -> object:
+        if depth >= SHALLOW:
+            depth = deeper(obj, depth)
+        if len(obj) >= LONG and skipped.issuperset(map(type, obj)):
+            new = [*obj]
+        else:
+            new = []
+            try:
+                for child in obj:
+                    if type(child) is usual:
+                        new.append(run(child))
+                    else:
+                        step = (not routes and known(type(child))) or find(len(new), child)
+                        new.append(step(child, run, depth + 1))
+            except Exception as error:
+                passed(error, obj, key := storage.key(len(new)), plan.label(key))
+                raise
+        return new if make is None else make(new)
+
+    return by_position
+
+
+def _by_slot(plan: Plan, lanes: Lanes, storage: Slots) -> Step:
+    find, routes, usual, known, _ = lanes
+    allocate, cls, setters = object.__new__, storage.cls, tuple(storage.setters.items())
+
+    def by_slot(obj: object, run: Run, depth: Depth) -> object:
+        if depth >= SHALLOW:
+            depth = deeper(obj, depth)
+        new: object = allocate(cls)
+        for name, put in setters:
+            try:
+                child = getattr(obj, name)
+            except AttributeError:
+                continue
+            try:
+                if type(child) is usual:
+                    put(new, run(child))
+                else:
+                    step = (not routes and known(type(child))) or find(name, child)
+                    put(new, step(child, run, depth + 1))
+            except Exception as error:
+                passed(error, obj, name, plan.label(name))
+                raise
+        return new
+
+    return by_slot
+
+
+def _through_map(plan: Plan, lanes: Lanes, target: Target | None) -> Step:
+    find, routes, usual, known, _ = lanes
+    cls, map_ = plan.cls, plan.shape.map
+
+    checked_keys: list[Any] = []
+
+    def visit(context: _Context, key: Hashable, child: object) -> object:
+        obj, run, depth, keys = context
+        keys.append(key)
+        try:
+            if type(child) is usual:
+                return run(child)
+            step = type(key) is str and key not in routes and known(type(child))
+            return (step or find(key, child))(child, run, depth + 1)
+        except Exception as error:
+            passed(error, obj, key, plan.label(key))
+            raise
+
+    bind = binder(visit, target)
+
+    def through_map(obj: object, run: Run, depth: Depth) -> object:
+        nonlocal checked_keys
+        if depth >= SHALLOW:
+            depth = deeper(obj, depth)
+        keys: list[Hashable] = []
+        new = map_(obj, bind(visit, (obj, run, depth, keys)))
+        if keys != checked_keys:
+            checked_keys = _distinct(obj, keys)
+        return new if type(new) is cls else check_rebuilt(obj, new)
+
+    return through_map
+
+
+def _distinct(obj: object, keys: list[Any]) -> list[Any]:
+    """`keys`, if they are worth remembering. Comparing with them costs less than this check."""
+    if len(set(keys)) < len(keys):
+        raise repeated_key(obj, next(key for key in keys if keys.count(key) > 1))
+    return keys if all(type(key) in (str, int) for key in keys) else []
+
+
+def binder(visit: Step, target: Target | None = None) -> Callable[[Step, Any], Any]:
+    """How to make a visitor from `visit` and its first argument."""
+    if is_dynamo_compiling():
+        return lambda visit, context: as_visitor(lambda *rest: visit(context, *rest), target)
+    # A bound method is the cheapest callable that carries a context, and it shows its function's
+    # attributes as its own.
+    as_visitor(visit, target)
+    return MethodType

@@ -1,0 +1,142 @@
+"""Finding what stands opposite each child in other batches."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from operator import countOf, itemgetter
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+
+from transferable._dispatch.cache import holds_tensors, plan_of
+from transferable._dispatch.form import RECORD, SEQUENCE, Children
+from transferable._dispatch.plan import Plan
+from transferable._dispatch.storage import Keys, Positions
+from transferable._messages.errors import StructureError
+from transferable._messages.formatting import instance_of
+from transferable._messages.paths import is_state, name_of
+
+_SAME = "The batches must have the same structure."
+
+
+def opposites(
+    plan: Plan, children: Children, other: object, by_attribute: bool = False
+) -> Mapping[Any, Any]:
+    """`other`'s children, under the keys of `children`.
+
+    With `by_attribute`, both must have the same public attributes too.
+    """
+    other_plan = plan_of(type(other))
+    kinds = shared_kinds(plan, other)
+    theirs = other_plan.form.open(other)[0]
+    if theirs.keys() == children.keys() and (kinds != SEQUENCE or plan.cls is other_plan.cls):
+        return theirs
+
+    my_fields, their_fields = fields_of(children), fields_of(theirs)
+    if kinds == SEQUENCE:
+        if len(my_fields) != len(their_fields):
+            raise StructureError(
+                f"the lengths differ: {len(my_fields)} against {len(their_fields)}. {_SAME}"
+            )
+        paired = dict(zip(my_fields, their_fields.values(), strict=True))
+    elif my_fields.keys() == their_fields.keys():
+        paired = their_fields
+    else:
+        raise _different_keys(my_fields, their_fields)
+    if by_attribute and (mine := _public_state(children)) != (others := _public_state(theirs)):
+        raise _different_keys(mine, others)
+    if len(my_fields) < len(children):
+        paired.update(_state_opposite(children, other_plan, other))
+    return paired
+
+
+def columns(
+    plan: Plan, children: Children, others: Sequence[Any], by_attribute: bool = False
+) -> Children:
+    """For each key of `children`, a tuple of what stands opposite it in each of `others`."""
+    try:
+        if plan.cls is dict and len(others) == 2:  # The commonest case needs no transposing.
+            first, second = others
+            if type(first) is dict is type(second) and len(first) == len(second) == len(children):
+                paired = {}
+                for key in children:  # A comprehension would cost a call.
+                    paired[key] = first[key], second[key]
+                return paired
+        elif (rows := _alike_rows(plan, children, others)) is not None:
+            return dict(zip(children, zip(*rows)))  # noqa: B905 - The keyword is slow.
+    except KeyError:
+        pass
+    tables = [opposites(plan, children, other, by_attribute) for other in others]
+    return {key: tuple([table[key] for table in tables]) for key in children}
+
+
+def _alike_rows(plan: Plan, children: Children, others: Sequence[Any]) -> Iterable[Any] | None:
+    """The children of each of `others`, if all are of one class and size. A key may be missing."""
+    count, size, storage = len(others), len(children), plan.storage
+    if storage is None or size < 2 or is_dynamo_compiling():
+        return None
+    cls: Any = plan.cls
+    if type(storage) is Keys or type(storage) is Positions:
+        rows = others
+        for row in rows:
+            if type(row) is not cls or len(row) != size:
+                return None
+    else:
+        rows = list(map(storage.peek(), others)) if countOf(map(type, others), cls) == count else ()
+        if countOf(map(len, rows), size) < count:
+            return None
+    return rows if type(storage) is Positions else map(itemgetter(*children), rows)
+
+
+def shared_kinds(plan: Plan, other: object) -> int:
+    other_plan = plan_of(type(other))
+    kinds = plan.kind & other_plan.kind
+    # What a user describes by operations may be a record in all but its base classes.
+    if not kinds and all(each.kind & RECORD or each.is_opaque for each in (plan, other_plan)):
+        return RECORD
+    if not kinds:
+        raise different_kinds(plan.cls, other)
+    return kinds
+
+
+def fields_of(children: Children) -> Children:
+    return {key: child for key, child in children.items() if not is_state(key)}
+
+
+def _public_state(children: Children) -> Children:
+    """An attribute that is None counts as absent, as it does in a `ModelOutput`."""
+    names = [name_of(key) for key, child in children.items() if is_state(key) and child is not None]
+    return dict.fromkeys(name for name in names if not str(name).startswith("_"))
+
+
+def different_kinds(cls: type, other: object) -> StructureError:
+    if other is None or cls is type(None):
+        present = type(other) if other is not None else cls
+        return StructureError(
+            f"one batch has {instance_of(present)} where another has None. Fill the field in "
+            "all of them or in none, or for collate mark it Keep.LIST."
+        )
+    return StructureError(
+        f"{instance_of(cls)} cannot be paired with {instance_of(type(other))}. {_SAME}"
+    )
+
+
+def _state_opposite(children: Children, other_plan: Plan, other: object) -> Children:
+    """State pairs with the attribute of its name, which must exist if the state holds tensors."""
+    parts = (other_plan.declared or other_plan.form).open(other)[0]
+    theirs = {name_of(key): part for key, part in parts.items() if is_state(key)}
+    mine = {name_of(key): key for key in children if is_state(key)}
+    lacking = {
+        n: key for n, key in mine.items() if n not in theirs and holds_tensors(children[key])
+    }
+    if lacking:
+        raise _different_keys(lacking, {})
+    return {key: theirs.get(name, children[key]) for name, key in mine.items()}
+
+
+def _different_keys(mine: Mapping[Any, Any], theirs: Mapping[Any, Any]) -> StructureError:
+    sides = (("the first batch", mine, theirs), ("another", theirs, mine))
+    complaints = [
+        f"only {side} has {surplus}"
+        for side, has, lacks in sides
+        if (surplus := [name_of(key) for key in has if key not in lacks])
+    ]
+    return StructureError(f"the keys differ: {', and '.join(complaints)}. {_SAME}")

@@ -1,0 +1,127 @@
+"""Walks whose leaves are chosen by the `on` and `exclude` arguments."""
+
+import weakref
+from abc import ABCMeta
+from collections.abc import Callable, Iterator
+from types import FunctionType, UnionType
+from typing import Any, Self, TypeAlias, Union, get_args, get_origin
+
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from transferable._dispatch.cache import refresh
+from transferable._dispatch.plan import Plan
+from transferable._rules.rules import Rules
+from transferable._walk.walk import Step, Walk, call, leave
+
+# `(on, exclude)`
+Selection: TypeAlias = tuple[Any, Any]
+TENSORS: Selection = (Tensor, ())
+
+_by_arguments: dict[tuple[type, object, object], Any] = {}
+_MAX_SELECTIONS = 64
+_DECIDE_BY_CLASS = (type.__instancecheck__, ABCMeta.__instancecheck__)
+
+
+class Selecting(Walk[Selection]):
+    """An operation says what happens at a selected leaf, at any other, and in a container."""
+
+    def __init__(self, setting: Selection, rules: Rules) -> None:
+        super().__init__(setting, rules)
+        if not is_dynamo_compiling():
+            _check(*setting)
+
+    @classmethod
+    def selecting(cls, on: Any, exclude: Any) -> Self:
+        """The walk for a public function's arguments, with its plans fresh."""
+        if is_dynamo_compiling():
+            return cls.of((on, exclude))
+        refresh()
+        try:
+            walk: Self | None = _by_arguments.get((cls, on, exclude))
+        except TypeError:  # They are not hashable.
+            _check(on, exclude)
+            raise
+        if walk is None:
+            if len(_by_arguments) >= _MAX_SELECTIONS:
+                _by_arguments.clear()
+            walk = _by_arguments[cls, on, exclude] = cls.of((on, exclude))
+        return walk
+
+    def at_leaf(self) -> Step:
+        return call
+
+    def at_other_leaf(self) -> Step:
+        return leave
+
+    def enter(self, plan: Plan) -> Step:
+        raise NotImplementedError
+
+    def takes(self, obj: object) -> bool:
+        on, exclude = self.setting
+        if self.rules.in_state and not isinstance(obj, Tensor):
+            return False
+        return isinstance(obj, on) and not isinstance(obj, exclude)
+
+    def test_for(self, plan: Plan) -> bool | Callable[[Any], bool]:
+        """The answer of `takes` for every instance of a class, or a test if it depends on which."""
+        is_taken = None if is_dynamo_compiling() else self._takes_class(plan.cls)
+        return self.takes if is_taken is None else is_taken
+
+    def derive(self, plan: Plan) -> Step:
+        test, at_leaf = self.test_for(plan), self.at_leaf()
+        if test is True:
+            return at_leaf
+        otherwise = self.at_other_leaf() if plan.is_leaf else self.enter(plan)
+        if isinstance(test, bool):
+            return otherwise
+        return lambda obj, *rest: (at_leaf if test(obj) else otherwise)(obj, *rest)
+
+    def usual(self) -> type | None:
+        classes = [each for each in _members(self.setting[0]) if isinstance(each, type)]
+        return next((each for each in classes if self._takes_class(each)), None)
+
+    def _takes_class(self, cls: type) -> bool | None:
+        on, exclude = self.setting
+        if _can_disguise(cls) or not all(map(_decides_by_class, _members((on, exclude)))):
+            return None
+        is_eligible = not self.rules.in_state or issubclass(cls, Tensor)
+        return is_eligible and issubclass(cls, on) and not issubclass(cls, exclude)
+
+
+def _check(on: Any, exclude: Any) -> None:
+    for name, classes in (("on", on), ("exclude", exclude)):
+        try:
+            for member in _members(classes):
+                isinstance(None, member)
+        except TypeError as problem:
+            raise TypeError(
+                f"{name}= takes what isinstance takes, such as a class or a tuple of classes, "
+                f"but got {classes!r}: {problem}"
+            ) from None
+
+
+def _members(classes: Any) -> Iterator[Any]:
+    if isinstance(classes, tuple) or get_origin(classes) in (Union, UnionType):
+        for member in classes if isinstance(classes, tuple) else get_args(classes):
+            yield from _members(member)
+    else:
+        yield classes
+
+
+def _decides_by_class(member: Any) -> bool:
+    metaclass: Any = type(member)
+    return (
+        isinstance(member, type)
+        and metaclass.__instancecheck__ in _DECIDE_BY_CLASS
+        and metaclass.__subclasscheck__ in (type.__subclasscheck__, ABCMeta.__subclasscheck__)
+    )
+
+
+def _can_disguise(cls: type) -> bool:
+    """isinstance believes `obj.__class__`, which proxies override."""
+    return (
+        cls in weakref.ProxyTypes
+        or isinstance(cls.__getattribute__, FunctionType)
+        or any("__class__" in vars(base) for base in cls.__mro__[:-1])
+    )

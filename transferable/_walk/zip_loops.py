@@ -1,0 +1,213 @@
+"""The loops in which each child has a companion: the twins of those in `map_loops.py`.
+
+A companion is the child of another batch, a column of them, or a path.
+"""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from operator import attrgetter
+from typing import Any, TypeAlias
+
+from transferable._dispatch.derive import as_visitor, check_rebuilt, repeated_key
+from transferable._dispatch.form import Children, Close, Open
+from transferable._dispatch.plan import Plan
+from transferable._dispatch.storage import Keys, Positions, Slots
+from transferable._messages.paths import is_state
+from transferable._messages.trail import passed
+from transferable._walk.depth import SHALLOW, Depth, deeper
+from transferable._walk.map_loops import LONG, binder, direct_storage
+from transferable._walk.walk import Lanes, Step
+
+Run = Callable[[Any, Any], Any]
+_Context = tuple[object, object, Children, Run, Depth]
+# `(plan, children, companion)` -> the companion of each child. It explains any mismatch.
+Pair: TypeAlias = Callable[[Plan, Children, Any], Mapping[Any, Any]]
+
+
+def zipping(plan: Plan, lanes: Lanes, pair: Pair, *, is_two_way: bool = False) -> Step:
+    """The step that rebuilds. In a two-way zip, objects of one class and size need no `pair`."""
+    storage, twin_class = direct_storage(plan), plan.cls if is_two_way else None
+    if "map" in plan.operations:
+        return _through_map(plan, lanes, pair, twin_class)
+    if is_two_way and isinstance(storage, Positions):
+        return _by_position(plan, lanes, pair, storage)
+    ends = storage.for_rebuilding() if storage else (plan.form.open, plan.form.close)
+    by_key = _by_key(plan, lanes, pair, twin_class, *ends)
+    if is_two_way and isinstance(storage, Slots):
+        return _by_slot(plan, lanes, storage, by_key)
+    return by_key
+
+
+def zip_folding(plan: Plan, lanes: Lanes, pair: Pair, *, is_two_way: bool = False) -> Step:
+    """The step that returns the results of the children, by key."""
+    open_ = None if isinstance(direct_storage(plan), Keys) else plan.form.open
+    return _by_key(plan, lanes, pair, plan.cls if is_two_way else None, open_, None)
+
+
+def through_zip(plan: Plan, lanes: Lanes, others_in: Step, companion_for: Step) -> Step:
+    """The step for a type with its own `zip`, which hands each child over with its twins."""
+
+    def step(obj: object, companion: object, run: Run, depth: Depth) -> object:
+        below = (deeper(obj, depth) if depth >= SHALLOW else depth) + 1
+
+        def visit(key: Hashable, child: object, *twins: object) -> object:
+            try:
+                twin = companion_for(companion, plan, key, twins)
+                return lanes.find(key, child)(child, twin, run, below)
+            except Exception as error:
+                passed(error, obj, key, plan.label(key))
+                raise
+
+        others = others_in(companion, plan)
+        return check_rebuilt(obj, plan.operations["zip"](obj, others, as_visitor(visit)))
+
+    return step
+
+
+def _by_key(
+    plan: Plan, lanes: Lanes, pair: Pair, cls: type | None, open_: Open | None, close: Close | None
+) -> Step:
+    find, routes, usual, known, _ = lanes
+    storage = direct_storage(plan)
+    peek = storage.peek() if storage else lambda obj: plan.form.open(obj)[0]
+
+    def by_key(obj: Any, other: Any, run: Run, depth: Depth) -> object:
+        if depth >= SHALLOW:
+            depth = deeper(obj, depth)
+        twins: Any
+        if open_ is None:
+            children, frame, twins = obj, None, other
+            new = {}
+        else:
+            children, frame = open_(obj)
+            new = type(obj)() if children is obj else children.copy()
+            twins = peek(other) if type(other) is cls else other
+        if type(other) is not cls or len(twins) != len(children):
+            twins = pair(plan, children, other)
+        for key, child in children.items():
+            try:
+                twin = twins[key]
+            except KeyError:
+                twins = pair(plan, children, other)
+                twin = twins[key]
+            try:
+                if type(child) is usual and twin is not None:
+                    new[key] = run(child, twin)
+                else:
+                    step = type(key) is str and key not in routes and known(type(child))
+                    new[key] = (step or find(key, child))(child, twin, run, depth + 1)
+            except Exception as error:
+                passed(error, obj, key, plan.label(key))
+                raise
+        return new if close is None else close(new, frame)
+
+    return by_key
+
+
+def _by_position(plan: Plan, lanes: Lanes, pair: Pair, storage: Positions) -> Step:
+    find, routes, usual, known, skipped = lanes
+    cls, make, all_skipped = plan.cls, storage.make, skipped.issuperset
+
+    def by_position(obj: Sequence[Any], twins: Any, run: Run, depth: Depth) -> object:
+        if depth >= SHALLOW:
+            depth = deeper(obj, depth)
+        length = len(obj)
+        if type(twins) is not cls or len(twins) != length:  # type: ignore[arg-type]
+            children = storage.open(obj)[0]
+            twins = list(map(pair(plan, children, twins).__getitem__, children))
+        if length >= LONG and all_skipped(map(type, obj)) and all_skipped(map(type, twins)):
+            new = [*obj]
+        else:
+            new, index = [], 0
+            try:
+                for child in obj:
+                    twin = twins[index]
+                    if type(child) is usual and twin is not None:
+                        new.append(run(child, twin))
+                    else:
+                        step = (not routes and known(type(child))) or find(index, child)
+                        new.append(step(child, twin, run, depth + 1))
+                    index += 1
+            except Exception as error:
+                passed(error, obj, key := storage.key(index), plan.label(key))
+                raise
+        return new if make is None else make(new)
+
+    return by_position
+
+
+def _by_slot(plan: Plan, lanes: Lanes, storage: Slots, by_key: Step) -> Step:
+    find, routes, usual, known, _ = lanes
+    allocate, cls = object.__new__, storage.cls
+    slots = tuple((index, *slot) for index, slot in enumerate(storage.setters.items()))
+    # One name more, since attrgetter returns a tuple only for two or more.
+    read = attrgetter(*storage.setters, "__class__")
+
+    def by_slot(obj: object, other: object, run: Run, depth: Depth) -> object:
+        try:
+            children, twins = read(obj), read(other) if type(other) is cls else None
+        except AttributeError:
+            twins = None
+        if twins is None or routes or depth >= SHALLOW:
+            return by_key(obj, other, run, depth)
+        new: object = allocate(cls)
+        for index, name, put in slots:
+            child, twin = children[index], twins[index]
+            try:
+                if type(child) is usual and twin is not None:
+                    put(new, run(child, twin))
+                else:
+                    step = known(type(child)) or find(name, child)
+                    put(new, step(child, twin, run, depth + 1))
+            except Exception as error:
+                passed(error, obj, name, plan.label(name))
+                raise
+        return new
+
+    return by_slot
+
+
+def _through_map(plan: Plan, lanes: Lanes, pair: Pair, cls: type | None) -> Step:
+    find, routes, usual, known, _ = lanes
+    map_, open_ = plan.operations["map"], plan.form.open
+
+    def paired(obj: object, other: object) -> Children:
+        children = open_(obj)[0]
+        twins = pair(plan, children, other)
+        return {key: twins[key] for key in children}
+
+    def collect(twins: Children, key: Hashable, child: object) -> object:
+        twins[key] = child
+        return child
+
+    def visit(context: _Context, key: Hashable, child: Any) -> object:
+        obj, other, twins, run, depth = context
+        twin = twins.pop(key, twins)
+        if twin is twins:  # Pairing them raises, unless it finds state that `other` did not visit.
+            twin = paired(obj, other).get(key, twins)
+            if twin is twins or not is_state(key):
+                raise repeated_key(obj, key)
+        try:
+            if type(child) is usual and twin is not None:
+                return run(child, twin)
+            step = type(key) is str and key not in routes and known(type(child))
+            return (step or find(key, child))(child, twin, run, depth + 1)
+        except Exception as error:
+            passed(error, obj, key, plan.label(key))
+            raise
+
+    bind, bind_collect = binder(visit), binder(collect)
+
+    def through_map(obj: object, other: object, run: Run, depth: Depth) -> object:
+        if depth >= SHALLOW:
+            depth = deeper(obj, depth)
+        if type(other) is cls:
+            twins: Children = {}
+            map_(other, bind_collect(collect, twins))
+        else:
+            twins = paired(obj, other)
+        new = map_(obj, bind(visit, (obj, other, twins, run, depth)))
+        if twins:
+            paired(obj, other)  # It raises, unless only state is left over.
+        return new if type(new) is type(obj) else check_rebuilt(obj, new)
+
+    return through_map
