@@ -10,7 +10,7 @@ from transferable._devices.pinning import pin_memory
 from transferable._devices.pytree import register_pytree
 from transferable._devices.recording import record_stream
 from transferable._devices.to_numpy import to_numpy
-from transferable._devices.transfer import detach, transfer
+from transferable._devices.transfer import detach, move_data_to_device, transfer
 from transferable._dispatch.handler import Handler
 from transferable._dispatch.inlining import inline_only as _inline_only
 from transferable._dispatch.protocols import Target, Transferable, Visitor
@@ -36,7 +36,6 @@ from transferable._tree.apply import apply, apply_with_path
 from transferable._tree.drop_in import (
     apply_to_collection,
     apply_to_collections,
-    move_data_to_device,
 )
 from transferable._tree.leaves import leaves
 from transferable._tree.structure import Structure, flatten, unflatten

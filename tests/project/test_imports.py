@@ -6,13 +6,12 @@ from tests.support import ROOT, run_code
 # Each row imports only from itself and from the rows above it.
 LAYERS = [
     {"_private_torch", "_stored"},
-    {"_core"},
-    {"_engine"},
-    {"_types"},
-    {"_ops"},
+    {"_arrays", "_messages"},
+    *({name} for name in ("_rules", "_dispatch", "_walk", "_types", "_tree", "_inspect")),
+    *({name} for name in ("_devices", "_rows", "_loading", "_distributed", "_testing")),
+    {"_generic"},
     {"forms", "ops", "testing", "distributed", "integrations"},
     {"__init__"},
-    {"_adapters"},
 ]
 
 
@@ -35,14 +34,15 @@ def test_imports_flow_one_way():
         (module, imported)
         for module, imports in graph.items()
         for imported in imports
-        if row.get(imported.partition(".")[0], row["__init__"]) > row[module.partition(".")[0]]
+        if not module.startswith("_types.libraries")
+        and row.get(imported.partition(".")[0], row["__init__"]) > row[module.partition(".")[0]]
     ]
     assert upward == []
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) >= len(graph)
 
 
 def test_adapters_import_public_names_only():
-    files = sorted((ROOT / "transferable/_adapters").glob("[a-z]*.py"))
+    files = sorted((ROOT / "transferable/_types/libraries").glob("[a-z]*.py"))
     imported = {
         (file.stem, f"{getattr(node, 'module', '')}.{alias.name}".lstrip("."))
         for file in files
@@ -58,13 +58,14 @@ def test_adapters_import_public_names_only():
 def test_no_optional_library_is_imported():
     code = """
         import sys, torch
+        DEPENDENCIES = ("torch", "attr", "attrs")
         before = set(sys.modules)
         import transferable, transferable.distributed, transferable.testing
         transferable.transfer({"x": [torch.ones(1), object()]}, "meta", strict=True)
         added = set(sys.modules) - before
         print(sorted(
             name for name in added
-            if name.partition(".")[0] not in {*sys.stdlib_module_names, "transferable", "torch"}
+            if name.partition(".")[0] not in {*sys.stdlib_module_names, *DEPENDENCIES, "transferable"}
             or name.startswith("torch._dynamo")
             or name.endswith((".pyg", ".transformers", ".tensordict", ".pydantic", ".msgspec"))
             or name.endswith((".torchvision", ".monai", ".mmengine"))

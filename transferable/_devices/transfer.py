@@ -99,7 +99,24 @@ def transfer(
         raise
 
 
-def lenient_move_for(batch: object, device: Any) -> Move:
+def move_data_to_device(batch: T, device: Device) -> T:
+    """A :func:`transfer` that passes unknown objects on, whatever they hold, as Lightning's does.
+
+    Copies overlap, except to the host, where results would be page-locked.
+    """
+    walk = _lenient_move_for(batch, device)
+    if not is_dynamo_compiling():
+        refresh()
+    try:
+        # No copy to the host is left running, so there is none to wait for.
+        moved: T = walk.walk(batch, walk.bound({}))
+        return moved
+    except Exception as error:
+        locate(error)
+        raise
+
+
+def _lenient_move_for(batch: object, device: Any) -> Move:
     """The walk of `move_data_to_device`. It passes unknown objects on, as Lightning does."""
     key = (device,) if isinstance(device, _NAMES) and not is_dynamo_compiling() else None
     walk = None if key is None else _known.get(key)

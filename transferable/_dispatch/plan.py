@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from transferable._dispatch.form import LEAF, MAPPING, ClassToken
+from transferable._dispatch.form import LEAF, MAPPING, SEQUENCE, ClassToken
 from transferable._dispatch.own_to import OwnTo
 from transferable._dispatch.precedence import OWN_METHODS, Resolution, Source
 from transferable._dispatch.storage import storage_of
@@ -26,6 +26,7 @@ class Plan:
         self.is_sealed, self.is_users_choice = found.is_sealed, found.is_users_choice
 
         self.kind = int(self.form.kind)
+        self.is_sequence, self.item_names = bool(self.kind & SEQUENCE), self.form.fields
         self.label = self.form.label or (item_label if self.kind == MAPPING else field_label)
         self.storage = storage_of(self.form)
         self.is_leaf = self.form is LEAF

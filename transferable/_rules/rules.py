@@ -1,10 +1,8 @@
 """The rules in force at one place in a batch."""
 
-from collections.abc import Hashable
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from transferable._dispatch.form import SEQUENCE, Children
-from transferable._dispatch.plan import Plan
 from transferable._messages.paths import Attr, is_state, name_of
 from transferable._rules.keep import (
     DECLARED,
@@ -15,6 +13,14 @@ from transferable._rules.keep import (
     Mark,
 )
 from transferable._rules.pad import Pad, in_line_with
+
+
+class Owner(Protocol):
+    """What rules need to know of the class that holds a child. A `Plan` is one."""
+
+    rules: dict[str, Mark]
+    is_sequence: bool
+    item_names: tuple[str, ...]
 
 
 class Entry(NamedTuple):
@@ -49,13 +55,13 @@ class Rules(NamedTuple):
     def dim(self) -> int:
         return 0 if self.axis is None else self.axis.dim
 
-    def special_keys(self, plan: Plan) -> list[str | int]:
+    def special_keys(self, plan: Owner) -> list[str | int]:
         """The names and positions at which a child of `plan` can have rules of its own."""
         heads = [entry.path[0] for entry in (*self.keep, *self.pad)]
         as_text = [str(head) for head in heads if isinstance(head, int)]
-        return [*plan.rules, *heads, *as_text, *plan.form.fields]
+        return [*plan.rules, *heads, *as_text, *plan.item_names]
 
-    def below(self, plan: Plan | None, key: Hashable) -> "Rules":
+    def below(self, plan: Owner | None, key: Hashable) -> "Rules":
         """The rules for a child. There is no plan for the inside of an unknown object."""
         mark, name = Mark(self.flags, self.axis, self.fill), name_of(key)
         if plan is not None and isinstance(name, str) and name in plan.rules:
@@ -89,12 +95,12 @@ class Rules(NamedTuple):
 NO_RULES = Rules()
 
 
-def advance(entries: Entries, plan: Plan | None, key: Hashable) -> tuple[Entries, list[Entry]]:
+def advance(entries: Entries, plan: Owner | None, key: Hashable) -> tuple[Entries, list[Entry]]:
     """The entries for what is beneath a child, and those that match the child itself."""
     name, position = name_of(key), None
-    in_sequence = plan is not None and bool(plan.kind & SEQUENCE)
+    in_sequence = plan is not None and plan.is_sequence
     if plan is not None and in_sequence:
-        position = plan.form.fields.index(key) if key in plan.form.fields else key
+        position = plan.item_names.index(key) if key in plan.item_names else key
     beneath, matched = [], []
     for entry in entries:
         head = entry.path[0]
@@ -113,7 +119,7 @@ def advance(entries: Entries, plan: Plan | None, key: Hashable) -> tuple[Entries
     return tuple(beneath), matched
 
 
-def length_of(children: Children) -> int:
+def length_of(children: Mapping[Any, Any]) -> int:
     """What a negative position counts back from. A sequence's attributes are not its items."""
     return sum([type(key) is not Attr for key in children])
 

@@ -2,12 +2,9 @@
 
 import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sized
-from typing import Any, TypeVar
+from typing import Any
 
-from torch.compiler import is_dynamo_compiling
-
-from transferable._devices.transfer import Device, lenient_move_for
-from transferable._dispatch.cache import plan_of, refresh
+from transferable._dispatch.cache import plan_of
 from transferable._dispatch.form import MAPPING, RECORD, SEQUENCE, Children
 from transferable._dispatch.plan import Plan
 from transferable._messages.errors import StructureError
@@ -23,8 +20,6 @@ from transferable._walk.pairing import fields_of, opposites
 from transferable._walk.selector import Selecting
 from transferable._walk.walk import Step, leave
 from transferable._walk.zip_loops import Pair
-
-T = TypeVar("T")
 
 
 def apply_to_collection(
@@ -82,23 +77,6 @@ def apply_to_collections(
     walk = _LenientZip.selecting(dtype, wrong_dtype or ())
     try:
         return (walk.steps.get(type(data1)) or walk.step(type(data1)))(data1, data2, fn, 0)
-    except Exception as error:
-        locate(error)
-        raise
-
-
-def move_data_to_device(batch: T, device: Device) -> T:
-    """A :func:`transfer` that passes unknown objects on, whatever they hold, as Lightning's does.
-
-    Copies overlap, except to the host, where results would be page-locked.
-    """
-    walk = lenient_move_for(batch, device)
-    if not is_dynamo_compiling():
-        refresh()
-    try:
-        # No copy to the host is left running, so there is none to wait for.
-        moved: T = walk.walk(batch, walk.bound({}))
-        return moved
     except Exception as error:
         locate(error)
         raise

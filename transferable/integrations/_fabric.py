@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from transferable._devices.transfer import move_data_to_device
 from transferable._private_torch import constant_when_compiled
 from transferable._tree.apply import apply
-from transferable._tree.drop_in import move_data_to_device
 from transferable._tree.leaves import leaves
 from transferable.integrations._arguments import ArgumentCast, AutocastArgumentCast
 from transferable.integrations._leniency import or_stock

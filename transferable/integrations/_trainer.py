@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from transferable._tree.drop_in import move_data_to_device
+from transferable._devices.transfer import move_data_to_device
 from transferable.integrations._leniency import or_stock
 from transferable.integrations._precision import PACKAGES, cast_like, is_lightnings
 from transferable.integrations._subclassing import extended, subclass
