@@ -6,14 +6,12 @@ A type describes its structure once, and every operation follows.
 from transferable import forms, ops
 from transferable._devices.batch_mixin import BatchMixin
 from transferable._devices.module_mixin import DeviceDtypeModuleMixin
-from transferable._devices.pinning import pin_memory
+from transferable._devices.overlap import pin_memory, record_stream
 from transferable._devices.pytree import register_pytree
-from transferable._devices.recording import record_stream
 from transferable._devices.to_numpy import to_numpy
 from transferable._devices.transfer import detach, move_data_to_device, transfer
-from transferable._dispatch.handler import Handler
+from transferable._dispatch.form import Handler, Target, Transferable, Visitor
 from transferable._dispatch.inlining import inline_only as _inline_only
-from transferable._dispatch.protocols import Target, Transferable, Visitor
 from transferable._dispatch.register import register_collection, register_leaf, unregister
 from transferable._inspect.describe import describe
 from transferable._loading.pack import Packed, pack
@@ -29,15 +27,13 @@ from transferable._messages.errors import (
 from transferable._messages.paths import Path
 from transferable._rows.collate import collate
 from transferable._rows.operations import batch_size, concat, put, split, take, uncollate
-from transferable._rules.keep import Axis, Keep
-from transferable._rules.pad import Pad
+from transferable._rules.keep import Axis, Keep, Pad
 from transferable._stored import keep_old_names as _keep_old_names
-from transferable._tree.apply import apply, apply_with_path
+from transferable._tree.apply import apply, apply_with_path, leaves
 from transferable._tree.drop_in import (
     apply_to_collection,
     apply_to_collections,
 )
-from transferable._tree.leaves import leaves
 from transferable._tree.structure import Structure, flatten, unflatten
 from transferable._types.families import register_attributes
 from transferable._types.rows import Fields, Rows

@@ -1,6 +1,11 @@
-"""Recognising NumPy's classes without importing it."""
+"""What NumPy's arrays are without importing it, and what sparse and nested tensors are made of."""
 
 import sys
+
+import torch
+from torch import Tensor
+
+from transferable._private_torch import coo_components
 
 
 def is_array(value: object) -> bool:
@@ -11,3 +16,22 @@ def is_array(value: object) -> bool:
 def is_numpy(cls: type, *names: str) -> bool:
     numpy = sys.modules.get("numpy")
     return numpy is not None and issubclass(cls, tuple(getattr(numpy, name) for name in names))
+
+
+def components(tensor: Tensor) -> tuple[Tensor, ...]:
+    if torch.nn.parameter.is_lazy(tensor):
+        return ()
+    layout = tensor.layout
+    if layout is torch.sparse_coo:
+        return coo_components(tensor)
+    if layout in (torch.sparse_csr, torch.sparse_bsr):
+        return tensor.crow_indices(), tensor.col_indices(), tensor.values()
+    if layout in (torch.sparse_csc, torch.sparse_bsc):
+        return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
+    if layout is torch.jagged:
+        return tensor.values(), tensor.offsets()  # type: ignore[attr-defined]
+    return (tensor.values(),) if tensor.is_nested else (tensor,)
+
+
+def byte_count(tensor: Tensor) -> int:
+    return sum(part.numel() * part.element_size() for part in components(tensor))

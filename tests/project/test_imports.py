@@ -58,14 +58,14 @@ def test_adapters_import_public_names_only():
 def test_no_optional_library_is_imported():
     code = """
         import sys, torch
-        DEPENDENCIES = ("torch", "attr", "attrs")
+        DEPENDENCIES = ("transferable", "torch", "attr", "attrs")
         before = set(sys.modules)
         import transferable, transferable.distributed, transferable.testing
         transferable.transfer({"x": [torch.ones(1), object()]}, "meta", strict=True)
         added = set(sys.modules) - before
         print(sorted(
             name for name in added
-            if name.partition(".")[0] not in {*sys.stdlib_module_names, *DEPENDENCIES, "transferable"}
+            if name.partition(".")[0] not in {*sys.stdlib_module_names, *DEPENDENCIES}
             or name.startswith("torch._dynamo")
             or name.endswith((".pyg", ".transformers", ".tensordict", ".pydantic", ".msgspec"))
             or name.endswith((".torchvision", ".monai", ".mmengine"))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from transferable._dispatch.protocols import Target
+from transferable._dispatch.form import Target
 from transferable._messages.formatting import instance_of
 
 # A non-blocking copy to MPS can corrupt its result, and unified memory has nothing to pin.

@@ -5,15 +5,14 @@ from typing import Any, Self, TypeVar
 import torch
 
 from transferable._devices.move import Move
-from transferable._devices.pinning import pin_structure
+from transferable._devices.overlap import pin_structure, record_structure
 from transferable._devices.pytree import register_pytree, require_structure
-from transferable._devices.recording import record_structure
 from transferable._devices.transfer import Device, checked, detach, move_for, transfer
 from transferable._dispatch.cache import plan_of
 from transferable._dispatch.precedence import delegates
 from transferable._rules.keep import KeepRules
-from transferable._walk.entry import entry_point
 from transferable._walk.keys import check_keys
+from transferable._walk.walk import entry_point
 
 T = TypeVar("T")
 

@@ -14,8 +14,8 @@ from transferable._arrays import is_numpy
 from transferable._devices.accelerator import HOST
 from transferable._devices.move import Move, Order, Run
 from transferable._devices.tensors import Memo, Mover
+from transferable._dispatch.form import Target
 from transferable._dispatch.plan import Plan
-from transferable._dispatch.protocols import Target
 from transferable._dispatch.search import UNLIMITED, is_searchable, search
 from transferable._rules.keep import AS_IS
 from transferable._rules.rules import Rules

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from transferable._dispatch.own_to import Bodies
 from transferable._dispatch.plan import Plan
-from transferable._dispatch.reentry import Bodies
 from transferable._inspect.unreached import Unreached
 from transferable._rules.keep import AS_IS
 from transferable._tree.apply import Map

@@ -8,8 +8,8 @@ from torch.compiler import is_dynamo_compiling
 
 from transferable._devices.tensors import arrival_test, changes, masked
 from transferable._devices.training import check_optimizers, check_own_cast, is_training_state
+from transferable._dispatch.form import Target
 from transferable._dispatch.plan import Plan
-from transferable._dispatch.protocols import Target
 from transferable._dispatch.search import QUICK, UNLIMITED
 from transferable._inspect.unreached import Notes, Unreached
 from transferable._rules.keep import AS_IS, DEVICE, DTYPE

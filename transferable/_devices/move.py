@@ -16,11 +16,10 @@ from transferable._devices.foresight import Foresight, Goal
 from transferable._devices.tensors import Memo, changes, masked, mover_for, settle
 from transferable._dispatch.cache import plan_of
 from transferable._dispatch.derive import check_rebuilt
+from transferable._dispatch.form import Target
 from transferable._dispatch.own_to import OwnTo
 from transferable._dispatch.plan import Plan
-from transferable._dispatch.protocols import Target
-from transferable._messages.errors import TransferableError
-from transferable._messages.trail import locate
+from transferable._messages.errors import TransferableError, locate
 from transferable._rules.arguments import keeping
 from transferable._rules.keep import AS_IS, DEVICE, DTYPE, Keep
 from transferable._rules.rules import Rules

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from torch import Tensor
 
 from transferable._devices.tensors import arrival_test, masked
+from transferable._dispatch.form import Target
 from transferable._dispatch.plan import Plan
-from transferable._dispatch.protocols import Target
 from transferable._inspect.survey import Place, Survey
 from transferable._inspect.unreached import STREAMS, remedy_for
 from transferable._messages.errors import LeftBehindError, show

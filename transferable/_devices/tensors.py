@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from transferable._devices.accelerator import HOST, has_streams
-from transferable._dispatch.protocols import Target
+from transferable._dispatch.form import Target
 from transferable._rules.keep import DEVICE, DTYPE
 
 # One transfer's `(source, result)` for each object that it has moved, which keeps shared objects

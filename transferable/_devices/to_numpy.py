@@ -14,13 +14,11 @@ from transferable._dispatch.plan import Plan
 from transferable._inspect.unreached import refuse_unreached
 from transferable._loading.pack import unpacked
 from transferable._messages.paths import is_state, name_of
-from transferable._tree.apply import Map
-from transferable._tree.leaves import leaves
+from transferable._tree.apply import Map, leaves
 from transferable._walk.depth import Depth
-from transferable._walk.entry import entry_point
 from transferable._walk.map_loops import folding
 from transferable._walk.selector import TENSORS
-from transferable._walk.walk import Step
+from transferable._walk.walk import Step, entry_point
 
 Convert = Callable[[Tensor], Any]
 

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from transferable._devices.tensors import arrival_test, is_castable, masked
-from transferable._dispatch.protocols import Target
+from transferable._dispatch.form import Target
 from transferable._dispatch.search import UNLIMITED, search
 from transferable._inspect.survey import Place, Survey
 from transferable._messages.errors import LeftBehindError

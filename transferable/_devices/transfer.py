@@ -13,13 +13,13 @@ from transferable._devices.move import UNCHECKED, Foreseen, Move, Order
 from transferable._devices.strict import check_arrival
 from transferable._devices.tensors import IN_FLIGHT, Memo, settle
 from transferable._dispatch.cache import refresh
+from transferable._messages.errors import locate
 from transferable._messages.formatting import instance_of
-from transferable._messages.trail import locate
 from transferable._rules.arguments import rules_for
 from transferable._rules.keep import KeepRules
-from transferable._walk.entry import entry_point
 from transferable._walk.keys import check_keys
 from transferable._walk.selector import TENSORS
+from transferable._walk.walk import entry_point
 
 T = TypeVar("T")
 Device: TypeAlias = torch.device | str | int

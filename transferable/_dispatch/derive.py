@@ -7,8 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from torch.compiler import is_dynamo_compiling
 
-from transferable._dispatch.form import LEAF, RECORD, Children, Form
-from transferable._dispatch.protocols import Target, Visitor
+from transferable._dispatch.form import LEAF, RECORD, Children, Form, Target, Visitor
 from transferable._dispatch.storage import storage_of
 from transferable._messages.errors import RebuildError, RegistrationError
 from transferable._messages.formatting import instance_of

@@ -1,13 +1,64 @@
-"""`Form`: the one description of a type that the engine reads."""
+"""How a type describes its structure: by the protocol, by a `Form` or in a `Handler`."""
 
 import enum
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, TypeAlias
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Generic,
+    NamedTuple,
+    Protocol,
+    Self,
+    TypeAlias,
+    TypeVar,
+    runtime_checkable,
+)
 
-from transferable._dispatch.protocols import Target
+import torch
+from torch import Tensor
+
 from transferable._messages.errors import RegistrationError
 from transferable._rules.keep import KeepRules, Rule, mark_of
+
+T = TypeVar("T")
+
+
+class Target(NamedTuple):
+    """Where a transfer is going. ``None`` means "as it is".
+
+    Attributes:
+        device: The device. An accelerator always has its index.
+        dtype: The dtype for floating tensors, or for complex ones if it is complex.
+        non_blocking: Whether it is safe to return before a copy is complete.
+    """
+
+    device: torch.device | None = None
+    dtype: torch.dtype | None = None
+    non_blocking: bool = False
+
+
+class Visitor(Protocol):
+    """What a type hands its children to: ``visit(key, child)`` returns the new child."""
+
+    @property
+    def target(self) -> Target | None:
+        """The destination while a transfer builds its result, else ``None``."""
+
+    def __call__(self, key: Hashable, child: T, /, *others: Any) -> T:
+        """Return the new child. Only a ``zip`` operation passes `others`."""
+
+
+@runtime_checkable
+class Transferable(Protocol):
+    """A type that describes its own structure. It need not inherit from this class."""
+
+    def __transfer__(self, visit: Visitor, /) -> Self:
+        """Return a new object, each child replaced by ``visit(key, child)``.
+
+        It must be pure, since one operation may call it more than once.
+        """
+
 
 Children: TypeAlias = dict[Any, Any]
 Open: TypeAlias = Callable[[Any], tuple[Children, Any]]
@@ -101,3 +152,29 @@ LEAF = Form(Kind(0), lambda obj: ({}, obj), lambda children, obj: obj)
 def class_of(token: ClassToken) -> type:
     cls: type = token if isinstance(token, type) else token[0](*token[1:])
     return cls
+
+
+class Handler(Generic[T]):
+    """The operations of a type that you do not own, for :func:`register_collection`.
+
+    Define ``form(cls)``, which returns a :class:`~transferable.forms.Form` and is called for each
+    class that the handler serves. Or define ``map``, or ``children`` and ``rebuild``. Add any
+    others from :mod:`transferable.ops`. Names of helper methods start with an underscore.
+    """
+
+    # Declared for type checkers only: at run time, an operation exists if a subclass defines it.
+    if TYPE_CHECKING:
+
+        def form(self, cls: type[T], /) -> Form: ...
+        def children(self, obj: T, /) -> Mapping[Any, Any]: ...
+        def rebuild(self, obj: T, children: Mapping[Any, Any], /) -> T: ...
+        def map(self, obj: T, visit: Visitor, /) -> T: ...
+        def zip(self, obj: T, others: Sequence[Any], visit: Visitor, /) -> T: ...
+        def transfer(self, obj: T, target: Target, /) -> T: ...
+        def batch_size(self, obj: T, /) -> int: ...
+        def collate(self, obj: T, others: Sequence[T], /) -> Any: ...
+        def split(self, obj: T, sizes: Sequence[int], /) -> Sequence[T]: ...
+        def concat(self, obj: T, others: Sequence[T], /) -> T: ...
+        def uncollate(self, obj: T, /) -> Sequence[Any]: ...
+        def take(self, obj: T, indices: Tensor, /) -> T: ...
+        def put(self, obj: T, indices: Tensor, other: T, /) -> None: ...

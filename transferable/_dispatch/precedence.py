@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from transferable._dispatch import derive, registry
-from transferable._dispatch.form import LEAF, Form, Kind
-from transferable._dispatch.protocols import Visitor
+from transferable._dispatch.form import LEAF, Form, Kind, Visitor
 from transferable._messages.errors import RegistrationError
 from transferable._private_torch import PYTREE_NODES
 

@@ -8,9 +8,7 @@ from typing import Any, Protocol, TypeVar, overload
 
 from transferable._dispatch import derive, registry
 from transferable._dispatch.cache import plan_of
-from transferable._dispatch.form import LEAF, Form
-from transferable._dispatch.handler import Handler
-from transferable._dispatch.protocols import Visitor
+from transferable._dispatch.form import LEAF, Form, Handler, Visitor
 from transferable._dispatch.registry import OPERATIONS
 from transferable._messages.errors import RegistrationError
 

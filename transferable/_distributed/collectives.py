@@ -11,10 +11,9 @@ from torch import Tensor
 from transferable._distributed.world import World
 from transferable._loading.buffers import Grouping, element_count, fuse, is_dense, unfuse_to
 from transferable._messages.errors import StructureError, TransferableError
-from transferable._tree.apply import apply
-from transferable._tree.leaves import leaves
+from transferable._tree.apply import apply, leaves
 from transferable._tree.structure import flatten, unflatten
-from transferable._walk.entry import entry_point
+from transferable._walk.walk import entry_point
 
 T = TypeVar("T")
 

@@ -22,10 +22,9 @@ from transferable._rules.keep import AS_IS, WHOLE, KeepRules
 from transferable._rules.rules import Rules
 from transferable._tree.structure import Flatten, unflatten
 from transferable._tree.zips import MapWithPath
-from transferable._walk.entry import entry_point
 from transferable._walk.keys import check_keys
 from transferable._walk.selector import TENSORS
-from transferable._walk.walk import Step
+from transferable._walk.walk import Step, entry_point
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from transferable._devices.accelerator import HOST, accelerator_type, target_for
 from transferable._messages.errors import StructureError, TransferableError
-from transferable._walk.entry import entry_point
+from transferable._walk.walk import entry_point
 
 T = TypeVar("T")
 

@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from transferable._arrays import is_numpy
-from transferable._dense import byte_count
+from transferable._arrays import byte_count, is_numpy
 from transferable._dispatch.form import SEQUENCE
 from transferable._inspect.survey import Place, Survey
 from transferable._messages.errors import show
 from transferable._messages.formatting import brief, brief_array, plural, size_text
 from transferable._rules.keep import AS_IS, DEVICE, Keep
-from transferable._walk.entry import entry_point
+from transferable._walk.walk import entry_point
 
 # Siblings that are alike are folded in containers longer than these.
 _LONG_SEQUENCE, _LONG_MAPPING = 6, 32

@@ -5,12 +5,10 @@ from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
 from torch import Tensor
 
-from transferable._dense import byte_count
+from transferable._arrays import byte_count
 from transferable._devices.batch_mixin import BatchMixin
-from transferable._dispatch.form import Children, Form, Kind
-from transferable._dispatch.handler import Handler
+from transferable._dispatch.form import Children, Form, Handler, Kind, Visitor
 from transferable._dispatch.plan import Plan
-from transferable._dispatch.protocols import Visitor
 from transferable._dispatch.register import register_collection
 from transferable._dispatch.search import QUICK, may_hide_tensors, search
 from transferable._loading.buffers import Grouping, fuse, is_dense, unfuse
@@ -20,15 +18,13 @@ from transferable._rows.operations import batch_size
 from transferable._rules.arguments import rules_for
 from transferable._rules.keep import AS_IS, DEVICE, DTYPE, Keep, KeepRules, Rule
 from transferable._rules.rules import NO_RULES, Rules
-from transferable._tree.apply import Map
-from transferable._tree.leaves import Leaves, leaves
+from transferable._tree.apply import Leaves, Map, leaves
 from transferable._tree.nodes import NEXT_LEAF
 from transferable._tree.structure import Flatten, Structure, check_format, keys_of_leaves, unflatten
 from transferable._walk.depth import Depth
-from transferable._walk.entry import entry_point
 from transferable._walk.keys import check_keys
 from transferable._walk.selector import TENSORS
-from transferable._walk.walk import Step
+from transferable._walk.walk import Step, entry_point
 
 T = TypeVar("T")
 

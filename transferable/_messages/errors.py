@@ -1,6 +1,12 @@
-"""The library's exceptions."""
+"""The library's exceptions, and how any exception gets its path.
 
-from transferable._messages.paths import ROOT, Path
+A walk that succeeds builds no path. One that fails leaves a step on the exception in each
+container that it unwinds through, and the public function turns those steps into a path.
+"""
+
+from collections.abc import Hashable
+
+from transferable._messages.paths import ROOT, Path, extend, join
 
 _LONGEST_PATH = 160
 
@@ -43,3 +49,50 @@ class LeftBehindError(TransferableError, RuntimeError):
 
 class DepthError(TransferableError, RecursionError):
     """A batch contains itself, or is nested more than 128 levels deep."""
+
+
+_STEPS = "_transferable_steps"
+_NOTE = "transferable: raised at "
+# A RecursionError this far into a batch is the batch's doing, not the callback's.
+_SUSPICIOUS_DEPTH = 32
+
+
+def passed(error: Exception, container: object, key: Hashable, label: str) -> None:
+    """Record that `error` came out of `container`'s child `key`."""
+    # Through vars(), since an exception class can be frozen too.
+    vars(error).setdefault(_STEPS, []).append((container, key, label))
+
+
+def locate(error: Exception) -> None:
+    """Turn the steps on `error` into its path, or into a note if the error is not ours."""
+    steps = vars(error).pop(_STEPS, [])
+    path, seen = ROOT, dict[int, Path]()
+    for container, key, label in reversed(steps):
+        if isinstance(error, RecursionError) and id(container) in seen:
+            raise _depth_error(
+                f"the batch has a cycle: this is the same object as {show(seen[id(container)])}. "
+                "Break the cycle, or mark the field that points back Keep.AS_IS.",
+                path,
+            ) from None
+        seen[id(container)] = path
+        path = extend(path, key, label)
+
+    if isinstance(error, TransferableError):
+        error.path = join(path, error.path)
+        return
+    notes = vars(error).setdefault("__notes__", [])
+    if isinstance(error, RecursionError) and len(path) + len(notes) >= _SUSPICIOUS_DEPTH:
+        raise _depth_error(
+            "Python's stack ran out. The batch has a cycle or is too deep, or a `.to` calls itself "
+            "by passing transfer something other than `self`. Flatten the batch, mark the deep "
+            "field Keep.AS_IS, or call transfer(self, ...) first and change its result.",
+            path,
+        ) from None
+    notes.append(_NOTE + show(path))
+
+
+def _depth_error(message: str, path: Path) -> DepthError:
+    """Made here, since an error in a variable of the frame that raises it is a reference cycle."""
+    error = DepthError(message)
+    error.path = path
+    return error

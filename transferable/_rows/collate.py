@@ -3,7 +3,8 @@
 import array
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
+from math import prod
 from operator import countOf
 from typing import Any, TypeAlias
 
@@ -19,7 +20,7 @@ from transferable._dispatch.form import MAPPING, SEQUENCE, Children
 from transferable._dispatch.plan import Plan
 from transferable._messages.errors import StructureError
 from transferable._messages.formatting import instance_of
-from transferable._private_torch import COLLATE_FUNCTIONS
+from transferable._private_torch import COLLATE_FUNCTIONS, shared_empty
 from transferable._rows.columns import (
     agreed,
     joined_notes,
@@ -47,17 +48,15 @@ from transferable._rows.rule import (
     items_of,
     marked,
 )
-from transferable._rows.sharing import Sharing
 from transferable._rows.table import Top
 from transferable._rules.arguments import Padding, rules_for
 from transferable._rules.keep import AS_IS, DECLARED, LIST, PRIVATE, ROW_STATE, WHOLE, KeepRules
-from transferable._tree.apply import apply
+from transferable._tree.apply import apply, leaves
 from transferable._types.rows import Rows
 from transferable._walk.depth import Depth
-from transferable._walk.entry import entry_point
 from transferable._walk.keys import check_keys
 from transferable._walk.pairing import columns, different_kinds
-from transferable._walk.walk import Step, leave
+from transferable._walk.walk import Step, entry_point, leave
 from transferable._walk.zip_loops import zipping
 
 # What the samples have in one place.
@@ -386,3 +385,33 @@ def _torchs_for(plan: Plan) -> Callable[..., Any] | None:
         if function is not None and is_added and issubclass(plan.cls, base):
             return function
     return None
+
+
+# Each shared tensor is a file. In a batch of many, that pays only for large ones, and `pack` is
+# about to copy the small ones anyway.
+LARGE = 1 << 18
+_MANY = 32
+
+
+class Sharing:
+    def __init__(self, sample: object) -> None:
+        self._sample = sample
+
+    @cached_property
+    def _has_few_fields(self) -> bool:
+        array = getattr(sys.modules.get("numpy"), "ndarray", Tensor)
+        return len(leaves(self._sample, on=(Tensor, array))) <= _MANY
+
+    def wants(self, byte_count: int) -> bool:
+        return byte_count >= LARGE or self._has_few_fields
+
+    def allocate(self, tensors: Sequence[Tensor], shape: Sequence[int]) -> Tensor | None:
+        first = tensors[0]
+        if not self.wants(prod(shape) * first.itemsize) or first.is_quantized:
+            return None
+        is_plain = all(
+            type(each) is Tensor and each.dtype is first.dtype and not each.requires_grad
+            for each in tensors
+        )
+        is_dense = first.is_cpu and first.layout is torch.strided
+        return shared_empty(shape, first.dtype) if is_plain and is_dense else None

@@ -40,9 +40,8 @@ from transferable._rows.table import Column, Counts, Twins
 from transferable._rows.writes import Writes, check_detached, wrong_shape
 from transferable._rules.keep import AS_IS, LIST, PRIVATE, WHOLE
 from transferable._rules.rules import Rules
-from transferable._tree.apply import apply
+from transferable._tree.apply import apply, leaves
 from transferable._tree.equality import same_constant
-from transferable._tree.leaves import leaves
 from transferable._types.rows import Rows
 from transferable._walk.pairing import different_kinds
 

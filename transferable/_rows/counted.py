@@ -16,7 +16,7 @@ from transferable._rows.table import Branch, Column, Counts, Table, Top, Twins
 from transferable._rows.writes import Writes
 from transferable._rules.keep import Axis
 from transferable._rules.rules import Rules
-from transferable._tree.leaves import leaves
+from transferable._tree.apply import leaves
 from transferable._walk.depth import Depth
 from transferable._walk.pairing import different_kinds
 

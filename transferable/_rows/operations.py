@@ -14,8 +14,8 @@ from transferable._rows.table import Table, Top
 from transferable._rows.writes import Writes
 from transferable._rules.arguments import Padding, rules_for
 from transferable._rules.keep import KeepRules
-from transferable._walk.entry import entry_point
 from transferable._walk.keys import check_keys
+from transferable._walk.walk import entry_point
 
 T = TypeVar("T")
 

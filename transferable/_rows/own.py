@@ -32,8 +32,7 @@ from transferable._rows.table import Branch, Column, Counts, Table, Top, Twins
 from transferable._rows.writes import Writes, check_detached
 from transferable._rules.keep import AS_IS, LIST, PAD_IS_GIVEN, PADDED, WHOLE, Axis
 from transferable._rules.rules import Rules
-from transferable._tree.apply import apply
-from transferable._tree.leaves import leaves
+from transferable._tree.apply import apply, leaves
 from transferable._types.rows import Fields, Rows
 from transferable._walk.depth import Depth
 from transferable._walk.keys import refuse_keys_inside

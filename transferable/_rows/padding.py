@@ -12,8 +12,7 @@ from torch import Tensor
 
 from transferable._messages.errors import StructureError
 from transferable._messages.formatting import brief, brief_array
-from transferable._rules.keep import PADDED
-from transferable._rules.pad import Pad
+from transferable._rules.keep import PADDED, Pad
 from transferable._rules.rules import Rules
 
 Shape: TypeAlias = Sequence[int]

@@ -10,8 +10,8 @@ from torch import Size, Tensor, jagged, strided
 from transferable._dispatch.cache import plan_of
 from transferable._dispatch.form import RECORD, SEQUENCE
 from transferable._dispatch.plan import Plan
+from transferable._messages.errors import passed
 from transferable._messages.paths import is_state, name_of
-from transferable._messages.trail import passed
 from transferable._rows.columns import Array, Dense, Items, Notes, Subclass, Undeclared, Whole
 from transferable._rows.counted import Counted, within_counts
 from transferable._rows.numbers import is_number

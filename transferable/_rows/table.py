@@ -10,9 +10,8 @@ from torch.compiler import is_dynamo_compiling
 
 from transferable._dispatch.form import SEQUENCE, Children
 from transferable._dispatch.plan import Plan
-from transferable._messages.errors import StructureError, show
+from transferable._messages.errors import StructureError, passed, show
 from transferable._messages.paths import ROOT, Path, extend
-from transferable._messages.trail import passed
 from transferable._rows.index import Cuts, One, Picks
 from transferable._rows.rule import (
     Reading,

@@ -10,14 +10,13 @@ from torch import Tensor, strided
 
 from transferable._arrays import is_array
 from transferable._dispatch.cache import holds_tensors, plan_of
-from transferable._messages.errors import StructureError
+from transferable._messages.errors import StructureError, passed
 from transferable._messages.formatting import brief
-from transferable._messages.trail import passed
 from transferable._private_torch import copy_all, is_view
 from transferable._rows.index import INDEXABLE, One, Picks, indexable
 from transferable._rows.numbers import array_like, as_tensor, tensor_like
+from transferable._tree.apply import leaves
 from transferable._tree.equality import same_constant, same_value
-from transferable._tree.leaves import leaves
 from transferable._types.layout import Layout
 from transferable._walk.pairing import different_kinds, opposites
 

@@ -10,8 +10,7 @@ from typing import Annotated, Any, ForwardRef, Literal, get_args, get_origin
 from typing_extensions import Format, get_annotations, is_typeddict
 
 from transferable._messages.errors import RegistrationError
-from transferable._rules.keep import PADDED, Axis, Keep, Mark, mark_of
-from transferable._rules.pad import Pad
+from transferable._rules.keep import PADDED, Axis, Keep, Mark, Pad, mark_of
 
 
 def annotated_rules(cls: type) -> dict[str, Mark]:

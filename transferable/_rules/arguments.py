@@ -6,8 +6,7 @@ from typing import Any, TypeAlias
 
 from torch.compiler import is_dynamo_compiling
 
-from transferable._rules.keep import KeepRules, Mark, mark_of
-from transferable._rules.pad import Pad
+from transferable._rules.keep import KeepRules, Mark, Pad, mark_of
 from transferable._rules.rules import NO_RULES, Entries, Entry, Rules
 
 Padding: TypeAlias = float | Pad | Mapping[Any, float | Pad]

@@ -11,8 +11,9 @@ from transferable._rules.keep import (
     PADDED,
     Axis,
     Mark,
+    Pad,
+    in_line_with,
 )
-from transferable._rules.pad import Pad, in_line_with
 
 
 class Owner(Protocol):

@@ -21,8 +21,7 @@ from transferable._tree.nodes import CUSTOM, PARTS, STATE, VALUE, Node, declared
 from transferable._tree.structure import Flatten, class_in
 from transferable._types.layout import Layout
 from transferable._walk.depth import Depth
-from transferable._walk.entry import entry_point
-from transferable._walk.walk import Step
+from transferable._walk.walk import Step, entry_point
 
 Options = dict[str, Any]
 Differences = Iterator[tuple[Path, str]]

@@ -1,4 +1,4 @@
-"""`apply` and `apply_with_path`."""
+"""`apply`, `apply_with_path` and `leaves`."""
 
 from abc import get_cache_token
 from collections.abc import Callable
@@ -10,15 +10,15 @@ from torch.compiler import is_dynamo_compiling
 
 from transferable._dispatch import cache
 from transferable._dispatch.plan import Plan
+from transferable._messages.errors import locate
 from transferable._messages.formatting import instance_of
 from transferable._messages.paths import TOP, Link, Path, path_at
-from transferable._messages.trail import locate
 from transferable._private_torch import PYTREE_NODES
-from transferable._tree.zips import Fn, MapWithPath, Zip, ZipMany, ZipWithPath
-from transferable._walk.entry import entry_point
-from transferable._walk.map_loops import rebuilding
+from transferable._tree.zips import Fn, MapWithPath, Zip, ZipMany, ZipWithPath, links
+from transferable._walk.map_loops import folding, rebuilding
 from transferable._walk.selector import TENSORS, Selecting
-from transferable._walk.walk import Step
+from transferable._walk.walk import Step, entry_point
+from transferable._walk.zip_loops import zip_folding
 
 T = TypeVar("T")
 
@@ -130,3 +130,27 @@ def _not_a_function(fn: object) -> TypeError:
     return TypeError(
         f"the function comes first and then the batch, but got {instance_of(type(fn))} first."
     )
+
+
+@entry_point
+def leaves(batch: Any, *, on: Any = Tensor, exclude: Any = ()) -> list[Any]:
+    """The selected leaves, in the order that :func:`apply` visits them."""
+    found: list[Any] = []
+    Leaves.selecting(on, exclude).walk(batch, found.append)
+    return found
+
+
+def leaves_with_paths(batch: object, *, on: Any = Tensor) -> list[tuple[Path, Any]]:
+    found: list[tuple[Path, Any]] = []
+    _WithPaths.of((on, ())).walk(batch, TOP, lambda x, link: found.append((path_at(link), x)))
+    return found
+
+
+class Leaves(Selecting):
+    def enter(self, plan: Plan) -> Step:
+        return folding(plan, self.lanes(plan))
+
+
+class _WithPaths(MapWithPath):
+    def enter(self, plan: Plan) -> Step:
+        return zip_folding(plan, self.lanes(plan), links)

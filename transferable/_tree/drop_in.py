@@ -7,10 +7,9 @@ from typing import Any
 from transferable._dispatch.cache import plan_of
 from transferable._dispatch.form import MAPPING, RECORD, SEQUENCE, Children
 from transferable._dispatch.plan import Plan
-from transferable._messages.errors import StructureError
+from transferable._messages.errors import StructureError, locate
 from transferable._messages.formatting import instance_of
 from transferable._messages.paths import Attr, is_state
-from transferable._messages.trail import locate
 from transferable._rules.rules import Rules
 from transferable._tree.apply import Map
 from transferable._tree.zips import Zip

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from transferable._dense import components
+from transferable._arrays import components
 from transferable._dispatch.cache import plan_of
 from transferable._messages.formatting import brief
 

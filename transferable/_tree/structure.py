@@ -9,10 +9,9 @@ from transferable._dispatch.cache import plan_of
 from transferable._dispatch.derive import check_rebuilt
 from transferable._dispatch.form import Form, class_of
 from transferable._dispatch.plan import Plan
-from transferable._messages.errors import StructureError
+from transferable._messages.errors import StructureError, passed
 from transferable._messages.formatting import instance_of
 from transferable._messages.paths import name_of
-from transferable._messages.trail import passed
 from transferable._tree.nodes import (
     CUSTOM,
     NEXT_LEAF,
@@ -21,14 +20,14 @@ from transferable._tree.nodes import (
     VALUE,
     Node,
     declared_form,
+    restore,
     same_node,
+    snapshot,
 )
-from transferable._tree.snapshot import restore, snapshot
 from transferable._walk.depth import Depth
-from transferable._walk.entry import entry_point
 from transferable._walk.map_loops import folding
 from transferable._walk.selector import Selecting
-from transferable._walk.walk import Step
+from transferable._walk.walk import Step, entry_point
 
 _FORMAT = 1
 _NEXT_LEAF = (NEXT_LEAF,)

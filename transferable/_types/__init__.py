@@ -1,12 +1,7 @@
 """Python's own containers and records, registered as users register theirs."""
 
-import importlib
-
 from transferable._dispatch.registry import defer
-
-# Among families the newest wins, so these go from the most general to the most specific.
-for _name in ("extensions", "families", "leaves"):
-    importlib.import_module(f"{__name__}.{_name}")
+from transferable._types import families as families
 
 defer("torch", "transferable._types.libraries.torch")
 defer("torch.distributions", "transferable._types.libraries.distributions")

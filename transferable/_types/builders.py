@@ -2,16 +2,18 @@
 
 from collections import ChainMap, OrderedDict, deque
 from collections.abc import Iterable
+from dataclasses import replace
 from types import MappingProxyType, SimpleNamespace
+from typing import Any, NamedTuple
 
-from transferable._dispatch.form import Form, Kind
+from transferable._dispatch.cache import holds_tensors, plan_of
+from transferable._dispatch.form import Children, Form, Kind
 from transferable._messages.errors import RegistrationError
 from transferable._types.container import Container
-from transferable._types.finalizers import sparing
 from transferable._types.layout import Layout
 from transferable._types.mappings import Chain, Dict, MappingProxy, Ordered
 from transferable._types.records import Attributes, Record
-from transferable._types.sequences import Deque, List, NamedTuple, Tuple
+from transferable._types.sequences import Deque, List, Tuple, TupleWithNames
 from transferable._types.wrappers import Undescribed, Wrapper
 
 _BUILT_ON: dict[type, type[Container]] = {
@@ -103,7 +105,7 @@ def _container_for(cls: type) -> type[Container]:
         return Ordered
     # The records that C modules make, such as torch's return types, have no `_fields`.
     if issubclass(cls, tuple) and (hasattr(cls, "_fields") or hasattr(cls, "n_sequence_fields")):
-        return NamedTuple
+        return TupleWithNames
     return next(container for base, container in _BUILT_ON.items() if issubclass(cls, base))
 
 
@@ -114,3 +116,41 @@ def _finished(cls: type, form: Form) -> Form:
 def _check_class(cls: object, function: str) -> None:
     if not isinstance(cls, type):
         raise RegistrationError(f"forms.{function} takes a class, not {cls!r}.")
+
+
+_DEEPEST = 8
+
+
+class _Original(NamedTuple):
+    obj: object
+    children: Children
+    frame: object
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return next, (iter([self.frame]),)  # A stored structure holds the frame alone.
+
+
+def sparing(form: Form) -> Form:
+    """The same form, except that an object in which nothing changes is not copied."""
+
+    def open_(obj: object) -> tuple[Children, Any]:
+        children, frame = form.open(obj)
+        return children, frame if holds_tensors(children) else _Original(obj, children, frame)
+
+    def close(children: Children, frame: Any) -> object:
+        if type(frame) is not _Original:
+            return form.close(children, frame)
+        is_unchanged = _is_unchanged(frame.children, children, 0)
+        return frame.obj if is_unchanged else form.close(children, frame.frame)
+
+    return replace(form, open=open_, close=close)
+
+
+def _is_unchanged(old: object, new: object, depth: int) -> bool:
+    plan = plan_of(type(old))
+    if old is new or type(old) is not type(new) or plan.is_leaf or depth > _DEEPEST:
+        return old is new
+    mine, theirs = plan.form.open(old)[0], plan.form.open(new)[0]
+    return mine.keys() == theirs.keys() and all(
+        _is_unchanged(child, theirs[key], depth + 1) for key, child in mine.items()
+    )

@@ -1,15 +1,43 @@
-"""Which of Python's own types get which form, and `register_attributes`."""
+"""Which of Python's own types get which form, and `register_attributes`.
 
+Among families the newest wins, so they go from the most general to the most specific.
+"""
+
+from collections import UserString
 from collections.abc import Mapping, Sequence
+from enum import Enum
 from types import MappingProxyType, SimpleNamespace
 from typing import Any, TypeVar
 
+from torch import Size, Tensor
+
 from transferable._dispatch import registry
-from transferable._dispatch.form import Form, Kind
-from transferable._dispatch.handler import Handler
+from transferable._dispatch.cache import holds_tensors
+from transferable._dispatch.form import LEAF, Form, Handler, Kind
 from transferable._dispatch.register import check_class, register_collection
+from transferable._messages.errors import RebuildError
 from transferable._types import builders
 from transferable._types.layout import declared_fields, is_record
+
+
+@register_collection(when=lambda cls: issubclass(cls, Mapping | Sequence))
+class Extension(Handler[Any]):
+    """Only its constructor can make one, and some have none that takes their items."""
+
+    def children(self, obj: Any) -> Mapping[Any, Any]:
+        return dict(obj.items() if isinstance(obj, Mapping) else enumerate(obj))
+
+    def rebuild(self, obj: Any, children: Mapping[Any, Any]) -> Any:
+        try:
+            return type(obj)(dict(children) if isinstance(obj, Mapping) else [*children.values()])
+        except TypeError as refusal:
+            if not holds_tensors(dict(children)) and children == self.children(obj):
+                return obj
+            raise RebuildError(
+                f"{type(obj).__qualname__} cannot be made from its items ({refusal}). Describe "
+                "it with register_collection, or skip it with register_leaf."
+            ) from refusal
+
 
 Named = TypeVar("Named", bound=type | str)
 
@@ -63,3 +91,19 @@ def register_attributes(cls: Named, *, replace: bool = False) -> Named:
     operations = {"form": builders.by_attributes}
     registry.add(check_class(cls), operations, owner="register_attributes", replace=replace)
     return cls
+
+
+# The records of Python's C modules, such as `time.struct_time`, have hidden fields.
+@register_collection(when=lambda cls: issubclass(cls, tuple) and hasattr(cls, "n_sequence_fields"))
+class Leaves(Handler[Any]):
+    def form(self, cls: type) -> Form:
+        return LEAF
+
+
+for _cls in (
+    *(Tensor, Size, type(None), int, float, complex, type, Enum),
+    *(str, bytes, bytearray, memoryview, UserString, range, set, frozenset),
+):
+    register_collection(_cls)(Leaves)
+for _name in ("array.array", "numpy.ndarray", "numpy.generic"):
+    register_collection(_name)(Leaves)

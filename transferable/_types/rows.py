@@ -4,8 +4,7 @@ from typing import Any, Self, SupportsIndex, TypeVar, overload
 
 import torch
 
-from transferable._dispatch.form import Form, Kind
-from transferable._dispatch.handler import Handler
+from transferable._dispatch.form import Form, Handler, Kind
 from transferable._dispatch.register import register_collection
 from transferable._dispatch.storage import Positions
 from transferable._private_torch import SequenceKey, register_pytree_node

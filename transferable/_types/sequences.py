@@ -80,7 +80,7 @@ class Tuple(BuiltinSequence):
         return self.layout.allocate(tuple(items.values()))
 
 
-class NamedTuple(BuiltinSequence):
+class TupleWithNames(BuiltinSequence):
     kind = Kind.SEQUENCE | Kind.RECORD
     builtin = tuple
 

@@ -8,8 +8,7 @@ from typing import TypeAlias
 
 from torch.compiler import is_dynamo_compiling
 
-from transferable._messages.errors import DepthError
-from transferable._messages.trail import passed
+from transferable._messages.errors import DepthError, passed
 
 MAX_DEPTH = 128
 SHALLOW = 6

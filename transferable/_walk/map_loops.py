@@ -11,11 +11,10 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 
 from transferable._dispatch.derive import as_visitor, check_rebuilt, repeated_key
-from transferable._dispatch.form import Close, Open
+from transferable._dispatch.form import Close, Open, Target
 from transferable._dispatch.plan import Plan
-from transferable._dispatch.protocols import Target
 from transferable._dispatch.storage import Keys, Positions, Slots, Storage
-from transferable._messages.trail import passed
+from transferable._messages.errors import passed
 from transferable._walk.depth import SHALLOW, Depth, deeper
 from transferable._walk.walk import Lanes, Step
 

@@ -5,17 +5,19 @@ once and shared between calls, so whatever belongs to one call travels in `run`.
 """
 
 from collections.abc import Callable, Hashable
-from typing import Any, Generic, NamedTuple, Self, TypeAlias, TypeVar
+from functools import wraps
+from typing import Any, Generic, NamedTuple, ParamSpec, Self, TypeAlias, TypeVar
 from weakref import WeakSet
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from transferable._dispatch import cache, registry
-from transferable._dispatch.cache import holds_tensors, plan_of
+from transferable._dispatch.cache import holds_tensors, plan_of, refresh
 from transferable._dispatch.form import SEQUENCE
 from transferable._dispatch.plan import Plan
 from transferable._dispatch.storage import Keys, Positions, Slots
+from transferable._messages.errors import locate
 from transferable._messages.paths import Attr, is_state
 from transferable._rules.keep import AS_IS
 from transferable._rules.rules import NO_RULES, Rules, length_of
@@ -194,3 +196,27 @@ def _forget_steps() -> None:
 
 
 cache.dependents.append(_forget_steps)
+
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def entry_point(function: Callable[P, R]) -> Callable[P, R]:
+    """Start from fresh plans, and give any error its path.
+
+    `apply`, `transfer` and the drop-in functions do the same inline, to save a call.
+    """
+
+    @wraps(function)
+    def walk(*args: P.args, **kwargs: P.kwargs) -> R:
+        if is_dynamo_compiling():
+            return function(*args, **kwargs)
+        refresh()
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            locate(error)
+            raise
+
+    return walk

@@ -11,8 +11,8 @@ from transferable._dispatch.derive import as_visitor, check_rebuilt, repeated_ke
 from transferable._dispatch.form import Children, Close, Open
 from transferable._dispatch.plan import Plan
 from transferable._dispatch.storage import Keys, Positions, Slots
+from transferable._messages.errors import passed
 from transferable._messages.paths import is_state
-from transferable._messages.trail import passed
 from transferable._walk.depth import SHALLOW, Depth, deeper
 from transferable._walk.map_loops import LONG, binder, direct_storage
 from transferable._walk.walk import Lanes, Step

@@ -12,11 +12,15 @@ from torch.compiler import is_dynamo_compiling
 
 from transferable._devices.transfer import move_data_to_device
 from transferable._private_torch import constant_when_compiled
-from transferable._tree.apply import apply
-from transferable._tree.leaves import leaves
-from transferable.integrations._arguments import ArgumentCast, AutocastArgumentCast
+from transferable._tree.apply import apply, leaves
 from transferable.integrations._leniency import or_stock
-from transferable.integrations._precision import Cast, cast_like, is_lightnings
+from transferable.integrations._precision import (
+    ArgumentCast,
+    AutocastArgumentCast,
+    Cast,
+    cast_like,
+    is_lightnings,
+)
 from transferable.integrations._subclassing import extend_in_place, extended
 from transferable.integrations._wrappers import guard_wrappers
 from transferable.integrations._write_back import watch_copies

@@ -1,17 +1,21 @@
 """Taking over the casts of a Lightning or Fabric precision plugin."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
-from transferable._devices.module_move import dtype_of
-from transferable._devices.move import Move, Order
+from transferable._devices.module_mixin import dtype_of
+from transferable._devices.move import Move, Order, Run
+from transferable._devices.tensors import arrival_test
+from transferable._dispatch.form import Target
 from transferable._dispatch.inlining import inline_only
 from transferable._dispatch.plan import Plan
-from transferable._dispatch.protocols import Target
-from transferable._walk.entry import entry_point
-from transferable._walk.walk import Step, leave
+from transferable._dispatch.search import search
+from transferable._types.layout import is_record
+from transferable._walk.depth import Depth
+from transferable._walk.walk import Step, entry_point, leave
 
 PACKAGES = ("lightning", "pytorch_lightning", "lightning_fabric")
 
@@ -38,6 +42,52 @@ def cast_like(convert: Callable[[Any], Any], batch: Any, cast: type[Cast] = Cast
     if dtype is None:
         return batch
     return cast.of(Order(Target(None, dtype), is_partial=True)).move(batch, {})
+
+
+# The memo's key for a count of the changes so far.
+_CHANGES = "changes"
+
+
+class ArgumentCast(Cast):
+    """It copies only the containers in which something changes."""
+
+    def choose(self, plan: Plan) -> Step:
+        step = super().choose(plan)
+        if step is leave:
+            return leave
+        is_opaque = plan.is_leaf or plan.moves_itself
+        may_be_spared = plan.own_to is not None and not (plan.is_leaf or is_dynamo_compiling())
+
+        def sparing(obj: object, run: Run, depth: Depth) -> object:
+            if may_be_spared and self._is_at_target(obj):
+                return obj
+            memo = run.__self__
+            before = memo.setdefault(_CHANGES, 0)
+            new = step(obj, run, depth)
+            is_unchanged = new is obj if is_opaque else memo[_CHANGES] == before
+            if is_unchanged:
+                return obj
+            memo[_CHANGES] += 1
+            return new
+
+        return sparing
+
+    def usual(self) -> None:
+        """Tensors take a step too, so that their changes are noted."""
+
+    def _is_at_target(self, obj: object) -> bool:
+        """An own `.to` copies regardless, and can reach tensors that no walk does."""
+        has_arrived, finds = arrival_test(self.target), search(obj)
+        return finds.is_complete and all(has_arrived(tensor) for _, tensor in finds.tensors)
+
+
+class AutocastArgumentCast(ArgumentCast):
+    """Autocast needs no cast, so an object that is more than plain data is not copied for one."""
+
+    def choose(self, plan: Plan) -> Step:
+        cls = plan.cls
+        is_plain = plan.is_tensor or is_record(cls) or issubclass(cls, (Mapping, Sequence))
+        return super().choose(plan) if is_plain else leave
 
 
 inline_only(__name__)

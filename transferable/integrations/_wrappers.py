@@ -18,9 +18,9 @@ from torch.nn.utils.rnn import PackedSequence
 from transferable._devices.move import Order
 from transferable._devices.tensors import arrival_test
 from transferable._dispatch.cache import plan_of
+from transferable._dispatch.form import Target
 from transferable._dispatch.inlining import inline_only
 from transferable._dispatch.plan import Plan
-from transferable._dispatch.protocols import Target
 from transferable._messages.errors import RegistrationError
 from transferable._messages.paths import extend
 from transferable._private_torch import (
@@ -28,10 +28,9 @@ from transferable._private_torch import (
     fully_shard_input_target,
     register_fully_shard_pre_hook,
 )
-from transferable._walk.entry import entry_point
-from transferable._walk.walk import Step, leave
-from transferable.integrations._arguments import ArgumentCast
+from transferable._walk.walk import Step, entry_point, leave
 from transferable.integrations._leniency import has_rules
+from transferable.integrations._precision import ArgumentCast
 from transferable.integrations._subclassing import extend_in_place
 
 Inputs: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
