@@ -15,12 +15,14 @@ import pytest
 import torch
 
 import transferable as tr
-from tests.core.test_module_mixin import Net
+from tests.core.devices.test_module_mixin import Net
 from tests.samples import Frozen, Graph, Point, TaggedList
 from tests.support import TRACES_WHOLE, same, t, unmarked
 from transferable import Axis, Keep, Pad, Rows, unflatten
 
 STORED = Path(__file__).with_name("stored")
+# The stored modules know their class by the name that its file had then.
+sys.modules["tests.core.test_module_mixin"] = sys.modules[Net.__module__]
 every_release = pytest.mark.parametrize("release", ["0.1", "0.2"])
 
 
@@ -120,6 +122,20 @@ def test_a_collated_batch_keeps_its_rows():
     assert (rules, pad.side, tr.batch_size(packed)) == (RULES, "left", 2)
     for each in (batch, packed.unpack(), unflatten(structure, found)):
         assert same(unmarked(tr.take(each, 1, keep=rules)), examples()[1])
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "_ops.devices.module_mixin.DeviceDtypeModuleMixin",
+        "_ops.devices.batch_mixin.BatchMixin",
+        "_ops.rows.collate.collate",
+        "_core.handler.Handler",
+    ],
+)
+def test_a_public_name_is_found_in_the_module_that_had_it(name):
+    module, _, last = name.rpartition(".")
+    assert pickle.loads(f"ctransferable.{module}\n{last}\n.".encode()) is getattr(tr, last)
 
 
 def test_a_layout_with_gaps():

@@ -12,10 +12,10 @@ from torch.nn.functional import scaled_dot_product_attention as attention
 from torch.utils.data import DataLoader
 
 import transferable as tr
-from tests.core.test_batch_mixin import MIXED_IN, make
-from tests.core.test_copy import train, trained
-from tests.core.test_module_mixin import Noisy
-from tests.core.test_pack import Stopping, assorted
+from tests.core.devices.test_batch_mixin import MIXED_IN, make
+from tests.core.devices.test_copy import train, trained
+from tests.core.devices.test_module_mixin import Noisy
+from tests.core.loading.test_pack import Stopping, assorted
 from tests.ranks import LOOPBACK
 from tests.samples import MAKERS, Box, Frozen, Graph
 from tests.support import same, t

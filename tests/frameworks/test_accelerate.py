@@ -6,7 +6,7 @@ from accelerate import Accelerator, DataLoaderConfiguration
 from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader, IterableDataset
 
-from tests.core.test_batch_mixin import MIXED_IN, make
+from tests.core.devices.test_batch_mixin import MIXED_IN, make
 from tests.frameworks.batches import Output
 from tests.ranks import on_two_ranks
 from tests.support import all_meta

@@ -9,15 +9,15 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
+from transferable._ops.ranks import world as _world
 
-from tests.core.test_batch_mixin import Frozen as Mixed
-from tests.core.test_module_mixin import Noisy
-from tests.core.test_pack import assorted, owns_its_memory
+from tests.core.devices.test_batch_mixin import Frozen as Mixed
+from tests.core.devices.test_module_mixin import Noisy
+from tests.core.loading.test_pack import assorted, owns_its_memory
 from tests.ranks import on_two_ranks
 from tests.samples import Box, Frozen, Graph
 from tests.support import same, t
 from transferable import Keep, LeftBehindError, StructureError, TransferableError, leaves, pack
-from transferable._ops.ranks import world as _world
 from transferable.distributed import all_gather, all_reduce, broadcast
 
 

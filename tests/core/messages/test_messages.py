@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import transferable as tr
-from tests.core.test_copy import trained
+from tests.core.devices.test_copy import trained
 from tests.support import t
 
 
