@@ -16,6 +16,9 @@ ROOT = Path(__file__).parent
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 # Pinned here, so that results can be compared. The package itself admits a range.
 TORCH = "torch==2.13.0"
+# A file's tests stay together, since some share ranks that are slow to start.
+IN_PARALLEL = ("-q", "-n", "auto", "--maxprocesses", "8", "--dist", "loadfile")
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 
 
 def install(session, *groups, torch=(TORCH,)):
@@ -24,13 +27,13 @@ def install(session, *groups, torch=(TORCH,)):
 
 @nox.session
 def tests(session):
-    """Run every test that needs no network. Without arguments, check coverage too."""
+    """Run every test that needs no network. With COVERAGE=1, check coverage too."""
     install(session, "tests")
-    if session.posargs:
-        session.run("pytest", *session.posargs)
+    if session.posargs or not os.environ.get("COVERAGE"):
+        session.run("pytest", *(session.posargs or IN_PARALLEL), env=ONE_THREAD)
         return
     session.run("coverage", "erase")
-    session.run("coverage", "run", "-m", "pytest", "-q")
+    session.run("coverage", "run", "-m", "pytest", *IN_PARALLEL, env=ONE_THREAD)
     session.run("coverage", "combine", "-q")
     session.run("coverage", "report")
 
@@ -54,6 +57,7 @@ def typecheck(session):
 def demo(session):
     """Train a small character model."""
     install(session)
+    session.install("numpy")  # Without it, importing torch warns.
     session.run("python", "docs/examples/char_model.py")
 
 
@@ -96,7 +100,7 @@ def compatibility(session, torch):
     """Run the core tests at both ends of the supported range, on conda-forge's CPU builds."""
     session.conda_install(f"pytorch={torch}.*=cpu*", channel="conda-forge")
     install(session, "core-tests", torch=())
-    session.run("python", "-m", "pytest", "-q", "tests/core")
+    session.run("python", "-m", "pytest", *IN_PARALLEL, "tests/core", env=ONE_THREAD)
 
 
 @nox.session(venv_backend="micromamba|mamba|conda", python="3.11")
