@@ -8,7 +8,6 @@ from transferable._devices.batch_mixin import BatchMixin
 from transferable._devices.module_mixin import DeviceDtypeModuleMixin
 from transferable._devices.overlap import pin_memory, record_stream
 from transferable._devices.pytree import register_pytree
-from transferable._devices.to_numpy import to_numpy
 from transferable._devices.transfer import detach, move_data_to_device, transfer
 from transferable._dispatch.form import Handler, Target, Transferable, Visitor
 from transferable._dispatch.inlining import inline_only as _inline_only
@@ -16,6 +15,7 @@ from transferable._dispatch.register import register_collection, register_leaf, 
 from transferable._inspect.describe import describe
 from transferable._loading.pack import Packed, pack
 from transferable._loading.prefetch import prefetch
+from transferable._loading.to_numpy import to_numpy
 from transferable._messages.errors import (
     DepthError,
     LeftBehindError,

@@ -12,8 +12,8 @@ from transferable._dispatch import registry
 from transferable._dispatch.plan import Plan
 from transferable._dispatch.precedence import sources_for
 from transferable._dispatch.search import search
+from transferable._messages.errors import MAX_DEPTH
 from transferable._private_torch import PYTREE_NODES, constant_when_compiled
-from transferable._walk.depth import MAX_DEPTH
 
 K = TypeVar("K")
 V = TypeVar("V")

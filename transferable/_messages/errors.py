@@ -8,6 +8,7 @@ from collections.abc import Hashable
 
 from transferable._messages.paths import ROOT, Path, extend, join
 
+MAX_DEPTH = 128
 _LONGEST_PATH = 160
 
 

@@ -13,12 +13,11 @@ from transferable._dispatch.cache import plan_of
 from transferable._dispatch.form import MAPPING, RECORD, SEQUENCE
 from transferable._dispatch.plan import Plan
 from transferable._dispatch.storage import Positions
-from transferable._messages.errors import StructureError
+from transferable._messages.errors import MAX_DEPTH, StructureError
 from transferable._messages.paths import Attr
 from transferable._rules.keep import DECLARED, LIST
 from transferable._rules.rules import NO_RULES, Rules
 from transferable._types.rows import Fields, Rows
-from transferable._walk.depth import MAX_DEPTH
 
 TEXT = (str, bytes, UserString)
 # A list is judged by this many items, so that its length does not count in the time.

@@ -8,9 +8,8 @@ from typing import TypeAlias
 
 from torch.compiler import is_dynamo_compiling
 
-from transferable._messages.errors import DepthError, passed
+from transferable._messages.errors import MAX_DEPTH, DepthError, passed
 
-MAX_DEPTH = 128
 SHALLOW = 6
 # Containers that hold one another several times over can take exponential time to walk.
 _REPEATS_COUNT_FROM, _MAX_REPEATS = 16, 100_000

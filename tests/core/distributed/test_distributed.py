@@ -9,7 +9,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
-from transferable._ops.ranks import world as _world
 
 from tests.core.devices.test_batch_mixin import Frozen as Mixed
 from tests.core.devices.test_module_mixin import Noisy
@@ -18,6 +17,7 @@ from tests.ranks import on_two_ranks
 from tests.samples import Box, Frozen, Graph
 from tests.support import same, t
 from transferable import Keep, LeftBehindError, StructureError, TransferableError, leaves, pack
+from transferable._distributed import world as _world
 from transferable.distributed import all_gather, all_reduce, broadcast
 
 
