@@ -24,6 +24,7 @@ INDEXABLE = {
 _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # From this many rows in a run, copying runs is quicker than listing their rows.
 _LONG_RUN = 64
+_MOST_EMPTY_PARTS = 1 << 16
 
 
 def indexable(tensor: Tensor) -> Tensor:
@@ -241,6 +242,13 @@ def cuts_for(sizes: Any, total: int) -> Cuts:
     if step < 1:
         raise StructureError(f"the size of each part must be at least 1, not {step}.")
     return Cuts([min(step, total - start) for start in range(0, total, step)] or [0])
+
+
+def even_cuts(parts: int, total: int) -> Cuts:
+    if not 0 < operator.index(parts) <= max(total, _MOST_EMPTY_PARTS):
+        raise StructureError(f"a batch of {total} cannot be split into {parts} parts.")
+    size, larger = divmod(total, parts)
+    return Cuts([size + 1] * larger + [size] * (parts - larger))
 
 
 def _as_tensor(index: Any, total: int) -> Tensor:

@@ -8,7 +8,7 @@ from torch.compiler import is_dynamo_compiling
 
 from transferable._rows.collate import collate, listed
 from transferable._rows.counted import join
-from transferable._rows.index import Index, cuts_for, picks_for
+from transferable._rows.index import Index, cuts_for, even_cuts, picks_for
 from transferable._rows.reader import Reader
 from transferable._rows.table import Table, Top
 from transferable._rows.writes import Writes
@@ -87,15 +87,28 @@ def put(buffer: Any, index: Index, batch: Any, *, keep: KeepRules | None = None)
 
 @entry_point
 def split(
-    batch: T, sizes: int | Sequence[int] | Tensor, *, keep: KeepRules | None = None
+    batch: T,
+    sizes: int | Sequence[int] | Tensor | None = None,
+    *,
+    parts: int | None = None,
+    keep: KeepRules | None = None,
 ) -> list[T]:
-    """Cut a batch into smaller ones. `sizes` is an int or a list of ints, as for ``torch.split``.
+    """Cut a batch into smaller ones.
 
     Tensors and arrays become views, lists of samples are sliced with them, and each part has the
     values of the whole batch.
+
+    Args:
+        batch: Any nesting of supported types. It is not changed.
+        sizes: The size of each part, or a list of their sizes, as for ``torch.split``.
+        parts: Instead of `sizes`, exactly how many parts to make, as for ``torch.tensor_split``.
+        keep: Rules, as for :func:`transfer`.
     """
+    if (sizes is None) == (parts is None):
+        raise TypeError("split takes either sizes or parts=.")
     table = table_of(batch, keep)
-    return table.split(cuts_for(sizes, table.size()))
+    size = table.size()
+    return table.split(cuts_for(sizes, size) if parts is None else even_cuts(parts, size))
 
 
 @entry_point

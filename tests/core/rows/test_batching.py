@@ -310,3 +310,22 @@ def test_what_default_collate_makes_of_a_list_of_strings_must_be_marked():
 def test_a_padding_value_must_fit(dtype):
     with pytest.raises(StructureError, match="cannot be padded with -100"):
         collate([torch.ones(n, dtype=dtype) for n in (1, 2)], pad=-100)
+
+
+@pytest.mark.parametrize("size", range(8))
+@pytest.mark.parametrize("parts", [1, 3, 4])
+def test_parts_gives_exactly_that_many(size, parts):
+    ids = torch.arange(size)
+    found = split({"ids": ids, "names": Rows(map(str, range(size)))}, parts=parts)
+    expected = [each.tolist() for each in ids.tensor_split(parts)]
+    assert [part["ids"].tolist() for part in found] == expected
+    assert [list(map(int, part["names"])) for part in found] == expected
+
+
+def test_bad_parts():
+    for parts in (0, 10**12):
+        with pytest.raises(StructureError, match="cannot be split"):
+            split(t(), parts=parts)
+    for options in ({}, {"sizes": 1, "parts": 1}):
+        with pytest.raises(TypeError, match="either sizes or parts"):
+            split(t(), **options)
