@@ -21,13 +21,9 @@ from transferable._dispatch.plan import Plan
 from transferable._messages.errors import StructureError
 from transferable._messages.formatting import instance_of
 from transferable._private_torch import COLLATE_FUNCTIONS, shared_empty
-from transferable._rows.columns import (
-    agreed,
-    joined_notes,
-    refuse_hidden_tensors,
-    with_attributes,
-)
 from transferable._rows.counted import counts_in, join, join_counted, within_counts
+from transferable._rows.dense import with_attributes
+from transferable._rows.items import joined_notes
 from transferable._rows.numbers import (
     as_tensor,
     flat_ints,
@@ -49,6 +45,7 @@ from transferable._rows.rule import (
     marked,
 )
 from transferable._rows.table import Top
+from transferable._rows.whole import agreed, refuse_hidden_tensors
 from transferable._rules.arguments import Padding, rules_for
 from transferable._rules.keep import AS_IS, DECLARED, LIST, PRIVATE, ROW_STATE, WHOLE, KeepRules
 from transferable._tree.apply import apply, leaves

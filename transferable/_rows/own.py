@@ -23,9 +23,10 @@ from transferable._dispatch.plan import Plan
 from transferable._dispatch.registry import BATCHING
 from transferable._messages.errors import RebuildError, StructureError
 from transferable._messages.formatting import instance_of
-from transferable._rows.columns import is_blank, with_rows
 from transferable._rows.counted import Read, join
+from transferable._rows.dense import with_rows
 from transferable._rows.index import Cuts, One, Picks, Span
+from transferable._rows.items import is_blank
 from transferable._rows.padding import Padder, check_shapes
 from transferable._rows.rule import items_of
 from transferable._rows.table import Branch, Column, Counts, Table, Top, Twins

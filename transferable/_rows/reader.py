@@ -12,8 +12,9 @@ from transferable._dispatch.form import RECORD, SEQUENCE
 from transferable._dispatch.plan import Plan
 from transferable._messages.errors import passed
 from transferable._messages.paths import is_state, name_of
-from transferable._rows.columns import Array, Dense, Items, Notes, Subclass, Undeclared, Whole
 from transferable._rows.counted import Counted, within_counts
+from transferable._rows.dense import Array, Dense, Subclass
+from transferable._rows.items import Items, Notes
 from transferable._rows.numbers import is_number
 from transferable._rows.own import Own, without
 from transferable._rows.padding import row_count
@@ -27,6 +28,7 @@ from transferable._rows.rule import (
 )
 from transferable._rows.sparse import Jagged, Nested, Sparse
 from transferable._rows.table import Branch, Column, Computed, Table, Top
+from transferable._rows.whole import Undeclared, Whole
 from transferable._rules.keep import (
     AS_IS,
     BESIDE_ITEMS,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from transferable._messages.errors import StructureError
-from transferable._rows.columns import Dense
+from transferable._rows.dense import Dense
 from transferable._rows.index import Cuts, One, Picks
 from transferable._rows.table import Column, Twins
 from transferable._rows.writes import Writes

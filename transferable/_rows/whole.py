@@ -1,0 +1,104 @@
+"""Values of the whole batch, as columns."""
+
+import reprlib
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from transferable._arrays import is_array
+from transferable._dispatch.cache import plan_of
+from transferable._dispatch.search import may_hide_tensors, search
+from transferable._messages.errors import StructureError
+from transferable._messages.formatting import instance_of
+from transferable._rows.dense import stacked_losses
+from transferable._rows.index import Cuts, Picks
+from transferable._rows.rule import (
+    has_rows,
+)
+from transferable._rows.table import Column, Counts, Twins
+from transferable._rows.writes import Writes
+from transferable._rules.keep import AS_IS, PRIVATE, WHOLE
+from transferable._rules.rules import Rules
+from transferable._tree.equality import same_constant
+from transferable._walk.pairing import different_kinds
+
+
+class Whole(Column):
+    """A value of the whole batch."""
+
+    __slots__ = ()
+
+    def take(self, picks: Picks) -> Any:
+        return self.checked()
+
+    def split(self, cuts: Cuts) -> Sequence[Any]:
+        return [self.checked()] * len(cuts.sizes)
+
+    def unbind(self, total: int) -> Sequence[Any]:
+        return [self.checked()] * total
+
+    def join(self, twins: Twins, counts: Counts) -> Any:
+        value = self.checked()
+        if self._is_unseen():
+            return value
+        if not self.rules.flags & WHOLE and (isinstance(value, Tensor) or is_array(value)):
+            return stacked_losses(twins[self.key])
+        return agreed(twins[self.key])
+
+    def put(self, picks: Picks, twins: Twins, writes: Writes) -> None:
+        source = twins[self.key]
+        if not self._is_unseen():
+            refuse_hidden_tensors(self.value, self.rules)
+            if picks.count and source is not self.value:
+                writes.add_whole(self.value, source, may_differ=picks.covers_all())
+
+    def checked(self) -> Any:
+        return refuse_hidden_tensors(self.value, self.rules)
+
+    def _is_unseen(self) -> bool:
+        return bool(self.rules.flags & (AS_IS | PRIVATE)) and not self.rules.flags & WHOLE
+
+
+class Undeclared(Whole):
+    """An attribute that nobody passed in, and so may have been worked out from the rows."""
+
+    __slots__ = ()
+
+    def checked(self) -> Any:
+        if not has_rows(self.parent.value):
+            return self.value
+        cure = "Rows" if type(self.value) is list else "a property"
+        raise StructureError(
+            f"this {type(self.value).__qualname__} is no field that the constructor takes, and may "
+            f"describe the old rows. If it does, make it {cure}. If not, mark it Keep.WHOLE."
+        )
+
+
+def agreed(values: Sequence[Any]) -> Any:
+    """The value of the whole batch that several samples or batches have."""
+    first = values[0]
+    for other in values:
+        if (first is None) != (other is None):
+            raise different_kinds(type(first), other)
+        if not same_constant(first, other):
+            raise StructureError(
+                f"the values differ: {reprlib.repr(first)} against {reprlib.repr(other)}. Give "
+                "the field one value for each sample, or mark it Keep.AS_IS to take the first."
+            )
+    return first
+
+
+def refuse_hidden_tensors(value: Any, rules: Rules) -> Any:
+    """Repeating or gathering such an object would put its rows out of step."""
+    if not may_hide_tensors(type(value)) or rules.flags & (WHOLE | AS_IS | PRIVATE):
+        return value
+    plan = plan_of(type(value))
+    is_unknown = plan.is_leaf and not (plan.is_tensor or plan.is_users_choice)
+    if (plan.moves_itself and plan.is_leaf) or (is_unknown and search(value).tensors):
+        raise StructureError(
+            f"{instance_of(type(value))} holds tensors, but has no known structure to split or "
+            "join. Describe it with register_attributes or register_collection, or mark its field "
+            "Keep.WHOLE or Keep.LIST."
+        )
+    return value
