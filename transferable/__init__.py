@@ -26,7 +26,9 @@ from transferable._messages.errors import (
 )
 from transferable._messages.paths import Path
 from transferable._rows.collate import collate
+from transferable._rows.dimensions import allocate, reshape, stack, where
 from transferable._rows.operations import batch_size, concat, put, split, take, uncollate
+from transferable._rows.to_torch import to_torch
 from transferable._rules.keep import Axis, Keep, Pad
 from transferable._stored import keep_old_names as _keep_old_names
 from transferable._tree.apply import apply, apply_with_path, leaves
@@ -61,6 +63,7 @@ __all__ = [
     "Transferable",
     "TransferableError",
     "Visitor",
+    "allocate",
     "apply",
     "apply_to_collection",
     "apply_to_collections",
@@ -84,13 +87,17 @@ __all__ = [
     "register_collection",
     "register_leaf",
     "register_pytree",
+    "reshape",
     "split",
+    "stack",
     "take",
     "to_numpy",
+    "to_torch",
     "transfer",
     "uncollate",
     "unflatten",
     "unregister",
+    "where",
 ]
 
 _keep_old_names()

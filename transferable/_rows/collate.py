@@ -23,7 +23,7 @@ from transferable._messages.formatting import instance_of
 from transferable._private_torch import COLLATE_FUNCTIONS, shared_empty
 from transferable._rows.counted import counts_in, join, join_counted, within_counts
 from transferable._rows.dense import with_attributes
-from transferable._rows.items import joined_notes
+from transferable._rows.items import checked_items, joined_notes, stacked_rows
 from transferable._rows.numbers import (
     as_tensor,
     flat_ints,
@@ -281,12 +281,13 @@ class _Collate(RowWalk):
             return self.step(dict)(dicts[0], dicts, run, depth)
 
         def sequence(first: Any, values: Values, run: _Gathering, depth: Depth) -> object:
+            if issubclass(plan.cls, Rows):  # Its own rows become a second dimension.
+                lists = [checked_items(value, like=first) for value in values]
+                return stacked_rows(lists, max(self.rules.dim, 0))
             if is_one_value(values, is_outermost=depth == 0):
                 return self._lists(plan, values, run, depth)
             if any(isinstance(value, Tensor) or is_array(value) for value in values):
                 return self._stacked(first, values, run, depth)
-            if issubclass(plan.cls, Rows):  # The rows of a sample are not those of the batch.
-                return self.step(list)(list(first), values, run, depth)
             batch = fields(first, values, run, depth)
             return marked(batch, Reading.FIELDS, self.rules, is_outermost=depth == 0)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from transferable._messages.errors import StructureError
 from transferable._messages.paths import name_of
+from transferable._rows.grid import Choice
 from transferable._rows.index import Cuts, One, Picks
 from transferable._rows.numbers import as_tensor
 from transferable._rows.table import Branch, Column, Counts, Table, Top, Twins
@@ -130,6 +131,17 @@ class Counted(Column):
                 "take and concat."
             )
         self.rows.put(picks.within(self.edges), source, writes)
+
+    def where(self, choice: Choice, twins: Twins) -> Any:
+        values = [self.value, twins[self.key]]
+        if values[0] is None and values[1] is None:
+            return None
+        mine, theirs = self._edges_in(self.parent.children), self._edges_in(twins)
+        if len(mine) != len(theirs):
+            raise StructureError("the two batches differ in their number of counts here.")
+        top, totals = Top(self.depth, self), [int(mine[-1]), int(theirs[-1])]
+        both = self.read(join_counted(values, totals, self.read, top), top)
+        return both.take(choice.picks().within(torch.cat([mine, theirs[1:] + mine[-1]])))
 
     def _name(self) -> str:
         return (self.rules.axis and self.rules.axis.counts) or ""

@@ -9,23 +9,28 @@ import torch
 from torch import Tensor
 
 from transferable._arrays import is_array
+from transferable._devices.accelerator import HOST
 from transferable._messages.errors import StructureError
-from transferable._rows.index import Cuts, One, Picks
-from transferable._rows.items import is_blank, new_items
+from transferable._rows.grid import Choice
+from transferable._rows.index import Cuts, Picks, Shape
+from transferable._rows.items import copy_like, flat_items, is_blank
 from transferable._rows.numbers import (
     array_like,
     from_array,
+    is_masked,
     is_numeric_array,
     joined_arrays,
     mixed_dtypes,
+    number_like,
     survives,
+    tensor_like,
 )
 from transferable._rows.padding import Padder, check_shapes, row_count
-from transferable._rows.rule import (
-    has_rows,
-)
-from transferable._rows.table import Column, Counts, Twins
+from transferable._rows.rule import has_rows
+from transferable._rows.table import Column, Counts, Memory, Twins
 from transferable._rows.writes import Writes, wrong_shape
+from transferable._rules.keep import Axis
+from transferable._rules.rules import Rules
 from transferable._tree.equality import same_constant
 from transferable._walk.pairing import different_kinds
 
@@ -90,6 +95,58 @@ class Dense(Column):
         axis = self.rules.axis
         writes.add_rows(self.value, 0 if axis is None else axis.dim, picks, twins[self.key])
 
+    def where(self, choice: Choice, twins: Twins) -> Any:
+        value, other = self.value, _check_like(self.value, twins[self.key])
+        if other.shape != value.shape:
+            raise _other_shape(value, other)
+        return self.choose(choice, other)
+
+    def choose(self, choice: Choice, other: Any) -> Any:
+        value, device = self.value, self.value.device
+        if isinstance(other, Tensor) and (other.dtype is not value.dtype or other.device != device):
+            other = tensor_like(value, other)
+        return torch.where(choice.beside(device, value.ndim - self._start()), value, other)
+
+    def fill(self, choice: Choice, number: complex) -> Any:
+        return self.choose(choice, number_like(number, self.value.dtype))
+
+    def allocate(self, shape: Shape, memory: Memory) -> Any:
+        return memory.tensor(self, self._shape_with(shape, len(shape)))
+
+    def check_dimensions(self) -> None:
+        pass
+
+    def shape(self, ndim: int) -> Shape | None:
+        start = self._start()
+        shape = tuple(self.value.shape)[start : start + ndim]
+        if len(shape) < ndim:
+            raise StructureError(
+                f"this has the shape {list(self.value.shape)}, so it lacks {ndim} batch "
+                "dimensions. Give it them, or mark it Keep.WHOLE."
+            )
+        return shape
+
+    def reshape(self, old: Shape, new: Shape) -> Any:
+        return self.value.reshape(self._shape_with(new, len(old)))
+
+    def stack(self, twins: Twins, dim: int) -> Any:
+        values, at = twins[self.key], self._start() + dim
+        for value in values:
+            if _check_like(self.value, value).shape != self.value.shape:
+                raise _other_shape(self.value, value)
+        along = type(self)(self.value, self.parent, self.key, Rules(axis=Axis(at)))
+        return along.concatenate([value[(*[slice(None)] * at, None)] for value in values])
+
+    def _start(self) -> int:
+        axis = self.rules.axis
+        return 0 if axis is None else axis.dim % self.value.ndim  # type: ignore[no-any-return]
+
+    def _shape_with(self, sizes: Shape, ndim: int) -> Shape:
+        """Its shape, with `sizes` in place of its first `ndim` batch dimensions."""
+        shape, start = list(self.value.shape), self._start()
+        shape[start : start + ndim] = sizes
+        return tuple(shape)
+
 
 class Subclass(Dense):
     """A tensor whose class has no batching operations. torch would drop its attributes."""
@@ -112,6 +169,19 @@ class Subclass(Dense):
         if isinstance(source := twins[self.key], type(self.value)):
             _shared_attributes([self.value, source])
         super().put(picks, twins, writes)
+
+    def choose(self, choice: Choice, other: Any) -> Any:
+        sources = [self.value, other] if isinstance(other, Tensor) else [self.value]
+        return with_attributes(super().choose(choice, other), sources)
+
+    def allocate(self, shape: Shape, memory: Memory) -> Any:
+        return with_attributes(super().allocate(shape, memory), [self.value])
+
+    def reshape(self, old: Shape, new: Shape) -> Any:
+        return with_attributes(super().reshape(old, new), [self.value])
+
+    def stack(self, twins: Twins, dim: int) -> Any:
+        return with_attributes(super().stack(twins, dim), twins[self.key])
 
 
 class Array(Dense):
@@ -136,28 +206,37 @@ class Array(Dense):
         target, source, dim = self.value, twins[self.key], self.rules.dim
         if source is None and target.dtype.kind != "O":
             raise different_kinds(type(target), source)
-        shape = list(target.shape)
-        if type(picks) is One:
-            del shape[dim]
-        else:
-            shape[dim] = picks.count
-        if target.dtype.kind == "O" and target.ndim == 1:
-            new = self._objects(new_items(self, source, picks, target))
-            new = new.reshape(shape) if len(new) == picks.count else new
+        if not target.flags.writeable:
+            raise StructureError("this array is read-only.")
+        shape = self._shape_with(picks.shape, picks.ndim)
+        if target.dtype.kind == "O" and target.ndim == picks.ndim:
+            olds = target.flat[list(picks.positions())]
+            items = list(map(copy_like, flat_items(source, picks.shape, like=target), olds))
+            new = sys.modules["numpy"].fromiter(items, object, len(items)).reshape(shape)
         else:
             new = array_like(target, source)
-        if list(new.shape) != shape and (picks.count or new.size):
+        if new.shape != shape and (picks.count or new.size):
             raise wrong_shape(shape, new.shape, dim, picks)
         writes.claim(target, new, picks)
         if picks.count:
-            at = self._at(picks) if new.ndim else (picks.for_numpy(), ...)
-            writes.others.append(partial(target.__setitem__, at, new))
+            writes.others.append(partial(target.__setitem__, (*self._at(picks), ...), new))
+
+    def choose(self, choice: Choice, other: Any) -> Any:
+        value, numpy = self.value, sys.modules["numpy"]
+        if not is_array(other) or other.dtype != value.dtype:
+            # Strings of two widths have a dtype that holds both.
+            is_text = is_array(other) and value.dtype.kind == other.dtype.kind == "U"
+            other = other if is_text else array_like(value, other)
+        mask = choice.beside(HOST, value.ndim - self._start()).numpy()
+        return (numpy.ma if is_masked(value) or is_masked(other) else numpy).where(
+            mask, value, other
+        )
+
+    def fill(self, choice: Choice, number: complex) -> Any:
+        return self.choose(choice, number)
 
     def _at(self, picks: Picks) -> tuple[Any, ...]:
-        return (*[slice(None)] * (self.rules.dim % self.value.ndim), picks.for_numpy())
-
-    def _objects(self, items: Sequence[Any]) -> Any:
-        return array_like(self.value, sys.modules["numpy"].fromiter(items, object, len(items)))
+        return (*[slice(None)] * self._start(), *picks.for_numpy())
 
 
 def with_rows(values: Sequence[Any], counts: Counts) -> Sequence[Any]:
@@ -208,3 +287,10 @@ def _check_like(first: object, other: Any) -> Any:
     if not (isinstance(other, Tensor) if isinstance(first, Tensor) else is_array(other)):
         raise different_kinds(type(first), other) from None
     return other
+
+
+def _other_shape(first: Any, other: Any) -> StructureError:
+    return StructureError(
+        f"the shapes differ: {list(first.shape)} against {list(other.shape)}. Nothing is broadcast "
+        "or padded."
+    )

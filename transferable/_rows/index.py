@@ -16,12 +16,13 @@ from transferable._messages.errors import StructureError
 from transferable._messages.formatting import instance_of
 
 Index: TypeAlias = int | slice | Sequence[int] | Sequence[bool] | Tensor | Any
+Shape: TypeAlias = tuple[int, ...]
 
 INDEXABLE = {
     *(torch.half, torch.bfloat16, torch.float, torch.double, torch.cfloat, torch.cdouble),
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
 }
-_INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # From this many rows in a run, copying runs is quicker than listing their rows.
 _LONG_RUN = 64
 _MOST_EMPTY_PARTS = 1 << 16
@@ -29,15 +30,20 @@ _MOST_EMPTY_PARTS = 1 << 16
 
 def indexable(tensor: Tensor) -> Tensor:
     """torch cannot index every dtype, but can index the same bits as another."""
-    return tensor if tensor.dtype in INDEXABLE else tensor.view(_INTEGER_OF_SIZE[tensor.itemsize])
+    return tensor if tensor.dtype in INDEXABLE else tensor.view(INTEGER_OF_SIZE[tensor.itemsize])
 
 
 class Picks:
     """`count` rows of a batch of `total`, in any order. No index is negative."""
 
+    # How many batch dimensions it picks from, and what takes their place.
+    ndim = 1
+    shape: Shape
+
     def __init__(self, indices: Tensor, total: int) -> None:
         self.total = total
         self.count = indices.shape[0]
+        self.shape = (self.count,)
         self.is_on_host = indices.is_cpu
         self._indices = indices
         self._on: dict[torch.device, Tensor] = {}
@@ -84,8 +90,12 @@ class Picks:
         """The picked rows, if a write to them is a write to `tensor`."""
         return None
 
-    def for_numpy(self) -> Any:
-        return self.on(HOST).numpy()
+    def write(self, target: Tensor, dim: int, indices: Tensor, source: Tensor) -> None:
+        """`indices` are some of its own, and `source` has a row for each."""
+        target.index_copy_(dim, indices, source)
+
+    def for_numpy(self) -> tuple[Any, ...]:
+        return (self.on(HOST).numpy(),)
 
     def of_items(self, items: Sequence[Any]) -> Any:
         return [items[position] for position in self.positions()]
@@ -103,7 +113,7 @@ class Runs(Picks):
     def __init__(self, starts: Tensor, lengths: Tensor, total: int) -> None:
         self.starts, self.lengths = starts, lengths
         self.total, self.count, self.is_on_host = total, int(lengths.sum()), True
-        self._on, self._positions = {}, None
+        self.shape, self._on, self._positions = (self.count,), {}, None
 
     def indices(self) -> Tensor:
         if not hasattr(self, "_indices"):
@@ -128,7 +138,7 @@ class Span(Picks):
     def __init__(self, start: int, stop: int, step: int, total: int) -> None:
         self.start, self.stop, self.step = start, max(start, stop), step
         self.total, self.count = total, (self.stop - start + step - 1) // step
-        self._on = {}
+        self.shape, self._on = (self.count,), {}
 
     def indices(self) -> Tensor:
         return torch.arange(self.start, self.stop, self.step, device=HOST)
@@ -146,8 +156,8 @@ class Span(Picks):
     def view_of(self, tensor: Tensor, dim: int) -> Tensor:
         return tensor if self.count == self.total else self.of_tensor(tensor, dim)
 
-    def for_numpy(self) -> Any:
-        return slice(self.start, self.stop, self.step)
+    def for_numpy(self) -> tuple[Any, ...]:
+        return (slice(self.start, self.stop, self.step),)
 
     def of_items(self, items: Sequence[Any]) -> Any:
         return items[self.start : self.stop : self.step]
@@ -162,6 +172,7 @@ class One(Span):
     """One sample, without the dimension of the rows."""
 
     step = count = 1
+    shape = ()
 
     def __init__(self, row: int, total: int) -> None:
         self.start, self.stop, self.total = row, row + 1, total
@@ -172,8 +183,8 @@ class One(Span):
 
     view_of = of_tensor
 
-    def for_numpy(self) -> Any:
-        return self.start
+    def for_numpy(self) -> tuple[Any, ...]:
+        return (self.start,)
 
     def of_items(self, items: Sequence[Any]) -> Any:
         return items[self.start]
@@ -204,7 +215,10 @@ def picks_for(index: Index, total: int) -> Picks:
         if step > 0:
             return Span(start, stop, step, total)
         index = range(start, stop, step)
-    indices = index if type(index) is Tensor else _as_tensor(index, total)
+    if isinstance(index, range) and index:
+        _check_range(min(index[0], index[-1]), max(index[0], index[-1]), total)
+        index = torch.arange(index.start, index.stop, index.step, device=HOST)
+    indices = as_index(index)
     if indices.dtype is not torch.long or indices.ndim != 1:
         indices = _as_positions(indices, total, index)
         if not indices.ndim:
@@ -251,16 +265,13 @@ def even_cuts(parts: int, total: int) -> Cuts:
     return Cuts([size + 1] * larger + [size] * (parts - larger))
 
 
-def _as_tensor(index: Any, total: int) -> Tensor:
-    if type(index) is tuple and len(index) == 1 and getattr(index[0], "ndim", 0) == 1:
-        index = index[0]  # As from `where(mask)`.
+def as_index(index: Any) -> Tensor:
+    if type(index) is Tensor:
+        return index
     if isinstance(index, Tensor):
         # Its class would spread to all that it indexes. One that dispatches may have no memory.
         is_wrapper = type(index).__torch_dispatch__ is not Tensor.__torch_dispatch__
         return index if is_wrapper else index.as_subclass(Tensor)
-    if isinstance(index, range) and index:
-        _check_range(min(index[0], index[-1]), max(index[0], index[-1]), total)
-        return torch.arange(index.start, index.stop, index.step, device=HOST)
     try:
         if getattr(index, "ndim", 0) and hasattr(index, "__array__"):
             array = sys.modules["numpy"].asarray(index)
@@ -295,7 +306,7 @@ def _as_positions(indices: Tensor, total: int, index: object) -> Tensor:
 def _bad_index(index: Any) -> TypeError:
     shape = f" of {index.dtype} and shape {tuple(index.shape)}" if hasattr(index, "dtype") else ""
     return TypeError(
-        "an index is an int, a slice, a list of ints or a boolean mask, but got "
+        "an index is an int, a slice, ints, a boolean mask or a tuple of those, but got "
         f"{instance_of(type(index))}{shape}."
     )
 

@@ -2,7 +2,8 @@
 
 from collections.abc import MutableSequence, Sequence
 from functools import partial
-from itertools import chain
+from itertools import chain, repeat
+from math import prod
 from typing import Any
 
 from torch import Tensor
@@ -12,24 +13,26 @@ from transferable._devices.transfer import transfer
 from transferable._dispatch.search import may_hide_tensors
 from transferable._messages.errors import StructureError
 from transferable._messages.formatting import instance_of
-from transferable._rows.index import Cuts, One, Picks
+from transferable._rows.grid import Choice, Grid
+from transferable._rows.index import Cuts, Picks, Shape
 from transferable._rows.padding import row_count
 from transferable._rows.rule import (
     JUDGED,
-    TEXT,
     Reading,
     items_of,
     marked,
     reading_of,
     with_items,
 )
-from transferable._rows.table import Column, Counts, Twins
+from transferable._rows.table import Column, Counts, Memory, Twins
 from transferable._rows.writes import Writes, check_detached
 from transferable._rules.keep import LIST
 from transferable._rules.rules import Rules
 from transferable._tree.apply import apply, leaves
 from transferable._types.rows import Rows
 from transferable._walk.pairing import different_kinds
+
+_MOST_ITEMS = 1 << 31
 
 
 class Items(Column):
@@ -38,8 +41,10 @@ class Items(Column):
     __slots__ = ()
 
     def take(self, picks: Picks) -> Any:
+        if isinstance(picks, Grid):
+            return self._nested(self._at(picks), picks.shape)
         picked = picks.of_items(_items(self.value))
-        return picked if type(picks) is One else self._holding(picked)
+        return self._holding(picked) if picks.shape else picked
 
     def split(self, cuts: Cuts) -> Sequence[Any]:
         items = _items(self.value)
@@ -65,11 +70,64 @@ class Items(Column):
             raise StructureError(
                 f"{instance_of(type(target))} cannot be changed in place. Make it a list."
             )
-        new = new_items(self, twins[self.key], picks, target)
-        if not (isinstance(target, Rows) or self.rules.flags & LIST):
+        given = flat_items(twins[self.key], picks.shape, like=target)
+        new = list(map(copy_like, given, self._at(picks)))
+        if picks.ndim == 1 and not (isinstance(target, Rows) or self.rules.flags & LIST):
             self._check_still_items(new)
         writes.claim(target, new, picks)
-        writes.others.append(partial(_assign, target, picks.positions(), new))
+        sizes = picks.batch_shape if isinstance(picks, Grid) else (picks.total,)
+        writes.others.append(partial(_assign, target, picks.positions(), new, sizes[1:]))
+
+    def where(self, choice: Choice, twins: Twins) -> Any:
+        both = [flat_items(x, choice.shape, like=self.value) for x in (self.value, twins[self.key])]
+        return self._nested(choice.picks().of_items([*both[0], *both[1]]), choice.shape)
+
+    def allocate(self, shape: Shape, memory: Memory) -> Any:
+        memory.require_ram(self)
+        if prod(filter(None, shape)) > _MOST_ITEMS:
+            raise StructureError(f"a list cannot have the shape {list(shape)}.")
+        return nested_rows([None] * prod(shape), shape)
+
+    def check_dimensions(self) -> None:
+        if self.rules.dim:
+            raise StructureError(
+                f"a second dimension of this list would be read as Axis({self.rules.dim}). Give "
+                "its field Axis(0)."
+            )
+
+    def shape(self, ndim: int) -> Shape | None:
+        row, sizes = self.value, [len(self.value)]
+        for _ in range(ndim - 1):
+            if not row:
+                return None
+            row = _inner(row[0], None)
+            sizes.append(len(row))
+        return tuple(sizes)
+
+    def reshape(self, old: Shape, new: Shape) -> Any:
+        items = _items(self.value)
+        for size in old[1:]:
+            items = list(chain.from_iterable(_inner(row, size) for row in items))
+        return self._nested(items, new)
+
+    def stack(self, twins: Twins, dim: int) -> Any:
+        return stacked_rows(list(map(_items, twins[self.key])), dim)
+
+    def _at(self, picks: Picks) -> Sequence[Any]:
+        """The picked items, end to end."""
+        if not isinstance(picks, Grid):
+            return [self.value[position] for position in picks.positions()]
+        found, sizes = [], picks.batch_shape[1:]
+        for position in picks.positions():
+            first, *rest = _coordinates(position, sizes)
+            item = self.value[first]
+            for at, size in zip(rest, sizes, strict=True):
+                item = _inner(item, size)[at]
+            found.append(item)
+        return found
+
+    def _nested(self, items: Sequence[Any], shape: Shape) -> Any:
+        return self._holding(items) if len(shape) == 1 else nested_rows(_unshared(items), shape)
 
     def _check_still_items(self, new: Sequence[Any]) -> None:
         old = next(([item] for item in self.value if item is not None), [])
@@ -83,7 +141,7 @@ class Items(Column):
 
     def _holding(self, items: Sequence[Any]) -> Any:
         if type(self.value) is Rows:
-            return Rows(items)
+            return _unshared(items)
         new = with_items(self.value, items)
         return marked(new, Reading.ITEMS, self.rules, is_outermost=self.is_outermost)
 
@@ -94,7 +152,7 @@ class Notes(Column):
     __slots__ = ()
 
     def take(self, picks: Picks) -> Any:
-        is_in_step = self.value and len(self.value) == picks.total
+        is_in_step = self.value and len(self.value) == picks.total and len(picks.shape) < 2
         return [self.value[at] for at in picks.positions()] if is_in_step else None
 
     def join(self, twins: Twins, counts: Counts) -> Any:
@@ -108,6 +166,15 @@ class Notes(Column):
         elif old and picks.count:
             name = getattr(self.key, "name", self.key)
             writes.others.append(partial(vars(self.parent.value).__setitem__, name, None))
+
+    def where(self, choice: Choice, twins: Twins) -> Any:
+        both, picks = joined_notes([self.value, twins[self.key]], ()), choice.picks()
+        return picks.of_items(both) if both and len(both) == picks.total else None
+
+    def _drop(self, *_: object) -> None:
+        return None
+
+    fill = allocate = reshape = stack = _drop
 
 
 def joined_notes(lists: Sequence[Any], siblings: Sequence[Rules]) -> list[Any] | None:
@@ -127,32 +194,98 @@ def _items(sequence: Any) -> Sequence[Any]:
     return sequence if type(sequence) is list else items_of(sequence) or ()
 
 
-def new_items(column: Column, source: Any, picks: Picks, old: Any) -> Sequence[Any]:
-    """Copies, since the caller may go on to change the originals."""
-    new = [source] if type(picks) is One else source if is_array(source) else items_of(source)
-    if new is None:
-        raise different_kinds(type(column.value), source)
-    if len(new) != picks.count:
-        raise StructureError(f"the index picks {picks.count} rows, but this has {len(new)}.")
-    if not any(map(may_hide_tensors, set(map(type, new)))):
-        return list(new)
-    return [_copy_like(item, old[at]) for item, at in zip(new, picks.positions(), strict=True)]
-
-
-def _copy_like(new: object, old: object) -> object:
-    """An item, on the devices and in the floating dtypes of the one that it replaces."""
-    if isinstance(new, TEXT):
+def copy_like(new: object, old: object) -> object:
+    """A copy of an item, since the caller may go on to change the original."""
+    if type(old) is Rows:  # It is a row of a second dimension.
+        return Rows(map(copy_like, checked_items(new, like=old), chain(old, repeat(None))))
+    if not may_hide_tensors(type(new)):
         return new
     check_detached(new, old)
+    return transfer(placed_like(new, old), copy=True)
+
+
+def placed_like(new: object, old: object) -> object:
+    """`new`, on the devices and in the floating dtypes of what it replaces."""
     mine, theirs = leaves(new), leaves(old)
     if theirs and [(x.device, x.dtype) for x in mine] != [(x.device, x.dtype) for x in theirs]:
         try:
             new = apply(lambda x, y: transfer(x, y) if isinstance(y, Tensor) else x, new, old)
         except StructureError:  # Items need not be alike.
             new = apply(lambda x: transfer(x, theirs[0].device), new)
-    return transfer(new, copy=True)
+    return new
 
 
-def _assign(target: MutableSequence[Any], positions: Sequence[int], new: Sequence[Any]) -> None:
+def flat_items(value: Any, shape: Shape, like: object) -> Sequence[Any]:
+    """The items of nested lists of that shape, end to end."""
+    items = [value]
+    for size in shape:
+        rows = [checked_items(row, like) for row in items]
+        for row in rows:
+            if len(row) != size:
+                raise StructureError(f"the index picks {size} rows, but this has {len(row)}.")
+        items = list(chain.from_iterable(rows))
+    return items
+
+
+def nested_rows(items: Sequence[Any], shape: Shape) -> Any:
+    for dim in reversed(range(len(shape))):
+        size = shape[dim]
+        items = [Rows(items[at * size : (at + 1) * size]) for at in range(prod(shape[:dim]))]
+    return items[0]
+
+
+def stacked_rows(lists: Sequence[Sequence[Any]], dim: int) -> Rows[Any]:
+    if dim == 0:
+        return Rows(map(_unshared, lists))
+    if len(set(map(len, lists))) > 1:
+        raise StructureError("the lists differ in length, so they have no place for a dimension.")
+    columns = zip(*lists, strict=True)
+    if dim == 1:
+        return Rows(map(_unshared, columns))
+    return Rows(stacked_rows([_inner(row, None) for row in each], dim - 1) for each in columns)
+
+
+def _unshared(items: Sequence[Any]) -> Rows[Any]:
+    """The rows of a second dimension belong to the list, as those of the first do."""
+    if Rows not in map(type, items):
+        return Rows(items)
+    return Rows([_unshared(item) if type(item) is Rows else item for item in items])
+
+
+def _inner(row: Any, size: int | None) -> Rows[Any]:
+    if not isinstance(row, Rows):
+        raise StructureError(
+            f"this list has one batch dimension, since an item is {instance_of(type(row))}. For "
+            "more, make it Rows of Rows, as stack does."
+        )
+    if size not in (None, len(row)):
+        raise StructureError(f"a row of this list has {len(row)} items, where others have {size}.")
+    return row
+
+
+def checked_items(value: Any, like: object) -> Sequence[Any]:
+    items = value if is_array(value) and value.ndim else items_of(value)
+    if items is None:
+        raise different_kinds(type(like), value)
+    return items
+
+
+def _coordinates(position: int, inner_sizes: Shape) -> list[int]:
+    coordinates = [position]
+    for size in reversed(inner_sizes):
+        coordinates[:1] = divmod(coordinates[0], size)
+    return coordinates
+
+
+def _assign(
+    target: Any, positions: Sequence[int], new: Sequence[Any], inner_sizes: Shape = ()
+) -> None:
+    copied: set[int] = set()
     for position, item in zip(positions, new, strict=True):
-        target[position] = item
+        row, (*outer, last) = target, _coordinates(position, inner_sizes)
+        for at in outer:
+            if id(row[at]) not in copied:  # As from `[row] * n`, it may stand in other rows too.
+                row[at] = row[at].copy()
+                copied.add(id(row[at]))
+            row = row[at]
+        row[last] = item

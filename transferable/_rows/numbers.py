@@ -139,8 +139,6 @@ def survives(source: Tensor, cast: Tensor) -> bool:
 def array_like(target: Any, source: Any) -> Any:
     """A copy of `source` in the dtype of `target`, by the same rule."""
     numpy, kind = sys.modules["numpy"], target.dtype.kind
-    if not target.flags.writeable:
-        raise StructureError("this array is read-only.")
     if isinstance(source, Tensor):
         source = (source.float() if source.dtype is torch.bfloat16 else source).numpy(force=True)
     if is_masked(source) and not is_masked(target) and numpy.any(source.mask):
@@ -185,6 +183,17 @@ def _is_inexact(dtype: torch.dtype) -> bool:
 
 def _does_not_fit(dtype: object) -> StructureError:
     return StructureError(
-        f"the buffer holds {dtype}, which cannot hold these values. Give it a dtype that can, or "
+        f"this field is {dtype}, which cannot hold the new values. Give it a dtype that can, or "
         "convert them first."
     )
+
+
+def number_like(number: Any, dtype: torch.dtype) -> complex:
+    """`number` as a Python number that torch will not promote `dtype` for."""
+    value: complex = number.item() if hasattr(number, "item") else number
+    if _is_inexact(dtype) and type(value) is not complex:
+        return value
+    if type(value) is int and value == 0:  # The usual one needs no check.
+        return False if dtype is torch.bool else value
+    like = torch.empty(0, dtype=dtype, device="cpu")
+    return tensor_like(like, as_tensor(value, like=like)).item()

@@ -8,7 +8,8 @@ from torch.compiler import is_dynamo_compiling
 
 from transferable._rows.collate import collate, listed
 from transferable._rows.counted import join
-from transferable._rows.index import Index, cuts_for, even_cuts, picks_for
+from transferable._rows.grid import picks_in
+from transferable._rows.index import Index, Picks, cuts_for, even_cuts, picks_for
 from transferable._rows.reader import Reader
 from transferable._rows.table import Table, Top
 from transferable._rows.writes import Writes
@@ -23,15 +24,20 @@ _PLAIN = Reader.of(None)
 
 
 def table_of(batch: object, keep: KeepRules | None) -> Table:
-    return _reader_for([batch], keep).read(batch, Top())
+    return reader_for([batch], keep).read(batch, Top())
 
 
-def _reader_for(
+def reader_for(
     batches: Sequence[Any], keep: KeepRules | None, pad: Padding | None = None
 ) -> Reader:
     if keep is None and pad is None and not is_dynamo_compiling():
         return _PLAIN
     return Reader.of(None, check_keys(batches[0], rules_for(keep, pad), batches))
+
+
+def _picks(index: Index, table: Table) -> Picks:
+    is_flat = type(index) in (int, slice) or (type(index) is Tensor and index.ndim == 1)
+    return picks_for(index, table.size()) if is_flat else picks_in(index, table.shape)
 
 
 @entry_point
@@ -53,15 +59,16 @@ def take(batch: T, index: Index, *, keep: KeepRules | None = None) -> T:
 
     Args:
         batch: Any nesting of supported types. It is not changed.
-        index: A list, array or 1-D tensor of ints, or a boolean mask, gives tensors with memory
-            of their own. A slice gives views. An int gives one sample, as :func:`uncollate` would.
+        index: A list, array or tensor of ints, or a boolean mask, gives tensors with memory of
+            their own. A slice gives views. An int gives one sample, as :func:`uncollate` would. A
+            tuple of those indexes several batch dimensions, as in torch.
         keep: Rules, as for :func:`transfer`.
 
     Raises:
         IndexError: An index on the host is out of range, or a mask has another length.
     """
     table = table_of(batch, keep)
-    taken: T = table.take(picks_for(index, table.size()))
+    taken: T = table.take(_picks(index, table))
     return taken
 
 
@@ -80,8 +87,9 @@ def put(buffer: Any, index: Index, batch: Any, *, keep: KeepRules | None = None)
         keep: Rules, as for :func:`transfer`.
     """
     table, writes = table_of(buffer, keep), Writes(collate)
+    index = index[0] if type(index) is tuple and len(index) == 1 else index
     index = index.clone() if isinstance(index, Tensor) else index  # It may lie in the buffer.
-    table.put(picks_for(index, table.size()), batch, writes)
+    table.put(_picks(index, table), batch, writes)
     writes.commit()
 
 
@@ -127,5 +135,5 @@ def concat(batches: Iterable[T], *, pad: Padding | None = None, keep: KeepRules 
     back once for each part. `pad` and `keep` are as for :func:`collate`.
     """
     given = listed(batches, "concat", "batches")
-    joined: T = join(given, _reader_for(given, keep, pad).read, Top())[0]
+    joined: T = join(given, reader_for(given, keep, pad).read, Top())[0]
     return joined

@@ -15,7 +15,6 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn.functional import pad
 
-from transferable._devices.transfer import transfer
 from transferable._dispatch.cache import holds_tensors, plan_of
 from transferable._dispatch.derive import check_rebuilt
 from transferable._dispatch.form import SEQUENCE
@@ -25,15 +24,18 @@ from transferable._messages.errors import RebuildError, StructureError
 from transferable._messages.formatting import instance_of
 from transferable._rows.counted import Read, join
 from transferable._rows.dense import with_rows
-from transferable._rows.index import Cuts, One, Picks, Span
-from transferable._rows.items import is_blank
+from transferable._rows.grid import Choice, Grid
+from transferable._rows.index import Cuts, One, Picks, Shape, Span
+from transferable._rows.items import is_blank, placed_like
+from transferable._rows.numbers import number_like
 from transferable._rows.padding import Padder, check_shapes
 from transferable._rows.rule import items_of
-from transferable._rows.table import Branch, Column, Counts, Table, Top, Twins
+from transferable._rows.table import Branch, Column, Counts, Memory, Table, Top, Twins
+from transferable._rows.whole import agreed
 from transferable._rows.writes import Writes, check_detached
 from transferable._rules.keep import AS_IS, LIST, PAD_IS_GIVEN, PADDED, WHOLE, Axis
 from transferable._rules.rules import Rules
-from transferable._tree.apply import apply, leaves
+from transferable._tree.apply import apply
 from transferable._types.rows import Fields, Rows
 from transferable._walk.depth import Depth
 from transferable._walk.keys import refuse_keys_inside
@@ -121,6 +123,8 @@ class Own(Column):
         self.count = self._size_of(value)
 
     def take(self, picks: Picks) -> Any:
+        if self.count is None and isinstance(picks, Grid):
+            return self.value
         has_take, has_split = "take" in self.operations, "split" in self.operations
         if not (has_take or has_split):
             return self._inside(picks.total).take(picks)
@@ -185,6 +189,39 @@ class Own(Column):
                 self._add_own_put(picks, apply(torch.clone, batch), writes)
             else:
                 writes.add_whole(self.value, self._replaced(picks, batch), may_differ=True)
+
+    def where(self, choice: Choice, twins: Twins) -> Any:
+        if self.count is None:
+            return agreed([self.value, twins[self.key]])
+        return self._picked(choice, self.value, twins[self.key])
+
+    def fill(self, choice: Choice, number: complex) -> Any:
+        if self.count is None:
+            return self.value
+        if self._is_open():
+            return self._inside(self.count).fill(choice, number)
+        if not isinstance(self.value, Tensor):
+            return super().fill(choice, number)
+        full = self.value.clone().fill_(number_like(number, self.value.dtype))
+        return self.where(choice, {self.key: full})
+
+    def allocate(self, shape: Shape, memory: Memory) -> Any:
+        """Zeros need not make a sound object, so most types get copies of the sample."""
+        if self.count is None:
+            return memory.constant(self)
+        if self._is_open():
+            return self._inside(self.count).allocate(shape, memory)
+        memory.require_ram(self)
+        copies = self.take(Picks(torch.zeros(shape, dtype=torch.long, device="cpu"), self.count))
+        return copies.zero_() if isinstance(copies, Tensor) else copies
+
+    def _picked(self, choice: Choice, mine: Any, theirs: Any) -> Any:
+        picks = choice.picks()
+        if theirs is None or self.read(theirs, self._top()).count() != picks.count:
+            raise StructureError("the two batches differ in their number of rows here.")
+        theirs = placed_like(theirs, mine)
+        both = self._concatenated([mine, theirs], [picks.count] * 2)
+        return self.read(both, self._top()).take(picks)
 
     def _call(self, name: str, total: int | None, *arguments: object, on: object = None) -> Any:
         obj = self.value if on is None else on
@@ -286,9 +323,8 @@ class Own(Column):
         order = torch.arange(picks.total, device="cpu")
         for source, position in enumerate(picks.positions(), picks.total):
             order[position] = source
-        for like in leaves(self.value)[:1]:
-            batch = transfer(batch, like.device)
-        both = self._concatenated([self.value, batch], [picks.total, picks.count])
+        parts = [self.value, placed_like(batch, self.value)]
+        both = self._concatenated(parts, [picks.total, picks.count])
         return self.read(both, self._top()).take(Picks(order, picks.total + picks.count))
 
     def _checked(self, name: str, new: Any) -> Any:

@@ -17,6 +17,7 @@ from transferable._rows.dense import Array, Dense, Subclass
 from transferable._rows.items import Items, Notes
 from transferable._rows.numbers import is_number
 from transferable._rows.own import Own, without
+from transferable._rows.own_dimensions import OwnDimensions
 from transferable._rows.padding import row_count
 from transferable._rows.rule import (
     Reading,
@@ -40,6 +41,7 @@ from transferable._rules.keep import (
     ROW_STATE,
     UNDECLARED,
     WHOLE,
+    Axis,
 )
 from transferable._rules.rules import Rules
 from transferable._types.rows import Rows
@@ -59,6 +61,8 @@ class RowWalk(Walk[None]):
     def rules_below(self, plan: Plan, key: Hashable) -> Rules:
         rules, name = super().rules_below(plan, key), name_of(key)
         flags = rules.flags & ~UNDECLARED
+        if issubclass(plan.cls, Rows) and rules.axis is not None and rules.dim > 0:
+            rules = rules._replace(axis=Axis(rules.dim - 1, counts=rules.axis.counts))
         if not is_state(key):
             flags |= UNDECLARED if name in _fields_not_passed_in(plan.cls) else 0
         elif name in plan.form.row_state:
@@ -101,6 +105,7 @@ class Reader(RowWalk):
         if rules.axis is not None and rules.axis.counts:
             return self._counted()
         derived = self.derive(plan)
+        kind = OwnDimensions if {"collate", "uncollate"} <= plan.operations.keys() else Own
         is_listed = rules.flags & LIST and (plan.is_leaf or plan.kind == SEQUENCE)
 
         def own(value: Any, parent: Branch, key: Hashable, table: Table, depth: Depth) -> None:
@@ -108,7 +113,7 @@ class Reader(RowWalk):
                 derived(value, parent, key, table, depth)
             else:
                 readers = self.read, self.read_inside
-                table.columns.append(Own(value, parent, key, rules, operations, readers, depth))
+                table.columns.append(kind(value, parent, key, rules, operations, readers, depth))
 
         step = own if operations and not is_listed else derived
 

@@ -45,6 +45,10 @@ class Reading(enum.Enum):
         f"could hold samples or be a constant. {_FOR_SAMPLES} For a constant, mark it Keep.WHOLE. "
         "For fields, make it Fields."
     )
+    SAMPLES_OR_STEPS = (
+        "lies beneath an Axis, and could have its samples in the outer list or in the inner ones. "
+        "For the outer, make it Rows. For the inner, make it Rows of Rows."
+    )
     UNKNOWN_ROWS = (
         "could have rows or be a constant. For rows, make it a tensor, an array or Rows, or "
         "register its batching operations. For a constant, mark it Keep.WHOLE."
@@ -66,6 +70,8 @@ def reading_of(value: Any, rules: Rules = NO_RULES, *, is_outermost: bool = Fals
     if items is None:
         is_computed = plan.kind == SEQUENCE and _has_only_attributes(value, plan)
         return Reading.UNKNOWN_ROWS if is_computed else Reading.FIELDS
+    if isinstance(value, Rows) and rules.dim > 0 and items and isinstance(items[0], Rows):
+        return Reading.FIELDS  # Its rows lie in each of its items.
     if isinstance(value, Rows) or rules.flags & LIST:
         return Reading.ITEMS
     if isinstance(value, Fields):
@@ -88,6 +94,8 @@ def reading_of(value: Any, rules: Rules = NO_RULES, *, is_outermost: bool = Fals
         return Reading.FIELDS
     if is_outermost and len(items) == 2 and all(map(_is_no_image, items)):
         return Reading.FIELDS
+    if rules.dim > 0 and type(judged[0] if judged else None) is list:
+        return Reading.SAMPLES_OR_STEPS
     if held == _COLUMN or (is_outermost and any(map(_has_dimension, judged))):
         return Reading.SAMPLES_OR_FIELDS
     return Reading.ITEMS

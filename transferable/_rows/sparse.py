@@ -8,6 +8,7 @@ from torch import Tensor
 
 from transferable._messages.errors import StructureError
 from transferable._rows.dense import Dense
+from transferable._rows.grid import Choice
 from transferable._rows.index import Cuts, One, Picks
 from transferable._rows.table import Column, Twins
 from transferable._rows.writes import Writes
@@ -16,7 +17,14 @@ from transferable._rows.writes import Writes
 class _Unusual(Dense):
     __slots__ = ()
 
-    split = Column.split
+    split, check_dimensions = Column.split, Column.check_dimensions
+    fill, allocate = Column.fill, Column.allocate
+
+    def where(self, choice: Choice, twins: Twins) -> Any:
+        both = self.concatenate([self.value, twins[self.key]])
+        if both.size(self.rules.dim) != 2 * choice.shape[0]:
+            raise StructureError("the two batches differ in their number of rows here.")
+        return type(self)(both, self.parent, self.key, self.rules).take(choice.picks())
 
     def put(self, picks: Picks, twins: Twins, writes: Writes) -> None:
         raise StructureError("this tensor cannot be written in place: it is not dense.")

@@ -6,13 +6,17 @@ from itertools import repeat
 from operator import setitem
 from typing import Any, TypeAlias, TypeVar
 
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from transferable._devices.transfer import transfer
 from transferable._dispatch.form import SEQUENCE, Children
 from transferable._dispatch.plan import Plan
 from transferable._messages.errors import StructureError, passed, show
+from transferable._messages.formatting import instance_of
 from transferable._messages.paths import ROOT, Path, extend
-from transferable._rows.index import Cuts, One, Picks
+from transferable._rows.grid import Choice
+from transferable._rows.index import Cuts, One, Picks, Shape, Span
 from transferable._rows.rule import (
     Reading,
     as_read,
@@ -22,6 +26,7 @@ from transferable._rows.rule import (
     refusal,
 )
 from transferable._rows.writes import Writes
+from transferable._rules.keep import AS_IS
 from transferable._rules.rules import Rules
 from transferable._types.rows import Rows
 from transferable._walk.depth import Depth
@@ -113,7 +118,7 @@ class Branch(Place):
 
     def close(self, children: Children, *, is_sample: bool) -> Any:
         new = self.plan.form.close(children, self.frame)
-        if self.plan.kind != SEQUENCE:
+        if self.plan.kind != SEQUENCE or isinstance(new, Rows):
             return new
         if is_sample:
             return marked_in_sample(new, is_outermost=self.is_outermost)
@@ -172,6 +177,55 @@ class Column(Place):
         """Check the new rows, and add to `writes`."""
         raise NotImplementedError
 
+    def where(self, choice: Choice, twins: Twins) -> Any:
+        raise NotImplementedError
+
+    def fill(self, choice: Choice, number: complex) -> Any:
+        """`where`, with a number in place of the other batch."""
+        raise StructureError(
+            f"a number cannot stand in for {instance_of(type(self.value))}. Pass a whole batch."
+        )
+
+    def allocate(self, shape: Shape, memory: "Memory") -> Any:
+        """A blank column. This one has a size of 1 in each of the dimensions."""
+        raise StructureError(
+            "no put could fill this. Pad it to a fixed shape, or mark it Keep.LIST."
+        )
+
+    def check_dimensions(self) -> None:
+        """Refuse a second batch dimension, or else implement the methods below."""
+        if self.count is not None:
+            is_counted = self.rules.axis is not None and self.rules.axis.counts
+            what = "a counted field" if is_counted else f"this {type(self.value).__qualname__}"
+            raise StructureError(
+                f"{what} has one batch dimension. Join such batches with concat, or hold the "
+                "samples in a Keep.LIST field."
+            )
+
+    def shape(self, ndim: int) -> Shape | None:
+        return None
+
+    def reshape(self, old: Shape, new: Shape) -> Any:
+        return self.value
+
+    def stack(self, twins: Twins, dim: int) -> Any:
+        return self.join(twins, None)
+
+
+class Memory:
+    """Where `allocate` gets a buffer's parts."""
+
+    def tensor(self, column: Column, shape: Shape) -> Tensor:
+        zeros: Tensor = column.value.new_zeros(shape)
+        return zeros
+
+    def constant(self, column: Column) -> Any:
+        """A copy, since a put may refill it."""
+        return column.value if column.rules.flags & AS_IS else transfer(column.value, copy=True)
+
+    def require_ram(self, column: Column) -> None:
+        """For a column that is no plain tensor."""
+
 
 class Table:
     """The reader fills it. A branch comes before all that lies in it."""
@@ -199,6 +253,20 @@ class Table:
             raise unknown_size()
         return count
 
+    def shape(self, ndim: int) -> Shape:
+        """The sizes of the first batch dimensions, on which the columns must agree."""
+        size = self.size()
+        if ndim == 1:
+            return (size,)
+        self._each(lambda column: column.check_dimensions())
+        first, agreed = None, (size,) * ndim
+        for column, shape in zip(self.columns, self._each(lambda x: x.shape(ndim)), strict=True):
+            if first is None and shape is not None:
+                first, agreed = column, shape
+            elif first is not None and shape is not None and shape != agreed:
+                raise _disagreement(first, list(agreed), column, list(shape))
+        return agreed
+
     def require(self, rows: int, reason: str) -> None:
         """For a table within a column, whose number of rows is known."""
         for column in self.columns:
@@ -208,8 +276,9 @@ class Table:
                 raise error
 
     def take(self, picks: Picks) -> Any:
-        taken = self._each(lambda column: column.take(picks))
-        return self.build(taken, is_sample=type(picks) is One)
+        if len(picks.shape) > 1:
+            self._each(lambda column: column.check_dimensions())
+        return self.build(self._each(lambda column: column.take(picks)), is_sample=not picks.shape)
 
     def split(self, cuts: Cuts) -> list[Any]:
         parts = self._each(lambda column: column.split(cuts))
@@ -220,6 +289,8 @@ class Table:
         return self._build_each(samples, total, is_sample=True)
 
     def put(self, picks: Picks, batch: object, writes: Writes) -> None:
+        if len(picks.shape) > 1:
+            self._each(lambda column: column.check_dimensions())
         twins = self._pair(batch, _children_opposite)
         self._each(lambda column: column.put(picks, twins[column.parent.index], writes))
         for branch in self.branches:
@@ -232,15 +303,38 @@ class Table:
 
     def join(self, batches: Sequence[Any]) -> tuple[Any, Counts]:
         """The batches as one, each read by this table's layout, and their sizes."""
-        twins = self._pair(batches, _columns_opposite)
-        counts = self._each(lambda column: column.counts(twins[column.parent.index]))
-        sizes = self._agreed(counts)
-        for branch in self.branches:
-            if branch.plan.kind == SEQUENCE:
-                _check_fields(branch, twins[branch.parent.index][branch.key], sizes)
+        twins, counts, sizes = self._checked(batches)
         counted = iter(counts)
         joined = self._each(lambda column: column.join(twins[column.parent.index], next(counted)))
         return self.build(joined), sizes
+
+    def stack(self, batches: Sequence[Any], dim: int) -> Any:
+        self._each(lambda column: column.check_dimensions())
+        twins, _, sizes = self._checked(batches)
+        if sizes and min(sizes) != max(sizes):
+            raise StructureError(
+                f"the batches differ in size, from {min(sizes)} to {max(sizes)}. Use concat."
+            )
+        if dim > 1:
+            self.shape(dim)
+        return self.build(self._each(lambda column: column.stack(twins[column.parent.index], dim)))
+
+    def reshape(self, old: Shape, new: Shape) -> Any:
+        if len(old) == len(new) == 1:
+            return self.take(Span(0, old[0], 1, old[0]))
+        if len(old) == 1:
+            self._each(lambda column: column.check_dimensions())
+        return self.build(self._each(lambda column: column.reshape(old, new)), is_sample=not new)
+
+    def where(self, choice: Choice, other: object) -> Any:
+        twins = self._pair(other, _children_opposite)
+        return self.build(self._each(lambda x: x.where(choice, twins[x.parent.index])))
+
+    def fill(self, choice: Choice, number: complex) -> Any:
+        return self.build(self._each(lambda column: column.fill(choice, number)))
+
+    def allocate(self, shape: Shape, memory: Memory) -> Any:
+        return self.build(self._each(lambda column: column.allocate(shape, memory)))
 
     def build(self, values: Sequence[Any], *, is_sample: bool = False) -> Any:
         """A batch of this layout, with a value for each column."""
@@ -299,6 +393,16 @@ class Table:
             raise
         return twins
 
+    def _checked(self, batches: Sequence[Any]) -> tuple[list[Twins], list[Counts], Counts]:
+        """The twins of each branch, the counts of each column, and the size of each batch."""
+        twins = self._pair(batches, _columns_opposite)
+        counts = self._each(lambda column: column.counts(twins[column.parent.index]))
+        sizes = self._agreed(counts)
+        for branch in self.branches:
+            if branch.plan.kind == SEQUENCE:
+                _check_fields(branch, twins[branch.parent.index][branch.key], sizes)
+        return twins, counts, sizes
+
     def _agreed(self, counts: list[Counts]) -> Counts:
         first, sizes = None, None
         for column, found in zip(self.columns, counts, strict=True):
@@ -317,7 +421,7 @@ def unknown_size() -> StructureError:
 def _children_opposite(branch: Branch, other: Any) -> Twins:
     if type(other) is dict and other.keys() == branch.children.keys() and branch.plan.cls is dict:
         return other
-    if isinstance(other, Rows):
+    if isinstance(other, Rows) and not isinstance(branch.value, Rows):
         raise different_kinds(branch.plan.cls, other)
     return opposites(branch.plan, branch.children, as_read(other), by_attribute=True)
 
@@ -343,7 +447,7 @@ def _blaming(place: Place, function: Callable[..., R], *arguments: Any, **option
 
 
 def _disagreement(
-    first: Place, rows: int | None, other: Place, other_rows: int, where: str = ""
+    first: Place, rows: object, other: Place, other_rows: object, where: str = ""
 ) -> StructureError:
     return StructureError(
         f"the batch size is unclear{where}: {show(first.path())} has {rows} rows and "

@@ -12,11 +12,12 @@ from transferable._dispatch.search import may_hide_tensors, search
 from transferable._messages.errors import StructureError
 from transferable._messages.formatting import instance_of
 from transferable._rows.dense import stacked_losses
-from transferable._rows.index import Cuts, Picks
+from transferable._rows.grid import Choice
+from transferable._rows.index import Cuts, Picks, Shape
 from transferable._rows.rule import (
     has_rows,
 )
-from transferable._rows.table import Column, Counts, Twins
+from transferable._rows.table import Column, Counts, Memory, Twins
 from transferable._rows.writes import Writes
 from transferable._rules.keep import AS_IS, PRIVATE, WHOLE
 from transferable._rules.rules import Rules
@@ -52,6 +53,18 @@ class Whole(Column):
             refuse_hidden_tensors(self.value, self.rules)
             if picks.count and source is not self.value:
                 writes.add_whole(self.value, source, may_differ=picks.covers_all())
+
+    def where(self, choice: Choice, twins: Twins) -> Any:
+        return self.checked() if self._is_unseen() else agreed([self.checked(), twins[self.key]])
+
+    def fill(self, choice: Choice, number: complex) -> Any:
+        return self.checked()
+
+    def allocate(self, shape: Shape, memory: Memory) -> Any:
+        return memory.constant(self)
+
+    def reshape(self, old: Shape, new: Shape) -> Any:
+        return self.checked()
 
     def checked(self) -> Any:
         return refuse_hidden_tensors(self.value, self.rules)

@@ -13,7 +13,7 @@ from transferable._dispatch.cache import holds_tensors, plan_of
 from transferable._messages.errors import StructureError, passed
 from transferable._messages.formatting import brief
 from transferable._private_torch import copy_all, is_view
-from transferable._rows.index import INDEXABLE, One, Picks, indexable
+from transferable._rows.index import INDEXABLE, Picks, indexable
 from transferable._rows.numbers import array_like, as_tensor, tensor_like
 from transferable._tree.apply import leaves
 from transferable._tree.equality import same_constant, same_value
@@ -59,8 +59,8 @@ class Writes:
             if not rows.is_same_size(source):
                 raise wrong_shape(rows.shape, source.shape, dim, picks)
         elif picks is not None:
-            shape = list(target.shape)
-            shape[dim] = picks.count
+            shape, dim = list(target.shape), dim % target.ndim
+            shape[dim : dim + picks.ndim] = picks.shape
             if shape != list(source.shape):
                 raise wrong_shape(shape, source.shape, dim, picks)
             if not picks.is_on_host:
@@ -93,7 +93,7 @@ class Writes:
             self._add_whole_tensor(target, source, may_differ=may_differ)
         elif same_constant(target, source) and not (may_differ and holds_tensors(target)):
             return
-        elif may_differ and is_array(target) and target.shape == getattr(source, "shape", None):
+        elif may_differ and _can_take_whole(target, source):
             self.others.append(partial(target.__setitem__, ..., array_like(target, source)))
         elif may_differ and type(target) is type(source) is list and not holds_tensors(target):
             self.others.append(partial(target.__setitem__, slice(None), list(source)))
@@ -173,7 +173,7 @@ def wrong_shape(
     advice = "collate with Pad(length=...) for a buffer of fixed length"
     if len(found) != len(expected):
         advice = "an int index takes one sample, and any other a batch"
-    elif picks and type(picks) is not One and found[dim] != picks.count:
+    elif picks and len(picks.shape) == 1 and found[dim] != picks.count:
         advice = "give one sample for each row that the index picks"
     return StructureError(
         f"the picked rows have the shape {list(expected)}, but got {list(found)}. Nothing is "
@@ -193,6 +193,8 @@ def check_detached(source: object, target: object) -> None:
 
 def _scatter(target: Tensor, source: Tensor, dim: int, picks: Picks) -> None:
     """Of two writes to one row, torch lets the last win only on one thread of the host."""
+    if len(picks.shape) > 1:
+        source = source.flatten(dim, dim + len(picks.shape) - 1)
     is_on_host = target.is_cpu
     indices = picks.indices() if is_on_host and picks.is_on_host else picks.on(target.device)
     if not picks.is_on_host:  # Without a wait: each repeat gets the last one's values.
@@ -206,7 +208,7 @@ def _scatter(target: Tensor, source: Tensor, dim: int, picks: Picks) -> None:
             indices, source = kept.of_tensor(indices, 0), kept.of_tensor(source, dim)
     if target.dtype not in INDEXABLE:
         target, source = indexable(target), indexable(source)
-    target.index_copy_(dim, indices, source)
+    picks.write(target, dim, indices, source)
 
 
 def _prepared(source: Any, target: Tensor) -> Tensor:
@@ -252,6 +254,10 @@ def _is_same_memory(first: Tensor, second: Tensor) -> bool:
     """For two tensors that have one address, as all that have no memory do."""
     is_alike = first.shape == second.shape and first.stride() == second.stride()
     return first is second or (is_alike and first.data_ptr() != 0)
+
+
+def _can_take_whole(array: Any, source: object) -> bool:
+    return is_array(array) and array.flags.writeable and array.shape == getattr(source, "shape", 0)
 
 
 def _differs(target: object, source: object) -> StructureError:

@@ -66,9 +66,9 @@ def test_a_marked_list_keeps_its_class(cls):
     assert set(map(type, results)) == {cls}
 
 
-def test_collated_batches_collate_as_fields():
+def test_collated_batches_collate_into_a_second_dimension():
     batches = [collate([t(n), t(n + 1)], keep=Keep.LIST) for n in (0, 10)]
-    assert same(collate(batches), [t([0], [10]), t([1], [11])])
+    assert same(collate(batches), Rows([Rows([t(0), t(1)]), Rows([t(10), t(11)])]))
 
 
 def test_an_array_must_fit_its_axis():

@@ -88,7 +88,7 @@ def test_an_index_on_a_device_is_not_read():
     [
         *[(index, IndexError) for index in (4, [0, -5], [True], torch.tensor([4]))],
         *[(index, IndexError) for index in (range(10**12), np.array([2**64 - 1], np.uint64))],
-        *[(index, TypeError) for index in ("x", 1.0, [0.5], [[0]], True, None, {0}, t(), (1, 2))],
+        *[(index, TypeError) for index in ("x", 1.0, [0.5], True, None, {0}, t(), (), ...)],
         *[(index, TypeError) for index in (t(1).byte(), np.ones(4, np.uint8))],
     ],
     ids=str,

@@ -1,0 +1,134 @@
+"""The functions that make and use several batch dimensions."""
+
+import operator
+import os
+import reprlib
+from collections.abc import Iterable, Sequence
+from math import prod
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from transferable._devices.transfer import Device, transfer
+from transferable._messages.errors import StructureError
+from transferable._rows.collate import collate, listed
+from transferable._rows.disk import on_disk
+from transferable._rows.grid import Choice
+from transferable._rows.index import Shape, as_index
+from transferable._rows.numbers import is_number
+from transferable._rows.operations import reader_for, table_of
+from transferable._rows.table import Memory, Top
+from transferable._rules.keep import KeepRules
+from transferable._walk.walk import entry_point
+
+T = TypeVar("T")
+
+_MOST_ROWS = 1 << 40
+
+
+@entry_point
+def stack(batches: Iterable[T], dim: int = 0, *, keep: KeepRules | None = None) -> T:
+    """Join batches of one size along a new batch dimension, such as the steps of a rollout.
+
+    Each list of samples becomes ``Rows`` of ``Rows``. 0-dim tensors are stacked, and other values
+    of the whole batch must be equal.
+
+    Args:
+        batches: One or more batches of the same structure and size.
+        dim: The place of the new dimension among the batch dimensions, counted from the first.
+        keep: Rules, as for :func:`transfer`.
+    """
+    if operator.index(dim) < 0:
+        raise ValueError("dim counts from the first batch dimension, since a batch has no last.")
+    given = listed(batches, "stack", "batches")
+    stacked: T = reader_for(given, keep).read(given[0], Top()).stack(given, dim)
+    return stacked
+
+
+@entry_point
+def reshape(
+    batch: T, shape: int | Sequence[int], *, ndim: int = 1, keep: KeepRules | None = None
+) -> T:
+    """Give the first `ndim` batch dimensions another shape, with views where torch gives them.
+
+    ``reshape(rollout, -1, ndim=2)`` makes ``[T, N]`` one dimension. One size may be -1.
+    """
+    if operator.index(ndim) < 1:
+        raise ValueError(f"ndim must be at least 1, not {ndim}.")
+    table, new = table_of(batch, keep), _as_shape(shape)
+    old = table.shape(ndim)
+    total, known = prod(old), -prod(new)
+    if new.count(-1) == 1 and known > 0:
+        new = tuple([total // known if size == -1 else size for size in new])
+    if prod(new) != total or min(new, default=0) < 0 or max(new, default=0) > _MOST_ROWS:
+        raise StructureError(f"a batch of {list(old)} cannot take the shape {reprlib.repr(shape)}.")
+    reshaped: T = table.reshape(old, new)
+    return reshaped
+
+
+@entry_point
+def where(mask: Any, a: Any, b: Any, *, keep: KeepRules | None = None) -> Any:
+    """Each row from `a` where `mask` is true, and otherwise from `b`.
+
+    Args:
+        mask: A boolean tensor, array or list. It has as many dimensions as it spans.
+        a: A batch, whose devices and dtypes the result has.
+        b: A batch of the same structure. Either may be a number instead, if the other has only
+            tensors and arrays: ``where(done, 0, state)``.
+        keep: Rules, as for :func:`transfer`.
+    """
+    mask = as_index(mask)
+    if not mask.ndim or (mask.dtype is not torch.bool and mask.numel()):
+        raise TypeError(
+            f"the mask must be boolean and have a dimension, but is {mask.dtype} of the shape "
+            f"{list(mask.shape)}."
+        )
+    if is_number(type(a)):
+        mask, a, b = ~mask.bool(), b, a
+    table, choice = table_of(a, keep), Choice(mask.bool())
+    if (shape := table.shape(mask.ndim)) != choice.shape:
+        raise IndexError(f"a mask of {list(mask.shape)} does not fit a batch of {list(shape)}.")
+    return table.fill(choice, b) if is_number(type(b)) else table.where(choice, b)
+
+
+@entry_point
+def allocate(
+    sample: Any,
+    shape: int | Sequence[int],
+    *,
+    device: Device | None = None,
+    path: str | os.PathLike[str] | None = None,
+    keep: KeepRules | None = None,
+) -> Any:
+    """A buffer for :func:`put`: what :func:`collate` makes of such samples, filled with zeros.
+
+    Args:
+        sample: One sample, which shows the structure, the shapes and the dtypes.
+        shape: The sizes of the batch dimensions. Lists are ``Rows`` of ``None``.
+        device: Where the tensors go. By default they are where the sample's are.
+        path: A folder that holds each tensor as a memory-mapped file. A missing or empty folder is
+            new. Otherwise the same call opens it again, with all that was put into it.
+        keep: Rules, as for :func:`transfer`.
+
+    Raises:
+        StructureError: With `path`, the sample has a list, or the folder holds something else. The
+            folder is left as it is.
+    """
+    sizes = _as_shape(shape)
+    if not sizes or min(sizes) < 0 or prod(filter(None, sizes)) > _MOST_ROWS:
+        raise StructureError(f"a buffer cannot have the shape {reprlib.repr(shape)}.")
+    if path is not None and device is not None and torch.device(device).type != "cpu":
+        raise ValueError("a buffer on disk is on the host. Move the batches that you take from it.")
+    batch = collate([sample], keep=keep)
+    if device is not None:
+        batch = transfer(batch, device, keep=keep)
+    for _ in sizes[1:]:
+        batch = stack([batch], keep=keep)
+    table = table_of(batch, keep)
+    return table.allocate(sizes, Memory()) if path is None else on_disk(table, sizes, path)
+
+
+def _as_shape(shape: Any) -> Shape:
+    sizes = shape.tolist() if isinstance(shape, Tensor) else shape
+    return tuple(map(operator.index, sizes if isinstance(sizes, (tuple, list)) else [sizes]))

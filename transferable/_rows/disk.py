@@ -1,0 +1,222 @@
+"""A buffer on disk: a memory-mapped `.npy` file for each tensor, and a manifest, written last.
+
+Users' data lies in these folders, so every format that a release wrote must stay readable.
+"""
+
+import json
+import os
+import shutil
+from math import prod
+from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from attrs import asdict, frozen
+from torch import Tensor, UntypedStorage
+from torch.multiprocessing.reductions import reduce_storage
+
+from transferable._messages.errors import StructureError
+from transferable._messages.formatting import instance_of, size_text
+from transferable._rows.index import INTEGER_OF_SIZE, Shape
+from transferable._rows.rule import has_rows, holds_data
+from transferable._rows.table import Column, Memory, Table
+from transferable._rules.keep import AS_IS, PRIVATE
+
+_FORMAT = 1
+_MANIFEST = "manifest.json"
+# The attribute by which a storage knows the file that it maps.
+_FILE = "_transferable_file"
+
+_mapped: WeakValueDictionary[tuple[str, int], UntypedStorage] = WeakValueDictionary()
+
+
+@frozen
+class _Stored:
+    """One tensor, as the manifest lists it. The first is in `0.npy`."""
+
+    field: str
+    dtype: str
+    shape: list[int]
+
+
+class _Survey(Memory):
+    """It notes what a buffer needs, and refuses what a file cannot hold."""
+
+    def __init__(self) -> None:
+        self.tensors: list[_Stored] = []
+        self.dtypes: list[torch.dtype] = []
+        self.initial: dict[int, Tensor] = {}
+        self.constants: dict[str, str] = {}
+
+    def tensor(self, column: Column, shape: Shape) -> Tensor:
+        value, field = column.value, _field_of(column)
+        if type(value) is not Tensor or value.is_quantized:
+            self.require_ram(column)
+        if any(each.field == field for each in self.tensors):
+            raise StructureError("two keys here read alike, so a file could not tell them apart.")
+        self.tensors.append(_Stored(field, str(value.dtype), list(shape)))
+        self.dtypes.append(value.dtype)
+        return torch.empty(shape, dtype=value.dtype, device="meta")
+
+    def constant(self, column: Column) -> Any:
+        value = column.value
+        if column.rules.flags & (AS_IS | PRIVATE):
+            return value
+        if isinstance(value, Tensor):
+            self.initial[len(self.tensors)] = value
+            return self.tensor(column, tuple(value.shape))
+        if has_rows(value) or holds_data([value]):
+            self.require_ram(column)
+        self.constants[_field_of(column)] = repr(value)
+        return value
+
+    def require_ram(self, column: Column) -> None:
+        raise StructureError(
+            f"a buffer on disk holds plain tensors, and this is {instance_of(type(column.value))}. "
+            "Store numbers in its place, or keep the field in a buffer of its own, with no path."
+        )
+
+
+class _Opened(Memory):
+    def __init__(self, tensors: dict[str, Tensor]) -> None:
+        self.tensors = tensors
+
+    def tensor(self, column: Column, shape: Shape) -> Tensor:
+        return self.tensors[_field_of(column)]
+
+    def constant(self, column: Column) -> Any:
+        return self.tensors.get(_field_of(column), column.value)
+
+
+def _field_of(column: Column) -> str:
+    return f"batch{column.path()}"
+
+
+def on_disk(table: Table, shape: Shape, path: str | os.PathLike[str]) -> Any:
+    folder, survey = Path(path).absolute(), _Survey()
+    table.allocate(shape, survey)
+    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+        _create(folder, shape, survey)
+    stored, tensors = _checked_manifest(folder, shape, survey), {}
+    for wanted, dtype in zip(survey.tensors, survey.dtypes, strict=True):
+        file = folder / f"{stored.index(wanted)}.npy"
+        _check_file(file, wanted, dtype)
+        data = torch.empty(0, dtype=dtype, device="cpu").set_(_mapping_of(str(file)))
+        tensors[wanted.field] = data.view(wanted.shape)
+    # Else torch would send a copy to another process, and leave this one with a copy as well.
+    ForkingPickler.register(UntypedStorage, _reduce_storage)
+    return table.allocate(shape, _Opened(tensors))
+
+
+def _create(folder: Path, shape: Shape, survey: _Survey) -> None:
+    import numpy as np
+
+    needed = sum(
+        prod(each.shape) * dtype.itemsize
+        for each, dtype in zip(survey.tensors, survey.dtypes, strict=True)
+    )
+    disk = shutil.disk_usage(next(each for each in (folder, *folder.parents) if each.exists()))
+    if needed > disk.total:
+        raise _refusal(folder, f"would need {size_text(needed)}, more than its whole disk")
+    folder.mkdir(parents=True, exist_ok=True)
+    draft = folder / f"{_MANIFEST}.draft"
+    try:
+        draft.touch(exist_ok=False)
+    except FileExistsError:
+        return
+    if len(list(folder.iterdir())) > 1:  # Another process has made it since we looked.
+        draft.unlink()
+        return
+    for index, (each, dtype) in enumerate(zip(survey.tensors, survey.dtypes, strict=True)):
+        array = np.lib.format.open_memmap(
+            folder / f"{index}.npy", "w+", _numpy_dtype(dtype), tuple(each.shape)
+        )
+        if index in survey.initial:
+            torch.from_numpy(array).view(dtype).copy_(survey.initial[index].detach())
+    tensors = list(map(asdict, survey.tensors))
+    manifest = {"format": _FORMAT, "shape": shape, "tensors": tensors}
+    draft.write_text(json.dumps({**manifest, "constants": survey.constants}, indent=1))
+    draft.rename(folder / _MANIFEST)
+
+
+def _checked_manifest(folder: Path, shape: Shape, survey: _Survey) -> list[_Stored]:
+    try:
+        manifest = json.loads((folder / _MANIFEST).read_bytes())
+        if (found := manifest["format"]) != _FORMAT:
+            raise _refusal(folder, f"has format {found}. Upgrade transferable to read it")
+        stored = [_Stored(**each) for each in manifest["tensors"]]
+        old_shape, constants = list(manifest["shape"]), dict(manifest["constants"])
+    except StructureError:
+        raise
+    except (FileNotFoundError, NotADirectoryError, ValueError, LookupError, TypeError):
+        raise _refusal(
+            folder, f"has no sound {_MANIFEST}: it is half made, being made, or no buffer"
+        ) from None
+    if old_shape != list(shape):
+        raise _refusal(folder, f"holds a buffer of the shape {old_shape}, not {list(shape)}")
+    old = {each.field: f"{each.dtype} {each.shape}" for each in stored}
+    new = {each.field: f"{each.dtype} {each.shape}" for each in survey.tensors}
+    for field in constants.keys() & survey.constants.keys():
+        old[field], new[field] = constants[field], survey.constants[field]
+    for field in {**old, **new}:
+        if old.get(field) != new.get(field):
+            raise _refusal(
+                folder,
+                f"has {old.get(field, 'nothing')} at {field}, where this sample needs "
+                f"{new.get(field, 'nothing')}",
+            )
+    return stored
+
+
+def _check_file(file: Path, wanted: _Stored, dtype: torch.dtype) -> None:
+    import numpy as np
+
+    try:  # To open it for writing would make a short file longer.
+        array = np.lib.format.open_memmap(file, "r")
+    except (FileNotFoundError, ValueError, EOFError):
+        raise _refusal(
+            file.parent, f"has lost all or part of {file.name}, {wanted.field}"
+        ) from None
+    found = (list(array.shape), array.dtype, array.flags.c_contiguous)
+    if found != (wanted.shape, _numpy_dtype(dtype), True):
+        raise _refusal(file.parent, f"has another array in {file.name} than {wanted.field}")
+
+
+def _mapping_of(file: str) -> UntypedStorage:
+    """One for each file, since each keeps it open."""
+    import numpy as np
+
+    key = file, os.stat(file).st_ino
+    if (storage := _mapped.get(key)) is None:
+        array = np.lib.format.open_memmap(file, "r+").reshape(-1).view(np.uint8)
+        _mapped[key] = storage = torch.from_numpy(array).untyped_storage()
+        setattr(storage, _FILE, file)
+    return storage
+
+
+def _reduce_storage(storage: UntypedStorage) -> Any:
+    file = getattr(storage, _FILE, None)
+    return reduce_storage(storage) if file is None else (_received, (file,))  # type: ignore[no-untyped-call]
+
+
+def _received(file: str) -> UntypedStorage:
+    ForkingPickler.register(UntypedStorage, _reduce_storage)
+    return _mapping_of(file)
+
+
+def _numpy_dtype(dtype: torch.dtype) -> Any:
+    """A dtype that NumPy lacks is stored as integers of the same bits."""
+    empty = torch.empty(0, dtype=dtype, device="cpu")
+    try:
+        return empty.numpy().dtype
+    except TypeError:
+        return empty.view(INTEGER_OF_SIZE[dtype.itemsize]).numpy().dtype
+
+
+def _refusal(folder: Path, problem: str) -> StructureError:
+    return StructureError(
+        f"{str(folder)!r} {problem}. It is left as it is. Open it with the sample and the shape "
+        "that made it, or choose another folder."
+    )

@@ -1,0 +1,165 @@
+"""Indices and masks over several batch dimensions, with torch's meaning."""
+
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from transferable._devices.accelerator import HOST, has_streams
+from transferable._rows.index import INDEXABLE, Index, Picks, Shape, as_index, indexable, picks_for
+
+# An index for one dimension. Nothing in it is negative, and a slice has all its three parts.
+_Part: TypeAlias = int | slice | Tensor
+
+
+class Grid(Picks):
+    """Picks from the first dimensions of a batch. Its indices count their cells end to end."""
+
+    def __init__(self, parts: Sequence[_Part], batch_shape: Shape) -> None:
+        self.batch_shape, self.ndim = batch_shape, len(batch_shape)
+        self.is_basic = not any([isinstance(part, Tensor) for part in parts])  # noqa: C419
+        self._parts = tuple(parts)
+        cells = _cells(parts, batch_shape)
+        super().__init__(cells.reshape(-1), prod(batch_shape))
+        self.shape = tuple(cells.shape)
+        self._coordinates: dict[torch.device, tuple[Tensor, ...]] = {}
+
+    def of_tensor(self, tensor: Tensor, dim: int) -> Tensor:
+        if self.ndim == 1:
+            return torch.unflatten(super().of_tensor(tensor, dim), dim, self.shape)
+        if self.is_basic:
+            return tensor[_after(dim % tensor.ndim, self._parts)]
+        if (device := tensor.device) not in self._coordinates:
+            self._coordinates[device] = self._unravelled(self.on(device).view(self.shape))
+        return self._index(tensor, _after(dim % tensor.ndim, self._coordinates[device]))
+
+    def view_of(self, tensor: Tensor, dim: int) -> Tensor | None:
+        return self.of_tensor(tensor, dim) if self.is_basic else None
+
+    def write(self, target: Tensor, dim: int, indices: Tensor, source: Tensor) -> None:
+        target[_after(dim, self._unravelled(indices))] = source
+
+    def for_numpy(self) -> tuple[Any, ...]:
+        if self.is_basic:
+            return self._parts
+        return tuple(each.numpy() for each in self._unravelled(self.on(HOST).view(self.shape)))
+
+    def _unravelled(self, cells: Tensor) -> tuple[Tensor, ...]:
+        coordinates = []
+        for size in self.batch_shape[:0:-1]:
+            coordinates.append(cells % max(size, 1))
+            cells = cells // max(size, 1)
+        return cells, *coordinates[::-1]
+
+    @staticmethod
+    def _index(tensor: Tensor, at: tuple[Any, ...]) -> Tensor:
+        if tensor.dtype in INDEXABLE:
+            return tensor[at]
+        return indexable(tensor)[at].view(tensor.dtype)
+
+
+def picks_in(index: Index, shape_of: Callable[[int], Shape]) -> Picks:
+    """`shape_of(ndim)` is the size of the batch in that many dimensions."""
+    given = index if type(index) is tuple and index else (index,)
+    entries = [each if isinstance(each, (int, slice, range)) else as_index(each) for each in given]
+    ranks = [each.ndim if _is_mask(each) else 1 for each in entries]  # type: ignore[union-attr]
+    if len(entries) == 1 and getattr(entries[0], "ndim", 1) <= 1:
+        return picks_for(entries[0], shape_of(1)[0])
+    shape, parts = shape_of(sum(ranks)), list[_Part]()
+    for entry, rank in zip(entries, ranks, strict=True):
+        parts += _parts_for(entry, shape[len(parts) : len(parts) + rank], prod(shape))
+    return Grid(parts, shape)
+
+
+class Choice:
+    """A mask over the first dimensions of two batches. Where it is true, the first is picked."""
+
+    def __init__(self, mask: Tensor) -> None:
+        self.mask, self.shape = mask, tuple(mask.shape)
+        self._views: dict[tuple[torch.device, int], Tensor] = {}
+        self._picks: Picks | None = None
+
+    def beside(self, device: torch.device, dims: int) -> Tensor:
+        """The mask for a tensor that has `dims` dimensions from its Axis on."""
+        if (view := self._views.get((device, dims))) is None:
+            mask = self.mask
+            if dims > mask.ndim:
+                view = self.beside(device, dims - 1).unsqueeze(-1)
+            else:
+                overlaps = mask.is_cpu and has_streams(device) and not mask.is_pinned()
+                view = mask if device == mask.device else mask.to(device, non_blocking=overlaps)
+            self._views[device, dims] = view
+        return view
+
+    def picks(self) -> Picks:
+        """The picked rows among those of both batches, flattened and joined."""
+        if self._picks is None:
+            flat, size = self.mask.reshape(-1), self.mask.numel()
+            self._picks = Picks(torch.arange(size, device=flat.device) + ~flat * size, 2 * size)
+        return self._picks
+
+
+def _is_mask(entry: object) -> bool:
+    return isinstance(entry, Tensor) and entry.dtype is torch.bool and entry.ndim > 0
+
+
+def _parts_for(entry: Any, sizes: Shape, total: int) -> Sequence[_Part]:
+    if _is_mask(entry):
+        if entry.shape != sizes:
+            raise IndexError(
+                f"a mask of {list(entry.shape)} does not fit a batch of {list(sizes)}."
+            )
+        return entry.nonzero().unbind(1)  # type: ignore[no-any-return]
+    if isinstance(entry, slice):
+        start, stop, step = entry.indices(sizes[0])
+        if step < 0:
+            raise IndexError("in a tuple, the step of a slice must be positive, as in torch.")
+        return [slice(start, max(start, stop), step)]
+    is_deep = getattr(entry, "ndim", 0) > 1
+    picks = picks_for(entry.reshape(-1) if is_deep else entry, sizes[0])
+    if not picks.shape:
+        return [picks.positions()[0]]
+    indices = picks.indices()
+    if not picks.is_on_host:  # It is unchecked, and must not spill over into the next row.
+        indices = indices.masked_fill((indices < 0) | (indices >= sizes[0]), total)
+    return [indices.view(entry.shape) if is_deep else indices]
+
+
+def _cells(parts: Sequence[_Part], shape: Shape) -> Tensor:
+    tensors = [part for part in parts if isinstance(part, Tensor)]
+    if len(parts) == 1:
+        return tensors[0]
+    device = next((each.device for each in tensors if not each.is_cpu), HOST)
+    picked, spans = torch.zeros((), dtype=torch.long, device=device), []
+    for dim, part in enumerate(parts):
+        stride = prod(shape[dim + 1 :])
+        if isinstance(part, slice):
+            spans.append(torch.arange(part.start, part.stop, part.step, device=device) * stride)
+        elif isinstance(part, Tensor):
+            on_device = Picks(part.reshape(-1), 0).on(device).view(part.shape)
+            picked = _broadcast_sum(picked, on_device * stride)
+        else:
+            picked = picked + part * stride
+    # The tensors' dimensions stay where they stand together, and otherwise come first.
+    is_tensor = [isinstance(part, Tensor) for part in parts if not isinstance(part, int)]
+    first = is_tensor.index(True) if tensors else 0
+    at = first if all(is_tensor[first : first + len(tensors)]) else 0
+    cells, *rest = [*spans[:at], picked, *spans[at:]]
+    for each in rest:
+        cells = cells.view((*cells.shape, *[1] * each.ndim)) + each
+    return cells
+
+
+def _broadcast_sum(first: Tensor, second: Tensor) -> Tensor:
+    try:
+        return first + second
+    except RuntimeError:
+        raise IndexError(
+            f"indices of the shapes {list(first.shape)} and {list(second.shape)} do not broadcast."
+        ) from None
+
+
+def _after(dim: int, index: tuple[Any, ...]) -> tuple[Any, ...]:
+    return (*[slice(None)] * dim, *index)

@@ -1,0 +1,123 @@
+"""A type with its own batching and several batch dimensions, such as a TensorDict.
+
+Its own `uncollate` drops a dimension and its own `collate` adds one. All else follows from those.
+"""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import torch
+
+from transferable._dispatch.cache import plan_of
+from transferable._messages.errors import StructureError
+from transferable._rows.grid import Choice, Grid
+from transferable._rows.index import Cuts, One, Picks, Shape
+from transferable._rows.own import Call, Own
+from transferable._rows.table import Column, Memory, Table, Twins
+from transferable._rows.writes import Writes
+from transferable._walk.pairing import different_kinds
+
+
+class OwnDimensions(Own):
+    __slots__ = ()
+
+    def check_dimensions(self) -> None:
+        # The sample of a batch of graphs is a graph, which has no dimension to drop in turn.
+        if self.count and "uncollate" not in plan_of(type(self._first())).operations:
+            Column.check_dimensions(self)
+
+    def shape(self, ndim: int) -> Shape | None:
+        if self.count is None:
+            return None
+        return self.count, *self._table(self._first()).shape(ndim - 1)
+
+    def take(self, picks: Picks) -> Any:
+        if not isinstance(picks, Grid):
+            return super().take(picks)
+        if picks.ndim == 1:
+            return self._nested(super().take(Picks(picks.indices(), picks.total)), picks.shape)
+        _, flat, cells = self._touched(picks)
+        return self._nested(self._table(flat).take(cells), picks.shape)
+
+    def put(self, picks: Picks, twins: Twins, writes: Writes) -> None:
+        if not isinstance(picks, Grid):
+            super().put(picks, twins, writes)
+            return
+        source = twins[self.key]
+        if len(picks.shape) > 1:
+            if (found := self._table(source).shape(len(picks.shape))) != picks.shape:
+                raise StructureError(f"the index picks {list(picks.shape)}, but got {list(found)}.")
+            source = self._table(source).reshape(picks.shape, (picks.count,))
+        rows, flat, cells = self._touched(picks)
+        into_the_copy = Writes(writes.collate)
+        cells = cells if picks.shape else One(cells.positions()[0], cells.total)
+        self._table(flat).put(cells, source, into_the_copy)
+        into_the_copy.commit()
+        if picks.count:
+            written = self._nested(flat, (rows.count, *picks.batch_shape[1:]))
+            super().put(rows, {self.key: written}, writes)
+
+    def reshape(self, old: Shape, new: Shape) -> Any:
+        return self._nested(self._flat(self.value, len(old)), new)
+
+    def stack(self, twins: Twins, dim: int) -> Any:
+        values = twins[self.key]
+        stacked = self._collated(values)
+        if dim == 0:
+            return stacked
+        shape = self._table(stacked).shape(dim + 1)
+        order = torch.arange(prod(shape), device="cpu").view(shape).movedim(0, dim)
+        flat = self._table(self._flat(stacked, dim + 1))
+        return self._nested(flat.take(Picks(order.reshape(-1), prod(shape))), order.shape)
+
+    def where(self, choice: Choice, twins: Twins) -> Any:
+        ndim, other = len(choice.shape), twins[self.key]
+        if (found := self._table(other).shape(ndim)) != choice.shape:
+            raise StructureError(f"the mask is {list(choice.shape)}, but this is {list(found)}.")
+        picked = self._picked(choice, self._flat(self.value, ndim), self._flat(other, ndim))
+        return self._nested(picked, choice.shape)
+
+    def allocate(self, shape: Shape, memory: Memory) -> Any:
+        if len(shape) == 1 or self._is_open():
+            return super().allocate(shape, memory)
+        flat = self._table(self._flat(self.value, len(shape))).allocate((prod(shape),), memory)
+        return self._nested(flat, shape)
+
+    def _table(self, value: object) -> Table:
+        return self.read(value, self._top())
+
+    def _first(self) -> Any:
+        if not self.count:
+            raise StructureError("this has no rows, which would show its other dimensions.")
+        return super().take(One(0, self.count))
+
+    def _touched(self, picks: Grid) -> tuple[Picks, Any, Picks]:
+        """The rows that `picks` touches, a flat copy of them, and the picked cells in that."""
+        cells, width = picks.on(torch.device("cpu")), prod(picks.batch_shape[1:])
+        found, places = (cells // width).unique(return_inverse=True)
+        rows = Picks(found if picks.count else found.new_zeros(1), picks.batch_shape[0])
+        flat = self._flat(super().take(rows), picks.ndim)
+        return rows, flat, Picks(places * width + cells % width, rows.count * width)
+
+    def _flat(self, value: Any, ndim: int) -> Any:
+        for _ in range(ndim - 1):
+            table = self._table(value)
+            value = self._concatenated(table.unbind(table.size()), None)
+        return value
+
+    def _nested(self, flat: Any, shape: Sequence[int]) -> Any:
+        if not shape:
+            return self._table(flat).take(One(0, 1))
+        for dim in range(len(shape) - 1, 0, -1):
+            if not (count := prod(shape[:dim])):
+                raise StructureError(f"{type(flat).__qualname__} cannot take the shape {shape}.")
+            flat = self._collated(self._table(flat).split(Cuts([shape[dim]] * count)))
+        return flat
+
+    def _collated(self, values: Sequence[Any]) -> Any:
+        first, *others = values
+        if any(value is None for value in others):
+            raise different_kinds(type(first), None)
+        operations = plan_of(type(first)).operations
+        return Call(first, operations, self.rules, self._top()).run("collate", others)
