@@ -7,9 +7,12 @@ is marked here is still inlined into its caller's graph, and otherwise runs as p
 
 import sys
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from types import CodeType, FunctionType, ModuleType
 
 from transferable._private_torch import skip_frames_of
+
+_WRAPPERS = (FunctionType, staticmethod, type(lru_cache(print)))
 
 
 def inline_only(*packages: str, but: Iterable[object] = ()) -> None:
@@ -30,7 +33,7 @@ def _codes_in(values: Iterable[object], module: ModuleType) -> Iterator[CodeType
                 yield from _codes_in(vars(value).values(), module)
         elif isinstance(value, FunctionType) and value.__globals__ is vars(module):
             yield from _with_nested(value.__code__)
-        elif isinstance(value, FunctionType | staticmethod) and hasattr(value, "__wrapped__"):
+        elif isinstance(value, _WRAPPERS) and hasattr(value, "__wrapped__"):
             yield from _codes_in([value.__wrapped__], module)
 
 

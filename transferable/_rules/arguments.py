@@ -1,6 +1,7 @@
 """Turning `keep=` and `pad=` into rules."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from numbers import Number
 from typing import Any, TypeAlias
 
@@ -10,10 +11,6 @@ from transferable._rules.keep import KeepRules, Mark, Pad, mark_of
 from transferable._rules.rules import NO_RULES, Entries, Entry, Rules
 
 Padding: TypeAlias = float | Pad | Mapping[Any, float | Pad]
-
-# Parsing the arguments costs more than walking a small batch.
-_known: dict[object, Rules] = {}
-_MAX_KNOWN = 256
 
 
 def keeping(rules: Rules, keep: KeepRules) -> Rules:
@@ -26,16 +23,25 @@ def rules_for(keep: KeepRules | None, pad: Padding | None = None) -> Rules:
         return NO_RULES
     if is_dynamo_compiling():
         return _parsed(keep, pad)
-    # The text of `pad` tells -0.0 from 0.
-    key = (tuple(keep.items()) if type(keep) is dict else keep, pad is None or repr(pad))
     try:
-        return _known[key]
-    except TypeError:  # It is not hashable.
-        return _parsed(keep, pad)
-    except KeyError:
-        if len(_known) >= _MAX_KNOWN:
-            _known.clear()
-    return _known.setdefault(key, _parsed(keep, pad))
+        return _parsed_once(_frozen(keep), _frozen(pad), repr(pad))
+    except TypeError:  # An argument is not hashable, or is wrong and raises again below.
+        pass
+    return _parsed(keep, pad)
+
+
+class _Items(tuple[Any, ...]):
+    """A dict's items, which can be a key of the cache."""
+
+
+def _frozen(argument: object) -> Any:
+    return _Items(argument.items()) if type(argument) is dict else argument
+
+
+@lru_cache(maxsize=256, typed=True)
+def _parsed_once(keep: Any, pad: Any, pad_text: str) -> Rules:
+    """Parsing costs more than walking a small batch. `pad_text` tells -0.0 from 0."""
+    return _parsed(*[dict(each) if type(each) is _Items else each for each in (keep, pad)])
 
 
 def _parsed(keep: KeepRules | None, pad: Padding | None) -> Rules:

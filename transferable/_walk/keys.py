@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -20,10 +21,6 @@ from transferable._rules.rules import Entries, Entry, Rules, advance, at_length,
 
 # The way to a value: each owner's plan, and the key in it.
 Way = tuple[tuple[Plan, Hashable], ...]
-
-# Where each name last matched. Batches repeat, so looking there first saves the search.
-_last_found: dict[Hashable, tuple[Hashable, ...]] = {}
-_MAX_REMEMBERED = 1024
 
 
 class _Match(NamedTuple):
@@ -45,7 +42,7 @@ def check_keys(batch: object, rules: Rules, others: Sequence[object] = ()) -> Ru
         for entry in entries:
             if _is_optional(entry):
                 has_optional = True
-            elif not _exists(batch, _last_found.get(entry.key)):
+            elif not (keys := _last_found(entry.key).copy()) or not _exists(batch, keys):
                 _require(argument, entry.key, entries, others or [batch])
     if has_optional and (names := _names_with_a_question_mark(batch)):
         keep, pad = (_as_named(batch, entries, names) for entries in (rules.keep, rules.pad))
@@ -68,8 +65,10 @@ def _require(argument: str, key: Hashable, entries: Entries, batches: Sequence[o
     readings = tuple(entry for entry in entries if entry.key == key)
     for batch in batches:
         for _, way, is_present in _matches(batch, readings):
-            if is_present:
-                _remember(key, tuple(each for _, each in way))
+            keys = [each for _, each in way]
+            # Where a position matches depends on the kinds of the containers too.
+            if is_present and isinstance(key, str) and {*map(type, keys)} <= {str, int, Attr}:
+                _last_found(key)[:] = keys
             return
     raise StructureError(
         f"{argument}= has {key!r}, which names no field of the batch. Correct it, or write "
@@ -97,21 +96,19 @@ def _children(obj: Any) -> Children:
     return obj if type(obj) is dict else plan_of(type(obj)).form.open(obj)[0]
 
 
-def _exists(obj: object, keys: tuple[Hashable, ...] | None) -> bool:
-    for key in keys or ():
+@lru_cache(maxsize=1024)
+def _last_found(name: Hashable) -> list[Hashable]:
+    """The keys that led to `name` last time. Batches repeat, so looking there saves a search."""
+    return []
+
+
+def _exists(obj: object, keys: list[Hashable]) -> bool:
+    for key in keys:
         children = _children(obj)
         if key not in children:
             return False
         obj = children[key]
-    return keys is not None
-
-
-def _remember(key: Hashable, keys: tuple[Hashable, ...]) -> None:
-    if len(_last_found) >= _MAX_REMEMBERED:
-        _last_found.clear()
-    # Where a position matches depends on the kinds of the containers too.
-    if isinstance(key, str) and all(type(each) in (str, int, Attr) for each in keys):
-        _last_found[key] = keys
+    return True
 
 
 def _names_with_a_question_mark(batch: object) -> set[Hashable]:

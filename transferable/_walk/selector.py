@@ -3,6 +3,7 @@
 import weakref
 from abc import ABCMeta
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from types import FunctionType, UnionType
 from typing import Any, Self, TypeAlias, Union, get_args, get_origin
 
@@ -11,25 +12,17 @@ from torch.compiler import is_dynamo_compiling
 
 from transferable._dispatch.cache import refresh
 from transferable._dispatch.plan import Plan
-from transferable._rules.rules import Rules
 from transferable._walk.walk import Step, Walk, call, leave
 
 # `(on, exclude)`
 Selection: TypeAlias = tuple[Any, Any]
 TENSORS: Selection = (Tensor, ())
 
-_by_arguments: dict[tuple[type, object, object], Any] = {}
-_MAX_SELECTIONS = 64
 _DECIDE_BY_CLASS = (type.__instancecheck__, ABCMeta.__instancecheck__)
 
 
 class Selecting(Walk[Selection]):
     """An operation says what happens at a selected leaf, at any other, and in a container."""
-
-    def __init__(self, setting: Selection, rules: Rules) -> None:
-        super().__init__(setting, rules)
-        if not is_dynamo_compiling():
-            _check(*setting)
 
     @classmethod
     def selecting(cls, on: Any, exclude: Any) -> Self:
@@ -38,14 +31,10 @@ class Selecting(Walk[Selection]):
             return cls.of((on, exclude))
         refresh()
         try:
-            walk: Self | None = _by_arguments.get((cls, on, exclude))
-        except TypeError:  # They are not hashable.
+            walk: Self = _checked_walk(cls, on, exclude)
+        except TypeError:  # An argument may be unhashable, which `_check` explains better.
             _check(on, exclude)
             raise
-        if walk is None:
-            if len(_by_arguments) >= _MAX_SELECTIONS:
-                _by_arguments.clear()
-            walk = _by_arguments[cls, on, exclude] = cls.of((on, exclude))
         return walk
 
     def at_leaf(self) -> Step:
@@ -87,6 +76,12 @@ class Selecting(Walk[Selection]):
             return None
         is_eligible = not self.rules.in_state or issubclass(cls, Tensor)
         return is_eligible and issubclass(cls, on) and not issubclass(cls, exclude)
+
+
+@lru_cache(maxsize=64)
+def _checked_walk(cls: Any, on: Any, exclude: Any) -> Any:
+    _check(on, exclude)
+    return cls.of((on, exclude))
 
 
 def _check(on: Any, exclude: Any) -> None:

@@ -5,7 +5,7 @@ once and shared between calls, so whatever belongs to one call travels in `run`.
 """
 
 from collections.abc import Callable, Hashable
-from functools import wraps
+from functools import lru_cache, wraps
 from typing import Any, Generic, NamedTuple, ParamSpec, Self, TypeAlias, TypeVar
 from weakref import WeakSet
 
@@ -26,8 +26,6 @@ from transferable._walk.depth import Depth
 Step: TypeAlias = Callable[..., Any]
 Setting = TypeVar("Setting", bound=Hashable)
 
-_MAX_WALKS = 512
-_by_key: dict[tuple[type, Hashable, Rules], Any] = {}
 _alive: WeakSet["Walk[Any]"] = WeakSet()
 
 
@@ -72,15 +70,7 @@ class Walk(Generic[Setting]):
     def of(cls, setting: Setting, rules: Rules = NO_RULES) -> Self:
         if is_dynamo_compiling():  # A cache that changes would make it compile again.
             return cls(setting, rules)
-        walk: Self | None = _by_key.get((cls, setting, rules))
-        if walk is None:
-            walk = cls(setting, rules)
-            with registry.lock:
-                if len(_by_key) >= _MAX_WALKS:
-                    _forget_steps()
-                    _by_key.clear()
-                _by_key[cls, setting, rules] = walk
-                _alive.add(walk)
+        walk: Self = _shared_walk(cls, setting, rules)  # type: ignore[arg-type]
         return walk
 
     def under(self, rules: Rules) -> Self:
@@ -187,6 +177,14 @@ class Walk(Generic[Setting]):
 def call(obj: object, run: Callable[[Any], object], depth: Depth) -> object:
     """The step for a leaf of the `usual` class."""
     return run(obj)
+
+
+@lru_cache(maxsize=512)
+def _shared_walk(cls: type[Walk[Any]], setting: Hashable, rules: Rules) -> Any:
+    walk = cls(setting, rules)
+    with registry.lock:
+        _alive.add(walk)
+    return walk
 
 
 def _forget_steps() -> None:
