@@ -59,14 +59,9 @@ def register_collection(
         is_half = len(halves) == 1 and not operations.keys() & {"form", "map"}
         if is_half and isinstance(subject, type) and plan_of(subject).is_leaf:
             raise derive.incomplete(subject, ({"children", "rebuild"} - halves).pop())
-        registry.add(
-            subject,
-            operations,
-            owner=_owner(handler),
-            shipped=_is_ours(handler),
-            replace=replace,
-            run=_run_of(handler),
-        )
+        owner = _owner(handler)
+        is_shipped = owner.startswith("transferable.")
+        registry.add(subject, operations, owner=owner, shipped=is_shipped, replace=replace)
         return handler
 
     return register
@@ -169,21 +164,3 @@ def _owner(definition: Any) -> str:
     """What stays the same when a definition runs again."""
     named = definition if hasattr(definition, "__qualname__") else type(definition)
     return f"{getattr(named, '__module__', None)}.{named.__qualname__}"
-
-
-def _run_of(definition: Any) -> object:
-    """What tells this run of a definition from the last, if it is sure to be the same definition.
-
-    Unrelated handlers share names such as `_`, and a loop or a factory makes several from one piece
-    of code. Running a cell or a module again compiles new code.
-    """
-    owner = _owner(definition)
-    if owner.endswith("._") or "<" in owner:
-        return None
-    cls = definition if isinstance(definition, type) else type(definition)
-    functions = [definition, *[getattr(cls, name, None) for name in OPERATIONS]]
-    return next(filter(None, (getattr(each, "__code__", None) for each in functions)), None)
-
-
-def _is_ours(definition: object) -> bool:
-    return _owner(definition).startswith("transferable.")

@@ -27,8 +27,6 @@ class Registration(NamedTuple):
     # The operation that it overrides, or None for a whole handler.
     single: str | None
     serial: int
-    # What differs each time that a named, top-level definition runs. Other definitions have none.
-    run: object = None
 
 
 _Registrations: TypeAlias = list[Registration]
@@ -58,7 +56,6 @@ def add(
     shipped: bool = False,
     single: str | None = None,
     replace: bool = False,
-    run: object = None,
 ) -> None:
     with lock:
         rivals = [
@@ -75,10 +72,7 @@ def add(
                 )
         for entries, rival in rivals:
             entries.remove(rival)
-        new = Registration(operations, owner, shipped, single, next(_serials), run)
-        _home_of(subject).append(new)
-        if not isinstance(subject, type | str):
-            _drop_earlier_runs(subject, new)
+        _home_of(subject).append(Registration(operations, owner, shipped, single, next(_serials)))
         _changed()
 
 
@@ -173,18 +167,6 @@ def _home_of(subject: Subject) -> _Registrations:
     if isinstance(subject, type):
         return _by_class.setdefault(subject, [])
     return _by_family.setdefault(subject, [])
-
-
-def _drop_earlier_runs(test: Predicate, new: Registration) -> None:
-    """Running a family's definition again makes a new predicate, so it is known by its handler."""
-    if new.run is None:
-        return
-    for earlier, entries in list(_by_family.items()):
-        if earlier is not test:
-            entries[:] = [e for e in entries if e.owner != new.owner or e.run is new.run]
-            if not entries:
-                del _by_family[earlier]
-                _answers.pop(earlier, None)
 
 
 def _ask(test: Predicate, cls: type) -> bool:

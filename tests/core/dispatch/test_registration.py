@@ -400,13 +400,10 @@ def test_operations_work_on_one_level():
     assert repr(ops.zip) == "<operation transferable.ops.zip>"
 
 
-def test_an_edited_family_replaces_its_earlier_run_but_not_its_neighbours():
-    wide, narrow, other = fresh(), fresh(), fresh()
-    scope = {"__name__": "cell", **globals(), "wide": wide, "narrow": narrow, "other": other}
-    cell = "@register_collection(when=lambda c: c in {})\ndef {}(b, v): return only_x(b, v)"
-    for classes, name in (("(wide, narrow)", "named"), ("(narrow,)", "named")):
-        exec(cell.format(classes, name), scope)
+def test_a_family_holds_until_its_predicate_is_unregistered(temporary):
+    wide, narrow = fresh(), fresh()
+    register_collection(when=(earlier := temporary(lambda c: c in (wide, narrow))))(only_x)
+    register_collection(when=temporary(lambda c: c is narrow))(only_x)
+    assert walked(wide) == walked(narrow) == [".x"]
+    unregister(earlier)
     assert (walked(wide), walked(narrow)) == ([], [".x"])
-    for classes in ("(wide,)", "(other,)"):
-        exec(cell.format(classes, "_"), scope)
-    assert walked(wide) == walked(other) == [".x"]
