@@ -12,7 +12,7 @@ from transferable._dispatch.form import Target, Visitor
 from transferable._dispatch.plan import Plan
 from transferable._dispatch.precedence import sources_as_for
 from transferable._dispatch.register import check_class, register_operation
-from transferable._dispatch.registry import BATCHING, now
+from transferable._dispatch.registry import BATCHING, serials
 from transferable._rows.collate import derived_collate
 from transferable._rows.derived import (
     derived_batch_size,
@@ -52,7 +52,7 @@ class Operation(Generic[P, R]):
     @entry_point
     def dispatch(self, cls: type) -> Callable[..., R]:
         """The implementation for `cls`. One taken before an override can be called from it."""
-        serial, own = now(), self._pick(plan_of(cls))
+        serial, own = next(serials), self._pick(plan_of(cls))
         is_registered = any(
             each.operations.get(self.__name__) is own for each in plan_of(cls).sources
         )

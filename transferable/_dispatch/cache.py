@@ -46,11 +46,6 @@ def plan_of(cls: type) -> Plan:
     return _plans.get(cls) or remember(_plans, cls, _build)
 
 
-def holds_tensors(value: object) -> bool:
-    """Whether a walk of `value` would find something to move. Cycles are no obstacle."""
-    return finds_tensors(value, plan_of)
-
-
 def remember(cache: dict[K, V], key: K, build: Callable[[K], V]) -> V:
     """Build a value for `key`, and cache it unless a registration came in between."""
     registry.load_adapters()
@@ -109,12 +104,13 @@ def _registry_changed() -> None:
 registry.listeners.append(_registry_changed)
 
 
-def finds_tensors(value: object, plan_of: Callable[[type], Plan]) -> bool:
+def holds_tensors(value: object) -> bool:
+    """Whether a walk of `value` would find something to move. Cycles are no obstacle."""
     if is_dynamo_compiling():
         plan = plan_of(type(value))
         if plan.is_tensor or plan.moves_itself:
             return True
-        return any([finds_tensors(x, plan_of) for x in plan.form.open(value)[0].values()])  # noqa: C419
+        return any([holds_tensors(x) for x in plan.form.open(value)[0].values()])  # noqa: C419
 
     # A level at a time and a class at a time, which keeps the loops over objects in C.
     level, seen = [value], dict[int, object]()

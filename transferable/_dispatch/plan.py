@@ -7,7 +7,8 @@ from torch import Tensor
 
 from transferable._dispatch.form import LEAF, MAPPING, SEQUENCE, ClassToken
 from transferable._dispatch.own_to import OwnTo
-from transferable._dispatch.precedence import OWN_METHODS, Resolution, Source
+from transferable._dispatch.precedence import OWN_METHODS, Resolution
+from transferable._dispatch.registry import Source
 from transferable._dispatch.storage import storage_of
 from transferable._messages.paths import field_label, item_label
 from transferable._rules.annotations import annotated_rules

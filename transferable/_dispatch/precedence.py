@@ -1,10 +1,13 @@
-"""Which description of a class wins. `RANKS` orders them, and `Resolution` combines them."""
+"""Which description of a class wins. `sources_for` orders them, and `Resolution` combines them."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
+
+from attrs import evolve
 
 from transferable._dispatch import derive, registry
 from transferable._dispatch.form import LEAF, Form, Kind, Visitor
+from transferable._dispatch.registry import Source
 from transferable._messages.errors import RegistrationError
 from transferable._private_torch import PYTREE_NODES
 
@@ -15,18 +18,6 @@ _HALVES = ("children", "rebuild")
 _DELEGATES = "_transferable_delegates"
 
 
-class Source(NamedTuple):
-    """Some operations for a class."""
-
-    operations: Mapping[str, Any]
-    # The base class that they come from, or None for a family.
-    base: type | None = None
-    shipped: bool = False
-    # See `registry.Registration`.
-    serial: int = -1
-    single: str | None = None
-
-
 def delegates(function: F) -> F:
     """Mark a function that only calls back into this library, and so describes nothing."""
     setattr(function, _DELEGATES, True)
@@ -35,8 +26,7 @@ def delegates(function: F) -> F:
 
 def _real_bases(cls: type) -> Iterator[Source]:
     for base in cls.__mro__:
-        for entry in registry.entries_for(base):
-            yield Source(entry.operations, base, entry.shipped, entry.serial, entry.single)
+        yield from [evolve(source, base=base) for source in registry.registered_for(base)]
         if callable(vars(base).get("__transfer__")):
             yield Source({"map": vars(base)["__transfer__"]}, base)
         # An attribute that is no method still hides an inherited one, as it does in Python.
@@ -49,11 +39,6 @@ def _as_method(base: type, name: str) -> object:
     is_field = name in getattr(base, "__dataclass_fields__", ())
     is_own = callable(method) and not (is_field or hasattr(method, _DELEGATES))
     return method if is_own else None
-
-
-def _families(cls: type) -> Iterator[Source]:
-    for entry in registry.families_of(cls):
-        yield Source(entry.operations, None, entry.shipped, entry.serial)
 
 
 def _torch_pytree(cls: type) -> Iterator[Source]:
@@ -75,12 +60,9 @@ def _map_pytree_node(obj: Any, visit: Visitor) -> Any:
     return node.unflatten_fn([visit(key, child) for key, child in keyed], context)
 
 
-RANKS = (_real_bases, _families, _torch_pytree)
-
-
 def sources_for(cls: type) -> list[Source]:
     """Everything that describes `cls`, strongest first. With nothing, it is a leaf."""
-    return [source for rank in RANKS for source in rank(cls)]
+    return [*_real_bases(cls), *registry.families_of(cls), *_torch_pytree(cls)]
 
 
 def sources_as_for(subclass: type, cls: type, serial: int) -> list[Source]:

@@ -7,8 +7,10 @@ import sys
 import threading
 from abc import ABCMeta
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
+
+from attrs import frozen
 
 from transferable._dispatch.inlining import inline_only
 from transferable._messages.errors import RegistrationError
@@ -20,23 +22,30 @@ Predicate: TypeAlias = Callable[[type], object]
 Subject: TypeAlias = type | str | Predicate
 
 
-class Registration(NamedTuple):
+@frozen
+class Source:
+    """Some operations for a class: a registration, or what the class or torch says of it."""
+
     operations: Mapping[str, Any]
-    owner: str
-    shipped: bool
-    # The operation that it overrides, or None for a whole handler.
-    single: str | None
-    serial: int
+    # The base class that the operations come from, or None for a family.
+    base: type | None = None
+    # The qualified name of the handler, which stays the same when its definition runs again.
+    owner: str = ""
+    shipped: bool = False
+    # The one operation that is overridden, or None for a whole handler.
+    single: str | None = None
+    # Later registrations have higher serials.
+    serial: int = -1
 
 
-_Registrations: TypeAlias = list[Registration]
+_Sources: TypeAlias = list[Source]
 
-_by_class: WeakKeyDictionary[type, _Registrations] = WeakKeyDictionary()
-_by_name: dict[str, _Registrations] = {}
-_by_family: dict[Predicate, _Registrations] = {}
+_by_class: WeakKeyDictionary[type, _Sources] = WeakKeyDictionary()
+_by_name: dict[str, _Sources] = {}
+_by_family: dict[Predicate, _Sources] = {}
 _answers: dict[Predicate, WeakKeyDictionary[type, bool]] = {}
 _adapters: dict[str, str] = {}
-_serials = itertools.count()
+serials = itertools.count()
 
 listeners: list[Callable[[], None]] = []
 # Guards the registry and the caches. Walks never take it once they know their types.
@@ -59,10 +68,10 @@ def add(
 ) -> None:
     with lock:
         rivals = [
-            (entries, entry)
-            for entries in _lists_for(subject)
-            for entry in entries
-            if (entry.shipped, entry.single) == (shipped, single)
+            (sources, source)
+            for sources in _lists_for(subject)
+            for source in sources
+            if (source.shipped, source.single) == (shipped, single)
         ]
         for _, rival in rivals:
             if rival.owner != owner and not replace:
@@ -70,22 +79,17 @@ def add(
                     f"{getattr(subject, '__qualname__', subject)} is already registered by "
                     f"{rival.owner}. Pass replace=True to put {owner} in its place."
                 )
-        for entries, rival in rivals:
-            entries.remove(rival)
-        _home_of(subject).append(Registration(operations, owner, shipped, single, next(_serials)))
+        for sources, rival in rivals:
+            sources.remove(rival)
+        _home_of(subject).append(Source(operations, None, owner, shipped, single, next(serials)))
         _changed()
-
-
-def now() -> int:
-    """A serial above those of all registrations so far, and below those to come."""
-    return next(_serials)
 
 
 def remove(subject: Subject) -> None:
     """Forget what users registered for `subject`."""
     with lock:
-        for entries in _lists_for(subject):
-            entries[:] = [entry for entry in entries if entry.shipped]
+        for sources in _lists_for(subject):
+            sources[:] = [source for source in sources if source.shipped]
         _changed()
 
 
@@ -102,23 +106,23 @@ def load_adapters() -> None:
             _adapters.pop(library, None)
 
 
-def entries_for(cls: type) -> _Registrations:
+def registered_for(cls: type) -> _Sources:
     """What is registered for `cls` itself, strongest first."""
     with lock:
-        found = [entry for entries in _lists_for(cls) for entry in entries]
+        found = [source for sources in _lists_for(cls) for source in sources]
     # Single operations rank by name, so that the order of registering them does not matter.
     ranking = (*reversed(OPERATIONS), None)
-    return sorted(found, key=lambda e: (e.shipped, ranking.index(e.single), -e.serial))
+    return sorted(found, key=lambda each: (each.shipped, ranking.index(each.single), -each.serial))
 
 
-def families_of(cls: type) -> _Registrations:
+def families_of(cls: type) -> _Sources:
     """The families that `cls` belongs to: users' before shipped ones, then newest first."""
     with lock:
-        families = [(test, list(entries)) for test, entries in _by_family.items() if entries]
+        families = [(test, list(sources)) for test, sources in _by_family.items() if sources]
         abstract = [(base, list(e)) for base, e in _by_class.items() if isinstance(base, ABCMeta)]
-    found = [entry for test, entries in families if _ask(test, cls) for entry in entries]
-    found += [entry for base, entries in abstract if _is_virtual(cls, base) for entry in entries]
-    return sorted(found, key=lambda entry: (entry.shipped, -entry.serial))
+    found = [source for test, sources in families if _ask(test, cls) for source in sources]
+    found += [source for base, sources in abstract if _is_virtual(cls, base) for source in sources]
+    return sorted(found, key=lambda source: (source.shipped, -source.serial))
 
 
 def find_class(name: str, *, ask_lazy_modules: bool = False) -> object:
@@ -146,7 +150,7 @@ def _names(name: str, cls: type) -> bool:
     return find_class(name, ask_lazy_modules=exists) is cls
 
 
-def _lists_for(subject: Subject) -> Iterator[_Registrations]:
+def _lists_for(subject: Subject) -> Iterator[_Sources]:
     """A class can be registered as itself and under any number of names."""
     if isinstance(subject, str):
         cls = find_class(subject)
@@ -156,12 +160,12 @@ def _lists_for(subject: Subject) -> Iterator[_Registrations]:
             yield _by_name.get(subject, [])
     elif isinstance(subject, type):
         yield _by_class.get(subject, [])
-        yield from [entries for name, entries in list(_by_name.items()) if _names(name, subject)]
+        yield from [sources for name, sources in list(_by_name.items()) if _names(name, subject)]
     else:
         yield _by_family.get(subject, [])
 
 
-def _home_of(subject: Subject) -> _Registrations:
+def _home_of(subject: Subject) -> _Sources:
     if isinstance(subject, str):
         return _by_name.setdefault(subject, [])
     if isinstance(subject, type):
