@@ -35,33 +35,34 @@ def declared_form(cls: type) -> Form:
     return plan_of(cls).declared or record(cls)
 
 
+def children_in(node: Node) -> dict[Any, Node]:
+    return node[-1] if node[0] in (PARTS, CUSTOM) else {}
+
+
 def same_node(first: Node, second: Node) -> bool:
-    tag = first[0]
-    if tag != second[0]:
+    tag, *mine = first
+    other_tag, *theirs = second
+    if tag != other_tag:
         return False
     if tag in (VALUE, STATE):
-        return same_value(first[1], second[1], loosely=tag == STATE)
+        return same_value(*mine, *theirs, loosely=tag == STATE)
     if tag not in (PARTS, CUSTOM):
-        return first == second
-    if not same_head(first, second) or _names(first) != _names(second):
-        return False
-    return all(map(same_node, first[-1].values(), second[-1].values()))
-
-
-def same_head(first: Node, second: Node) -> bool:
-    """Whether two containers agree in all but their children."""
-    if first[0] == CUSTOM:
-        return same_node(first[1], second[1])
-    # The frame of a transparent form is bookkeeping, such as a size, which may follow the leaves.
-    return first[1] == second[1] and (
-        declared_form(class_of(first[1])).is_transparent
-        or same_value(first[2], second[2], loosely=True)
+        return mine == theirs
+    children, others = mine.pop(), theirs.pop()
+    return (
+        (same_node if tag == CUSTOM else _same_frame)(*mine, *theirs)
+        # Format 1 may have a record's other state under its bare name.
+        and list(map(name_of, children)) == list(map(name_of, others))
+        and all(map(same_node, children.values(), others.values()))
     )
 
 
-def _names(node: Node) -> list[object]:
-    """Format 1 may have a record's other state under its bare name."""
-    return list(map(name_of, node[-1]))
+def _same_frame(token: Any, frame: object, other_token: Any, other_frame: object) -> bool:
+    # The frame of a transparent form is bookkeeping, such as a size, which may follow the leaves.
+    return token == other_token and (
+        declared_form(class_of(token)).is_transparent
+        or same_value(frame, other_frame, loosely=True)
+    )
 
 
 # Python shares these between unrelated places, so their identity does not tell which is a child.
@@ -71,6 +72,7 @@ _DEEPEST = 8
 
 
 def snapshot(obj: Any, children: Mapping[Any, Any], leaves: Sequence[Any]) -> Node:
+    """A node for the instance state of `obj`, with blanks for its children and leaves."""
     blanks: dict[int, Node | None] = {id(obj): None}
     for index, leaf in enumerate(leaves):
         if not isinstance(leaf, _SHARED):
@@ -87,16 +89,17 @@ def snapshot(obj: Any, children: Mapping[Any, Any], leaves: Sequence[Any]) -> No
     for key, part in alive[0].items():
         name = name_of(key)
         if name in children and children[name] is part:
-            opened[-1][key] = (CHILD, name)
+            children_in(opened)[key] = (CHILD, name)
     return opened
 
 
 def restore(node: Node, children: Mapping[Any, Any], leaves: Sequence[Any]) -> Any:
     """The object again, with real values in the blanks."""
-    tag, content = node[:2]
-    if tag == PARTS:
-        parts = {key: restore(part, children, leaves) for key, part in node[3].items()}
-        return declared_form(class_of(content)).close(parts, node[2])
+    if node[0] == PARTS:
+        _, token, frame, nodes = node
+        parts = {key: restore(part, children, leaves) for key, part in nodes.items()}
+        return declared_form(class_of(token)).close(parts, frame)
+    tag, content = node
     return children[content] if tag == CHILD else leaves[content] if tag == NTH_LEAF else content
 
 
@@ -113,7 +116,7 @@ def _open(obj: Any, blanks: dict[int, Node | None], alive: list[Any], depth: int
         if id(part) not in blanks and not isinstance(part, _SHARED):
             blanks[id(part)] = None
             inner = _open(part, blanks, alive, depth + 1)
-            if inner is not None and any(node[0] != STATE for node in inner[-1].values()):
+            if inner is not None and any(tag != STATE for tag, *_ in children_in(inner).values()):
                 blanks[id(part)] = inner
         nodes[key] = blanks.get(id(part)) or (STATE, part)
     return (PARTS, plan.token, frame, nodes)

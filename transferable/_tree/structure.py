@@ -19,6 +19,7 @@ from transferable._tree.nodes import (
     STATE,
     VALUE,
     Node,
+    children_in,
     declared_form,
     restore,
     same_node,
@@ -58,8 +59,9 @@ class Structure:
         return _FORMAT, self._root, self._count
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        check_format("Structure", state[0], _FORMAT)
-        _, self._root, self._count = state
+        version, *contents = state
+        check_format("Structure", version, _FORMAT)
+        self._root, self._count = contents
 
 
 def check_format(what: str, stored: object, supported: int) -> None:
@@ -99,15 +101,16 @@ def runs_user_code(structure: Structure) -> bool:
         node = pending.pop()
         if node[0] == CUSTOM or (node[0] == PARTS and not _form_in(node).is_transparent):
             return True
-        pending += node[-1].values() if node[0] == PARTS else ()
+        pending += children_in(node).values()
     return False
 
 
 def keys_of_leaves(structure: Structure) -> list[tuple[object, ...]]:
     def below(node: Node) -> list[tuple[object, ...]]:
-        if node[0] not in (PARTS, CUSTOM):
-            return [()] if node[0] == NEXT_LEAF else []
-        return [(name_of(key), *keys) for key, child in node[-1].items() for keys in below(child)]
+        if node[0] == NEXT_LEAF:
+            return [()]
+        children = children_in(node).items()
+        return [(name_of(key), *keys) for key, child in children for keys in below(child)]
 
     return below(structure._root)
 
@@ -138,7 +141,7 @@ class Flatten(Selecting):
 
         def by_snapshot(obj: object, leaves: list[Any], depth: Depth) -> Node:
             first_leaf = len(leaves)
-            nodes = loop(obj, leaves, depth)[-1]
+            nodes = children_in(loop(obj, leaves, depth))
             return (CUSTOM, snapshot(obj, plan.form.open(obj)[0], leaves[first_leaf:]), nodes)
 
         return by_snapshot if plan.is_opaque else loop
@@ -172,7 +175,7 @@ class _Builder:
             try:
                 children[key] = self.build(child)
             except Exception as error:
-                passed(error, node, key, plan_of(class_in(node)).label(key))
+                passed(error, node, key, plan_of(_class_in(node)).label(key))
                 raise
         if tag == PARTS:
             return _form_in(node).close(children, node[2])
@@ -180,9 +183,9 @@ class _Builder:
         return check_rebuilt(obj, plan_of(type(obj)).shape.rebuild(obj, children))
 
 
-def class_in(node: Node) -> type:
+def _class_in(node: Node) -> type:
     if node[0] == CUSTOM:
-        return class_in(node[1])
+        return _class_in(node[1])
     return class_of(node[1]) if node[0] == PARTS else type(node[1])
 
 
@@ -193,7 +196,7 @@ def _form_in(node: Node) -> Form:
 def _render(node: Node) -> str:
     if node[0] not in (PARTS, CUSTOM):
         return "*" if node[0] == NEXT_LEAF else repr(node[1])
-    cls = class_in(node)
-    shown = {key: child for key, child in node[-1].items() if child[0] != STATE}
+    cls = _class_in(node)
+    shown = {key: child for key, child in children_in(node).items() if child[0] != STATE}
     inside = ", ".join([f"{plan_of(cls).label(k)}={_render(child)}" for k, child in shown.items()])
     return f"{cls.__name__}({inside})"
