@@ -15,17 +15,12 @@ from transferable._rules.annotations import annotated_rules
 from transferable._rules.keep import Mark, mark_of
 
 
-class Plan:
+class Plan(Resolution):
     def __init__(
         self, cls: type, sources: list[Source], holds_tensors: Callable[[Any], bool]
     ) -> None:
-        found = Resolution(cls, sources, holds_tensors)
-        self.cls = cls
+        super().__init__(cls, sources, holds_tensors)
         self.sources = sources
-        # See `Resolution` for these.
-        self.form, self.declared, self.shape = found.form, found.declared, found.shape
-        self.is_sealed, self.is_users_choice = found.is_sealed, found.is_users_choice
-
         self.kind = int(self.form.kind)
         self.is_sequence, self.item_names = bool(self.kind & SEQUENCE), self.form.fields
         self.label = self.form.label or (item_label if self.kind == MAPPING else field_label)
@@ -34,7 +29,7 @@ class Plan:
         self.is_tensor = issubclass(cls, Tensor) and self.is_leaf and not self.is_users_choice
         self.operations = {
             name: operation
-            for name, operation in found.operations.items()
+            for name, operation in self.operations.items()
             if operation is not None and not (self.is_tensor and name in OWN_METHODS)
         }
         self.own_to = OwnTo(cls) if "to" in self.operations else None

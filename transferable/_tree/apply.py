@@ -14,11 +14,10 @@ from transferable._messages.errors import locate
 from transferable._messages.formatting import instance_of
 from transferable._messages.paths import TOP, Link, Path, path_at
 from transferable._private_torch import PYTREE_NODES
-from transferable._tree.zips import Fn, MapWithPath, Zip, ZipMany, ZipWithPath, links
+from transferable._tree.zips import Fn, MapWithPath, Zip, ZipMany, ZipWithPath
 from transferable._walk.map_loops import folding, rebuilding
 from transferable._walk.selector import TENSORS, Selecting
 from transferable._walk.walk import Step, entry_point
-from transferable._walk.zip_loops import zip_folding
 
 T = TypeVar("T")
 
@@ -120,15 +119,15 @@ def leaves(batch: Any, *, on: Any = Tensor, exclude: Any = ()) -> list[Any]:
 
 def leaves_with_paths(batch: object, *, on: Any = Tensor) -> list[tuple[Path, Any]]:
     found: list[tuple[Path, Any]] = []
-    _WithPaths.of((on, ())).walk(batch, TOP, lambda x, link: found.append((path_at(link), x)))
+
+    def note(leaf: object, link: Link) -> object:
+        found.append((path_at(link), leaf))
+        return leaf
+
+    MapWithPath.of((on, ())).walk(batch, TOP, note)
     return found
 
 
 class Leaves(Selecting):
     def enter(self, plan: Plan) -> Step:
         return folding(plan, self.lanes(plan))
-
-
-class _WithPaths(MapWithPath):
-    def enter(self, plan: Plan) -> Step:
-        return zip_folding(plan, self.lanes(plan), links)

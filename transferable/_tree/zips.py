@@ -116,10 +116,10 @@ class MapWithPath(Selecting):
         return call_with_companion
 
     def enter(self, plan: Plan) -> Step:
-        return zipping(plan, self.lanes(plan), links)
+        return zipping(plan, self.lanes(plan), _links)
 
 
-def links(plan: Plan, children: Children, above: Link) -> Children:
+def _links(plan: Plan, children: Children, above: Link) -> Children:
     return {key: (above, key, plan.label) for key in children}
 
 

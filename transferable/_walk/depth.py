@@ -6,6 +6,7 @@ containers above it. A loop pays one comparison for both.
 
 from typing import TypeAlias
 
+from attrs import define, field
 from torch.compiler import is_dynamo_compiling
 
 from transferable._messages.errors import MAX_DEPTH, DepthError, passed
@@ -15,19 +16,20 @@ SHALLOW = 6
 _REPEATS_COUNT_FROM, _MAX_REPEATS = 16, 100_000
 
 
+@define
 class _Tally:
-    def __init__(self) -> None:
-        self.seen: dict[int, object] = {}
-        self.repeats = 0
+    """The deep containers of one walk, by id, and how often one of them came again."""
+
+    seen: dict[int, object] = field(factory=dict)
+    repeats: int = 0
 
 
+@define
 class Descent:
-    __slots__ = ("above", "level", "tally")
-
-    def __init__(self, level: int, above: frozenset[int], tally: _Tally) -> None:
-        self.level = level
-        self.above = above
-        self.tally = tally
+    level: int
+    # The ids of the containers above.
+    above: frozenset[int]
+    tally: _Tally
 
     def __ge__(self, other: int) -> bool:
         return True

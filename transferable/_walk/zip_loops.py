@@ -37,10 +37,10 @@ def zipping(plan: Plan, lanes: Lanes, pair: Pair, *, is_two_way: bool = False) -
     return by_key
 
 
-def zip_folding(plan: Plan, lanes: Lanes, pair: Pair, *, is_two_way: bool = False) -> Step:
+def zip_folding(plan: Plan, lanes: Lanes, pair: Pair) -> Step:
     """The step that returns the results of the children, by key."""
     open_ = None if isinstance(direct_storage(plan), Keys) else plan.form.open
-    return _by_key(plan, lanes, pair, plan.cls if is_two_way else None, open_, None)
+    return _by_key(plan, lanes, pair, None, open_, None)
 
 
 def through_zip(plan: Plan, lanes: Lanes, others_in: Step, companion_for: Step) -> Step:
