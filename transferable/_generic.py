@@ -113,10 +113,10 @@ def _registered_or(name: str, derived: Callable[..., Any]) -> Callable[[Plan], A
 
 def _derived_zip(obj: object, others: Sequence[Any], visit: Visitor) -> object:
     plan = plan_of(type(obj))
-    children = dict(plan.shape.children(obj))
+    children = dict(plan.primitives.children(obj))
     twins = columns(plan, children, others)
     new = {key: visit(key, child, *twins.get(key, ())) for key, child in children.items()}
-    return plan.shape.rebuild(obj, new)
+    return plan.primitives.rebuild(obj, new)
 
 
 def _transfer_of(plan: Plan) -> Callable[[Any, Target], Any]:
@@ -129,19 +129,19 @@ def _transfer_of(plan: Plan) -> Callable[[Any, Target], Any]:
     return transfer if plan.own_to else plan.operations.get("transfer", transfer)
 
 
-@operation(lambda plan: plan.shape.children)
+@operation(lambda plan: plan.primitives.children)
 def children(obj: Any) -> Mapping[Any, Any]:
     """The children of `obj`, by key. A leaf has none."""
     return children._call(obj)
 
 
-@operation(lambda plan: plan.shape.rebuild)
+@operation(lambda plan: plan.primitives.rebuild)
 def rebuild(obj: Any, children: Mapping[Any, Any]) -> Any:
     """A new object like `obj`, with these children."""
     return _checked(obj, rebuild._call(obj, children))
 
 
-@operation(lambda plan: plan.shape.map)
+@operation(lambda plan: plan.primitives.map)
 def map(obj: Any, visit: Callable[..., Any]) -> Any:
     """A new object like `obj`, with ``visit(key, child)`` for each child."""
     return _checked(obj, map._call(obj, _visitor(visit)))

@@ -18,7 +18,7 @@ Rebuild: TypeAlias = Callable[[Any, Mapping[Any, Any]], Any]
 Map: TypeAlias = Callable[[Any, Visitor], Any]
 
 
-class Shape(NamedTuple):
+class Primitives(NamedTuple):
     """A structure as users see it: three operations that hide state with no tensors in it."""
 
     children: GetChildren
@@ -26,7 +26,7 @@ class Shape(NamedTuple):
     map: Map
 
 
-NO_SHAPE = Shape(lambda obj: {}, lambda obj, children: obj, lambda obj, visit: obj)
+NO_PRIMITIVES = Primitives(lambda obj: {}, lambda obj, children: obj, lambda obj, visit: obj)
 
 
 def as_visitor(visit: Any, target: object = None) -> Visitor:
@@ -87,9 +87,9 @@ def incomplete(cls: type, operation: str) -> RegistrationError:
     )
 
 
-def to_form(shape: Shape, like: Form) -> Form:
+def to_form(primitives: Primitives, like: Form) -> Form:
     """The frame is the object itself, since only the object knows how to rebuild itself."""
-    children, rebuild, _ = shape
+    children, rebuild, _ = primitives
 
     def open_(obj: Any) -> tuple[Children, Any]:
         return dict(children(obj)), obj
@@ -128,7 +128,7 @@ def guarded(form: Form, cls: type) -> Form:
     return form if form is LEAF or storage is not None else replace(form, open=open_, close=close)
 
 
-def from_form(form: Form, holds_tensors: Callable[[Any], bool]) -> Shape:
+def from_form(form: Form, holds_tensors: Callable[[Any], bool]) -> Primitives:
     is_record = form.kind == RECORD
     keeps_children = bool(form.kind & RECORD)
 
@@ -162,10 +162,10 @@ def from_form(form: Form, holds_tensors: Callable[[Any], bool]) -> Shape:
             frame = form.on_transfer(frame, visit.target)
         return form.close(new, frame)
 
-    return Shape(children, rebuild, map_)
+    return Primitives(children, rebuild, map_)
 
 
-def from_map(map_: Map, collection: Shape | None = None) -> Shape:
+def from_map(map_: Map, collection: Primitives | None = None) -> Primitives:
     """A map cannot add or drop items, so that is left to the `collection` that it overrides."""
 
     def children(obj: Any) -> Mapping[Any, Any]:
@@ -196,10 +196,10 @@ def from_map(map_: Map, collection: Shape | None = None) -> Shape:
         unvisited = {key: item for key, item in items.items() if key not in visited}
         return collection.rebuild(new, {**unvisited, **children})
 
-    return Shape(children, rebuild, map_)
+    return Primitives(children, rebuild, map_)
 
 
-def from_halves(children: GetChildren, rebuild: Rebuild) -> Shape:
+def from_halves(children: GetChildren, rebuild: Rebuild) -> Primitives:
     def map_(obj: Any, visit: Visitor) -> Any:
         new = {}
         for key, child in children(obj).items():
@@ -212,14 +212,14 @@ def from_halves(children: GetChildren, rebuild: Rebuild) -> Shape:
         finally:
             _mapping.reset(token)
 
-    return Shape(children, rebuild, map_)
+    return Primitives(children, rebuild, map_)
 
 
 def with_half(
-    cls: type, inherited: Shape, children: GetChildren | None, rebuild: Rebuild | None
-) -> Shape:
+    cls: type, inherited: Primitives, children: GetChildren | None, rebuild: Rebuild | None
+) -> Primitives:
     """`inherited`, with one of `children` and `rebuild` replaced."""
-    if inherited is NO_SHAPE:
+    if inherited is NO_PRIMITIVES:
 
         def complain(*_: object) -> Any:
             raise incomplete(cls, "rebuild" if rebuild is None else "children")

@@ -65,7 +65,7 @@ class Plan(Resolution):
             return True
         spy = _TargetSpy()
         if self.is_opaque:
-            self.shape.map(obj, spy)
+            self.primitives.map(obj, spy)
         return spy.was_asked
 
 

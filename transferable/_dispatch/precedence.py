@@ -84,7 +84,7 @@ class Resolution:
         self.form = LEAF
         # The nearest form that a handler returned, even where operations have taken over from it.
         self.declared: Form | None = None
-        self.shape = derive.NO_SHAPE
+        self.primitives = derive.NO_PRIMITIVES
         # What was registered besides the structure, a `map` that is not derived, and own methods.
         self.operations: dict[str, Any] = {}
         # Whether it is a leaf by registration, rather than for being unknown.
@@ -109,7 +109,7 @@ class Resolution:
         if "form" in given:
             self._use_form(given["form"](self.cls), source)
         if given.keys() & {"map", *_HALVES}:
-            self._use_shape(self._shape_from(source))
+            self._use_primitives(self._primitives_from(source))
         self._choose_mover(source, extends)
         ignored = {"form", *_HALVES, *(OWN_METHODS if self._family_transfers else ())}
         self.operations.update({name: given[name] for name in given.keys() - ignored})
@@ -123,19 +123,23 @@ class Resolution:
         form = form if source.shipped else derive.guarded(form, self.cls)
         self.form, self.is_sealed = form, form is LEAF
         if form is LEAF:
-            self.shape = derive.NO_SHAPE
+            self.primitives = derive.NO_PRIMITIVES
             self._drop(*registry.BATCHING)
         else:
-            self.declared, self.shape = form, derive.from_form(form, self._holds_tensors)
+            self.declared, self.primitives = form, derive.from_form(form, self._holds_tensors)
 
-    def _use_shape(self, shape: derive.Shape) -> None:
+    def _use_primitives(self, primitives: derive.Primitives) -> None:
         """The type's kind, rules and all else that its form says stay as they are."""
         kinds = {Kind.MAPPING: Mapping, Kind.SEQUENCE: Sequence, Kind.RECORD: object}
         kind = next(kind for kind, base in kinds.items() if issubclass(self.cls, base))
         like = self.declared or Form(kind, LEAF.open, LEAF.close)
-        self.form, self.shape, self.is_sealed = derive.to_form(shape, like), shape, False
+        self.form, self.primitives, self.is_sealed = (
+            derive.to_form(primitives, like),
+            primitives,
+            False,
+        )
 
-    def _shape_from(self, source: Source) -> derive.Shape:
+    def _primitives_from(self, source: Source) -> derive.Primitives:
         given, base = source.operations, source.base
         halves = {name: given.get(name, self._halves.get((base, name))) for name in _HALVES}
         if base is not None:
@@ -143,11 +147,13 @@ class Resolution:
         children, rebuild = halves.values()
         if "map" in given:
             is_collection = self.form.kind and not self.form.kind & Kind.RECORD
-            shape = derive.from_map(given["map"], self.shape if is_collection else None)
-            return derive.Shape(children or shape.children, rebuild or shape.rebuild, shape.map)
+            primitives = derive.from_map(given["map"], self.primitives if is_collection else None)
+            return derive.Primitives(
+                children or primitives.children, rebuild or primitives.rebuild, primitives.map
+            )
         if children is not None and rebuild is not None:
             return derive.from_halves(children, rebuild)
-        return derive.with_half(self.cls, self.shape, children, rebuild)
+        return derive.with_half(self.cls, self.primitives, children, rebuild)
 
     def _choose_mover(self, source: Source, extends: bool) -> None:
         """A transfer goes through the structure, a registered `transfer` or the own `.to`."""

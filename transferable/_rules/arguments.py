@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from torch.compiler import is_dynamo_compiling
 
 from transferable._rules.keep import KeepRules, Mark, Pad, mark_of
-from transferable._rules.rules import NO_RULES, Entries, Entry, Rules
+from transferable._rules.rules import NO_RULES, Pattern, Patterns, Rules
 
 Padding: TypeAlias = float | Pad | Mapping[Any, float | Pad]
 
@@ -46,14 +46,14 @@ def _parsed_once(keep: Any, pad: Any, pad_text: str) -> Rules:
 
 def _parsed(keep: KeepRules | None, pad: Padding | None) -> Rules:
     mark = Mark() if keep is None else mark_of(keep)
-    marks = _entries(keep, mark_of) if mark is None else ()
+    marks = _patterns(keep, mark_of) if mark is None else ()
     if marks is None:
         raise TypeError(
             "keep= maps field names or positions to Keep or Axis rules, as in "
             f"{{'lengths': Keep.DEVICE}}, or is one rule for the whole batch, but got {keep!r}."
         )
     fill = _fill_of(pad)
-    fills = _entries(pad, _fill_of) if fill is None and pad is not None else ()
+    fills = _patterns(pad, _fill_of) if fill is None and pad is not None else ()
     if fills is None:
         raise TypeError(
             "pad= maps field names or positions to numbers or Pads, as in {'labels': -100}, or is "
@@ -69,7 +69,7 @@ def _fill_of(value: Any) -> Pad | None:
     return Pad(value) if isinstance(value, Number) else None  # type: ignore[arg-type]
 
 
-def _entries(given: object, parse: Any) -> Entries | None:
+def _patterns(given: object, parse: Any) -> Patterns | None:
     """The more specific come last, where they win."""
     if not isinstance(given, Mapping):
         return None
@@ -79,8 +79,8 @@ def _entries(given: object, parse: Any) -> Entries | None:
             return None
         # Only a batch can tell whether a trailing "?" is part of a name. See `check_keys`.
         for name in (key, key[:-1]) if isinstance(key, str) and key.endswith("?") else (key,):
-            plain.append(Entry(key, value, (name,)))
+            plain.append(Pattern(key, value, (name,)))
             if isinstance(name, str) and ("." in name or name != key):
                 path = [int(k) if k.removeprefix("-").isdecimal() else k for k in name.split(".")]
-                dotted += [] if path == [name] else [Entry(key, value, tuple(path))]
+                dotted += [] if path == [name] else [Pattern(key, value, tuple(path))]
     return (*plain, *dotted)

@@ -24,7 +24,7 @@ class Owner(Protocol):
     item_names: tuple[str, ...]
 
 
-class Entry(NamedTuple):
+class Pattern(NamedTuple):
     """One item of `keep=` or `pad=`, or what is left of a dotted one that has begun to match."""
 
     key: str | int
@@ -38,14 +38,14 @@ class Entry(NamedTuple):
         return isinstance(self.path[0], int)
 
 
-Entries: TypeAlias = tuple[Entry, ...]
+Patterns: TypeAlias = tuple[Pattern, ...]
 
 
 class Rules(NamedTuple):
     """It is hashable, since a walk is made once for each."""
 
-    keep: Entries = ()
-    pad: Entries = ()
+    keep: Patterns = ()
+    pad: Patterns = ()
     # What the fields above this place have said.
     flags: int = 0
     axis: Axis | None = None
@@ -58,7 +58,7 @@ class Rules(NamedTuple):
 
     def special_keys(self, plan: Owner) -> list[str | int]:
         """The names and positions at which a child of `plan` can have rules of its own."""
-        heads = [entry.path[0] for entry in (*self.keep, *self.pad)]
+        heads = [pattern.path[0] for pattern in (*self.keep, *self.pad)]
         as_text = [str(head) for head in heads if isinstance(head, int)]
         return [*plan.rules, *heads, *as_text, *plan.item_names]
 
@@ -73,11 +73,11 @@ class Rules(NamedTuple):
                 fill = in_line_with(self.fill, fill)
             mark = Mark(flags | DECLARED if flags & LIST else flags, axis, fill).over(mark)
         keep, matched = advance(self.keep, plan, key)
-        for entry in matched:
-            mark = entry.value.over(mark)
+        for pattern in matched:
+            mark = pattern.value.over(mark)
         pad, matched = advance(self.pad, plan, key)
-        for entry in matched:
-            mark = Mark(PADDED | PAD_IS_GIVEN, pad=entry.value).over(mark)
+        for pattern in matched:
+            mark = Mark(PADDED | PAD_IS_GIVEN, pad=pattern.value).over(mark)
         return Rules(keep, pad, mark.flags, mark.axis, mark.pad, self.in_state or is_state(key))
 
     def limited_to(self, flags: int) -> "Rules":
@@ -86,7 +86,7 @@ class Rules(NamedTuple):
         return Rules(self.keep, self.pad, self.flags & flags, axis, fill, self.in_state)
 
     def counts_from_the_end(self) -> bool:
-        return any([_is_negative(entry) for entry in (*self.keep, *self.pad)])  # noqa: C419
+        return any([_is_negative(pattern) for pattern in (*self.keep, *self.pad)])  # noqa: C419
 
     def at_length(self, length: int) -> "Rules":
         """The same rules for a sequence of that length, with no negative positions."""
@@ -96,27 +96,29 @@ class Rules(NamedTuple):
 NO_RULES = Rules()
 
 
-def advance(entries: Entries, plan: Owner | None, key: Hashable) -> tuple[Entries, list[Entry]]:
-    """The entries for what is beneath a child, and those that match the child itself."""
+def advance(
+    patterns: Patterns, plan: Owner | None, key: Hashable
+) -> tuple[Patterns, list[Pattern]]:
+    """The patterns for what is beneath a child, and those that match the child itself."""
     name, position = name_of(key), None
     in_sequence = plan is not None and plan.is_sequence
     if plan is not None and in_sequence:
         position = plan.item_names.index(key) if key in plan.item_names else key
     beneath, matched = [], []
-    for entry in entries:
-        head = entry.path[0]
+    for pattern in patterns:
+        head = pattern.path[0]
         # A position holds in the outermost sequence, and a name at any depth.
-        if not (entry.has_begun or (entry.is_position and in_sequence)):
-            beneath.append(entry)
+        if not (pattern.has_begun or (pattern.is_position and in_sequence)):
+            beneath.append(pattern)
         is_match = isinstance(name, str) and isinstance(head, str) and name == head
         if isinstance(head, int):
             is_match = isinstance(position, int) and position == head
-            if isinstance(entry.key, str) and isinstance(name, (str, int)):
+            if isinstance(pattern.key, str) and isinstance(name, (str, int)):
                 is_match = is_match or str(name) == str(head)
-        if is_match and len(entry.path) == 1:
-            matched.append(entry)
+        if is_match and len(pattern.path) == 1:
+            matched.append(pattern)
         elif is_match:
-            beneath.append(Entry(entry.key, entry.value, entry.path[1:], True))
+            beneath.append(Pattern(pattern.key, pattern.value, pattern.path[1:], True))
     return tuple(beneath), matched
 
 
@@ -125,15 +127,15 @@ def length_of(children: Mapping[Any, Any]) -> int:
     return sum([type(key) is not Attr for key in children])
 
 
-def at_length(entries: Entries, length: int) -> Entries:
+def at_length(patterns: Patterns, length: int) -> Patterns:
     resolved = []
-    for entry in entries:
-        if not _is_negative(entry):
-            resolved.append(entry)
-        elif (position := int(entry.path[0]) + length) >= 0:
-            resolved.append(entry._replace(path=(position, *entry.path[1:])))
+    for pattern in patterns:
+        if not _is_negative(pattern):
+            resolved.append(pattern)
+        elif (position := int(pattern.path[0]) + length) >= 0:
+            resolved.append(pattern._replace(path=(position, *pattern.path[1:])))
     return tuple(resolved)
 
 
-def _is_negative(entry: Entry) -> bool:
-    return entry.is_position and int(entry.path[0]) < 0
+def _is_negative(pattern: Pattern) -> bool:
+    return pattern.is_position and int(pattern.path[0]) < 0

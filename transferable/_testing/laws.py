@@ -120,7 +120,7 @@ def _replacement(sample: Any) -> str | None:
 
 
 def _stable_keys(sample: Any) -> str | None:
-    children = plan_of(type(sample)).shape.children
+    children = plan_of(type(sample)).primitives.children
     first, second = list(children(sample)), list(children(sample))
     return None if first == second else f"its keys were {first}, and then {second}"
 

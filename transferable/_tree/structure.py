@@ -180,7 +180,7 @@ class _Builder:
         if tag == PARTS:
             return _form_in(node).close(children, node[2])
         obj = restore(node[1], children, self.leaves[first_leaf : self.used])
-        return check_rebuilt(obj, plan_of(type(obj)).shape.rebuild(obj, children))
+        return check_rebuilt(obj, plan_of(type(obj)).primitives.rebuild(obj, children))
 
 
 def _class_in(node: Node) -> type:

@@ -19,7 +19,7 @@ _BUILTINS = (list, dict, set, deque, OrderedDict, defaultdict)
 
 
 class Container(Storage):
-    """Its frame is `(setting, mirrors)`. `mirrors` is None if the object is its own `__dict__`."""
+    """Its frame is `(extra, mirrors)`. `mirrors` is None if the object is its own `__dict__`."""
 
     kind: Kind
 
@@ -42,11 +42,11 @@ class Container(Storage):
     def items(self, obj: Any) -> Children:
         raise NotImplementedError
 
-    def setting(self, obj: Any) -> object:
+    def extra(self, obj: Any) -> object:
         """What `build` needs besides the items."""
         return None
 
-    def build(self, items: Children, setting: Any) -> object:
+    def build(self, items: Children, extra: Any) -> object:
         raise NotImplementedError
 
     def label(self, key: Hashable) -> str:
@@ -55,10 +55,10 @@ class Container(Storage):
     def open(self, obj: object) -> tuple[Children, Any]:
         items = self.items(obj)
         if self.layout.is_bare:
-            return items, (self.setting(obj), ())
+            return items, (self.extra(obj), ())
         if self.may_be_own_dict and obj.__dict__ is obj:
-            return items, (self.setting(obj), None)
-        return items, (self.setting(obj), self.add_attributes(items, self.layout.read(obj)))
+            return items, (self.extra(obj), None)
+        return items, (self.extra(obj), self.add_attributes(items, self.layout.read(obj)))
 
     def add_attributes(self, children: Children, attributes: dict[str, Any]) -> tuple[str, ...]:
         """Add `attributes` to `children`, and return the names of those that mirror an item."""
@@ -75,11 +75,11 @@ class Container(Storage):
         return tuple(mirrors)
 
     def close(self, children: Children, frame: Any) -> Any:
-        setting, mirrors = frame or (None, ())
+        extra, mirrors = frame or (None, ())
         if self.layout.is_bare:
-            return self.build(children, setting)
+            return self.build(children, extra)
         items, attributes = self.separate(children, mirrors or ())
-        new = self.layout.write(self.build(items, setting), attributes)
+        new = self.layout.write(self.build(items, extra), attributes)
         if mirrors is None:
             object.__setattr__(new, "__dict__", new)
         return new

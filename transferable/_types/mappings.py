@@ -32,19 +32,19 @@ class Dict(Container):
         is_builtin = self.cls is self.builtin or self.cls is defaultdict
         return dict(obj.items() if is_builtin else self.builtin.items(obj))
 
-    def setting(self, obj: Any) -> object:
+    def extra(self, obj: Any) -> object:
         return obj.default_factory if self.has_factory else None
 
-    def build(self, items: Children, setting: Any) -> object:
+    def build(self, items: Children, extra: Any) -> object:
         if self.cls is OrderedDict:
             return OrderedDict(items)
         if self.cls is defaultdict:
-            return defaultdict(setting, items)
+            return defaultdict(extra, items)
         new = self.layout.allocate()
         for key, item in items.items():
             self.builtin.__setitem__(new, key, item)
         if self.has_factory:
-            object.__setattr__(new, "default_factory", setting)
+            object.__setattr__(new, "default_factory", extra)
         return new
 
 
@@ -110,7 +110,7 @@ class MappingProxy(Container):
     def items(self, obj: Any) -> Children:
         return dict(obj.items())
 
-    def build(self, items: Children, setting: None) -> object:
+    def build(self, items: Children, extra: None) -> object:
         return MappingProxyType(items)
 
 

@@ -44,7 +44,7 @@ class List(BuiltinSequence):
             return Positions(None)
         return Positions(self._make) if self.layout.is_bare and self.reads_as_builtin else None
 
-    def build(self, items: Children, setting: None) -> object:
+    def build(self, items: Children, extra: None) -> object:
         return self._make([*items.values()])
 
     def _make(self, values: list[Any]) -> object:
@@ -59,14 +59,14 @@ class List(BuiltinSequence):
 class Deque(BuiltinSequence):
     builtin = deque
 
-    def setting(self, obj: Any) -> object:
+    def extra(self, obj: Any) -> object:
         return obj.maxlen
 
-    def build(self, items: Children, setting: int | None) -> object:
+    def build(self, items: Children, extra: int | None) -> object:
         if self.cls is deque:
-            return deque(list(items.values()), setting)
+            return deque(list(items.values()), extra)
         new = self.layout.allocate()
-        deque.__init__(new, items.values(), setting)
+        deque.__init__(new, items.values(), extra)
         return new
 
 
@@ -76,7 +76,7 @@ class Tuple(BuiltinSequence):
     def positions(self) -> Positions | None:
         return Positions(tuple) if self.cls is tuple else None
 
-    def build(self, items: Children, setting: None) -> object:
+    def build(self, items: Children, extra: None) -> object:
         return self.layout.allocate(tuple(items.values()))
 
 
@@ -99,7 +99,7 @@ class TupleWithNames(BuiltinSequence):
     def items(self, obj: Any) -> Children:
         return dict(zip(self.fields, super().items(obj).values(), strict=True))
 
-    def build(self, items: Children, setting: None) -> object:
+    def build(self, items: Children, extra: None) -> object:
         return self._make([items[name] for name in self.fields])
 
     def _make(self, values: list[Any]) -> object:

@@ -17,14 +17,14 @@ from transferable._messages.errors import StructureError
 from transferable._messages.formatting import instance_of
 from transferable._messages.paths import Attr, name_of
 from transferable._rules.keep import AS_IS
-from transferable._rules.rules import Entries, Entry, Rules, advance, at_length, length_of
+from transferable._rules.rules import Pattern, Patterns, Rules, advance, at_length, length_of
 
 # The way to a value: each owner's plan, and the key in it.
 Way = tuple[tuple[Plan, Hashable], ...]
 
 
 class _Match(NamedTuple):
-    entry: Entry
+    pattern: Pattern
     way: Way
     # If not, the way leads to a `None` or the like, beneath which the field could lie.
     is_present: bool = True
@@ -38,31 +38,31 @@ def check_keys(batch: object, rules: Rules, others: Sequence[object] = ()) -> Ru
     if is_dynamo_compiling():
         return rules
     has_optional = False
-    for argument, entries in (("keep", rules.keep), ("pad", rules.pad)):
-        for entry in entries:
-            if _is_optional(entry):
+    for argument, patterns in (("keep", rules.keep), ("pad", rules.pad)):
+        for pattern in patterns:
+            if _is_optional(pattern):
                 has_optional = True
-            elif not (keys := _last_found(entry.key).copy()) or not _exists(batch, keys):
-                _require(argument, entry.key, entries, others or [batch])
+            elif not (keys := _last_found(pattern.key).copy()) or not _exists(batch, keys):
+                _require(argument, pattern.key, patterns, others or [batch])
     if has_optional and (names := _names_with_a_question_mark(batch)):
-        keep, pad = (_as_named(batch, entries, names) for entries in (rules.keep, rules.pad))
+        keep, pad = (_as_named(batch, patterns, names) for patterns in (rules.keep, rules.pad))
         return rules._replace(keep=keep, pad=pad)
     return rules
 
 
-def refuse_keys_inside(argument: str, obj: object, entries: Entries) -> None:
+def refuse_keys_inside(argument: str, obj: object, patterns: Patterns) -> None:
     """For an object that does the work itself."""
-    for entry, way, is_present in _matches(obj, entries):
+    for pattern, way, is_present in _matches(obj, patterns):
         if is_present and way:
             raise StructureError(
-                f"{argument}= has {entry.key!r}, which names a field of "
+                f"{argument}= has {pattern.key!r}, which names a field of "
                 f"{instance_of(type(obj))}. Rules do not reach into it, since it does this "
                 "work itself. Give the rule to the whole object, or leave the key out."
             )
 
 
-def _require(argument: str, key: Hashable, entries: Entries, batches: Sequence[object]) -> None:
-    readings = tuple(entry for entry in entries if entry.key == key)
+def _require(argument: str, key: Hashable, patterns: Patterns, batches: Sequence[object]) -> None:
+    readings = tuple(pattern for pattern in patterns if pattern.key == key)
     for batch in batches:
         for _, way, is_present in _matches(batch, readings):
             keys = [each for _, each in way]
@@ -76,20 +76,20 @@ def _require(argument: str, key: Hashable, entries: Entries, batches: Sequence[o
     )
 
 
-def _is_optional(entry: Entry) -> bool:
-    return isinstance(entry.key, str) and entry.key[-1:] == "?"
+def _is_optional(pattern: Pattern) -> bool:
+    return isinstance(pattern.key, str) and pattern.key[-1:] == "?"
 
 
-def _is_literal(entry: Entry) -> bool:
+def _is_literal(pattern: Pattern) -> bool:
     """Whether it is the reading of a key in which the question mark belongs to the name."""
-    return str(entry.path[-1])[-1:] == "?"
+    return str(pattern.path[-1])[-1:] == "?"
 
 
-def _as_named(batch: object, entries: Entries, names: set[Hashable]) -> Entries:
+def _as_named(batch: object, patterns: Patterns, names: set[Hashable]) -> Patterns:
     """Where a field has the very name, question mark and all, the key means nothing else."""
-    literal = tuple(e for e in entries if e.path[-1] in names and _is_literal(e))
-    found = {match.entry.key for match in _matches(batch, literal) if match.is_present}
-    return tuple(entry for entry in entries if entry.key not in found or entry in literal)
+    literal = tuple(e for e in patterns if e.path[-1] in names and _is_literal(e))
+    found = {match.pattern.key for match in _matches(batch, literal) if match.is_present}
+    return tuple(pattern for pattern in patterns if pattern.key not in found or pattern in literal)
 
 
 def _children(obj: Any) -> Children:
@@ -131,30 +131,30 @@ def _is_as_is(plan: Plan, key: Any) -> bool:
     return key in plan.rules and bool(plan.rules[key].flags & AS_IS)
 
 
-def _matches(batch: object, entries: Entries) -> Iterator[_Match]:
-    """Each place where one of the entries applies, nearest first."""
-    seen = {(id(batch), entries): batch}
-    pending: deque[tuple[Any, Entries, Way]] = deque([(batch, entries, ())] if entries else [])
+def _matches(batch: object, patterns: Patterns) -> Iterator[_Match]:
+    """Each place where one of the patterns applies, nearest first."""
+    seen = {(id(batch), patterns): batch}
+    pending: deque[tuple[Any, Patterns, Way]] = deque([(batch, patterns, ())] if patterns else [])
     while pending:
-        obj, entries, way = pending.popleft()
+        obj, patterns, way = pending.popleft()
         plan = plan_of(type(obj))
         if plan.form.own_keep is not None or _is_vacant(obj, way):
-            yield from (_Match(entry, way, is_present=False) for entry in entries)
+            yield from (_Match(pattern, way, is_present=False) for pattern in patterns)
         if plan.is_leaf:
-            yield from _hidden_matches(obj, entries, way)
+            yield from _hidden_matches(obj, patterns, way)
             continue
-        has_positions = any(entry.is_position for entry in entries)
+        has_positions = any(pattern.is_position for pattern in patterns)
         if not has_positions and isinstance(plan.storage, Positions) and _is_flat(plan, obj):
             continue
         children = _children(obj)
         if plan.kind & SEQUENCE:
-            entries = at_length(entries, length_of(children))
-        rest, heads = advance(entries, plan, None)[0], {entry.path[0] for entry in entries}
+            patterns = at_length(patterns, length_of(children))
+        rest, heads = advance(patterns, plan, None)[0], {pattern.path[0] for pattern in patterns}
         for key, child in children.items():
             below, to_child = rest, (*way, (plan, key))
             if has_positions or name_of(key) in heads:
-                below, matched = advance(entries, plan, key)
-                yield from (_Match(entry, to_child) for entry in matched)
+                below, matched = advance(patterns, plan, key)
+                yield from (_Match(pattern, to_child) for pattern in matched)
             if not below or type(child) is Tensor or _is_as_is(plan, name_of(key)):
                 continue
             if child is None or (id(child), below) not in seen:
@@ -168,13 +168,13 @@ def _is_vacant(obj: object, way: Way) -> bool:
     return is_empty and not any(type(key) is Attr and key.name[:1] == "_" for _, key in way)
 
 
-def _hidden_matches(obj: object, entries: Entries, way: Way) -> Iterator[_Match]:
+def _hidden_matches(obj: object, patterns: Patterns, way: Way) -> Iterator[_Match]:
     """A rule can excuse a tensor that an unknown object hides."""
     for steps, _ in search(obj).tensors if _is_hiding(type(obj)) else ():
-        below = entries
+        below = patterns
         for key, _ in steps:
             below, matched = advance(below, None, key)
-            yield from (_Match(entry, (*way, (plan_of(type(obj)), key))) for entry in matched)
+            yield from (_Match(pattern, (*way, (plan_of(type(obj)), key))) for pattern in matched)
 
 
 def _is_hiding(cls: type) -> bool:

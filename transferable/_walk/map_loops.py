@@ -21,9 +21,9 @@ from transferable._walk.walk import Lanes, Step
 # From this length on, it pays to ask in one call whether there is anything to do.
 LONG = 4
 
-Run = Callable[[Any], Any]
+OnLeaf = Callable[[Any], Any]
 # The object, `run`, the depth, and the keys that have been visited.
-_Context = tuple[object, Run, Depth, list[Hashable]]
+_Context = tuple[object, OnLeaf, Depth, list[Hashable]]
 
 
 def rebuilding(plan: Plan, lanes: Lanes, target: Target | None = None) -> Step:
@@ -60,7 +60,7 @@ def direct_storage(plan: Plan) -> Storage | None:
 def _by_key(plan: Plan, lanes: Lanes, open_: Open | None, close: Close | None) -> Step:
     find, routes, usual, known, _ = lanes
 
-    def by_key(obj: Any, run: Run, depth: Depth) -> object:
+    def by_key(obj: Any, run: OnLeaf, depth: Depth) -> object:
         if depth >= SHALLOW:
             depth = deeper(obj, depth)
         if open_ is None:
@@ -89,7 +89,7 @@ def _by_position(
 ) -> Step:
     find, routes, usual, known, skipped = lanes
 
-    def by_position(obj: Sequence[Any], run: Run, depth: Depth) -> object:
+    def by_position(obj: Sequence[Any], run: OnLeaf, depth: Depth) -> object:
         if depth >= SHALLOW:
             depth = deeper(obj, depth)
         if len(obj) >= LONG and skipped.issuperset(map(type, obj)):
@@ -115,7 +115,7 @@ def _by_slot(plan: Plan, lanes: Lanes, storage: Slots) -> Step:
     find, routes, usual, known, _ = lanes
     allocate, cls, setters = object.__new__, storage.cls, tuple(storage.setters.items())
 
-    def by_slot(obj: object, run: Run, depth: Depth) -> object:
+    def by_slot(obj: object, run: OnLeaf, depth: Depth) -> object:
         if depth >= SHALLOW:
             depth = deeper(obj, depth)
         new: object = allocate(cls)
@@ -140,7 +140,7 @@ def _by_slot(plan: Plan, lanes: Lanes, storage: Slots) -> Step:
 
 def _through_map(plan: Plan, lanes: Lanes, target: Target | None) -> Step:
     find, routes, usual, known, _ = lanes
-    cls, map_ = plan.cls, plan.shape.map
+    cls, map_ = plan.cls, plan.primitives.map
 
     checked_keys: list[Any] = []
 
@@ -158,7 +158,7 @@ def _through_map(plan: Plan, lanes: Lanes, target: Target | None) -> Step:
 
     bind = binder(visit, target)
 
-    def through_map(obj: object, run: Run, depth: Depth) -> object:
+    def through_map(obj: object, run: OnLeaf, depth: Depth) -> object:
         nonlocal checked_keys
         if depth >= SHALLOW:
             depth = deeper(obj, depth)

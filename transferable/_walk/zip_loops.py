@@ -17,8 +17,8 @@ from transferable._walk.depth import SHALLOW, Depth, deeper
 from transferable._walk.map_loops import LONG, binder, direct_storage
 from transferable._walk.walk import Lanes, Step
 
-Run = Callable[[Any, Any], Any]
-_Context = tuple[object, object, Children, Run, Depth]
+OnTwins = Callable[[Any, Any], Any]
+_Context = tuple[object, object, Children, OnTwins, Depth]
 # `(plan, children, companion)` -> the companion of each child. It explains any mismatch.
 Pair: TypeAlias = Callable[[Plan, Children, Any], Mapping[Any, Any]]
 
@@ -46,7 +46,7 @@ def zip_folding(plan: Plan, lanes: Lanes, pair: Pair) -> Step:
 def through_zip(plan: Plan, lanes: Lanes, others_in: Step, companion_for: Step) -> Step:
     """The step for a type with its own `zip`, which hands each child over with its twins."""
 
-    def step(obj: object, companion: object, run: Run, depth: Depth) -> object:
+    def step(obj: object, companion: object, run: OnTwins, depth: Depth) -> object:
         below = (deeper(obj, depth) if depth >= SHALLOW else depth) + 1
 
         def visit(key: Hashable, child: object, *twins: object) -> object:
@@ -70,7 +70,7 @@ def _by_key(
     storage = direct_storage(plan)
     peek = storage.peek() if storage else lambda obj: plan.form.open(obj)[0]
 
-    def by_key(obj: Any, other: Any, run: Run, depth: Depth) -> object:
+    def by_key(obj: Any, other: Any, run: OnTwins, depth: Depth) -> object:
         if depth >= SHALLOW:
             depth = deeper(obj, depth)
         twins: Any
@@ -107,7 +107,7 @@ def _by_position(plan: Plan, lanes: Lanes, pair: Pair, storage: Positions) -> St
     find, routes, usual, known, skipped = lanes
     cls, make, all_skipped = plan.cls, storage.make, skipped.issuperset
 
-    def by_position(obj: Sequence[Any], twins: Any, run: Run, depth: Depth) -> object:
+    def by_position(obj: Sequence[Any], twins: Any, run: OnTwins, depth: Depth) -> object:
         if depth >= SHALLOW:
             depth = deeper(obj, depth)
         length = len(obj)
@@ -142,7 +142,7 @@ def _by_slot(plan: Plan, lanes: Lanes, storage: Slots, by_key: Step) -> Step:
     # One name more, since attrgetter returns a tuple only for two or more.
     read = attrgetter(*storage.setters, "__class__")
 
-    def by_slot(obj: object, other: object, run: Run, depth: Depth) -> object:
+    def by_slot(obj: object, other: object, run: OnTwins, depth: Depth) -> object:
         try:
             children, twins = read(obj), read(other) if type(other) is cls else None
         except AttributeError:
@@ -197,7 +197,7 @@ def _through_map(plan: Plan, lanes: Lanes, pair: Pair, cls: type | None) -> Step
 
     bind, bind_collect = binder(visit), binder(collect)
 
-    def through_map(obj: object, other: object, run: Run, depth: Depth) -> object:
+    def through_map(obj: object, other: object, run: OnTwins, depth: Depth) -> object:
         if depth >= SHALLOW:
             depth = deeper(obj, depth)
         if type(other) is cls:
