@@ -26,6 +26,7 @@ from transferable._rows.index import Index, picks_for
 from transferable._walk.pairing import columns
 from transferable._walk.walk import entry_point
 
+T = TypeVar("T")
 P = ParamSpec("P")
 R = TypeVar("R")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -94,11 +95,8 @@ def operation(pick: Callable[[Plan], Any]) -> Callable[[Callable[P, R]], Operati
     return lambda function: Operation(function, pick)
 
 
-T = TypeVar("T")
-
-
 def _visitor(visit: Callable[..., Any]) -> Visitor:
-    """Any callable will do for a visitor."""
+    """A visitor that calls `visit`, which may be any callable."""
     return as_visitor(lambda *arguments: visit(*arguments), getattr(visit, "target", None))
 
 
@@ -120,7 +118,7 @@ def _derived_zip(obj: object, others: Sequence[Any], visit: Visitor) -> object:
 
 
 def _transfer_of(plan: Plan) -> Callable[[Any, Target], Any]:
-    """It holds on to `plan`, since by the time it is called an override may have replaced it."""
+    """The `transfer` of this very plan, which an override may replace before it is called."""
 
     def transfer(obj: object, target: Target) -> object:
         walk = Move.of(Order(target_for(*target), refuses=True))

@@ -78,7 +78,7 @@ def _build(cls: type) -> Plan:
 
 @constant_when_compiled
 def _publish(cls: type) -> str:
-    """Runs for real while torch.compile traces, so that resolving a class is never traced."""
+    """Put the plan of `cls` on `_traced`. torch.compile runs this rather than tracing it."""
     refresh()
     name = f"plan_{id(cls)}"
     if name not in vars(_traced):

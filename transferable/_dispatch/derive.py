@@ -19,7 +19,7 @@ Map: TypeAlias = Callable[[Any, Visitor], Any]
 
 
 class Primitives(NamedTuple):
-    """A structure as users see it: three operations that hide state with no tensors in it."""
+    """A type's `children`, `rebuild` and `map`. They hide other state that holds no tensors."""
 
     children: GetChildren
     rebuild: Rebuild
@@ -47,6 +47,8 @@ def _visitor_of(obj: object) -> Visitor:
 
 
 class _Relay:
+    """A visitor that reads the target of `outer` only when it is asked for its own."""
+
     def __init__(self, visit: Callable[[Hashable, Any], Any], outer: Visitor) -> None:
         self._visit = visit
         self._outer = outer
@@ -88,7 +90,7 @@ def incomplete(cls: type, operation: str) -> RegistrationError:
 
 
 def to_form(primitives: Primitives, like: Form) -> Form:
-    """The frame is the object itself, since only the object knows how to rebuild itself."""
+    """A form whose frame is the object itself, since `rebuild` needs the old object."""
     children, rebuild, _ = primitives
 
     def open_(obj: Any) -> tuple[Children, Any]:
@@ -145,7 +147,9 @@ def from_form(form: Form, holds_tensors: Callable[[Any], bool]) -> Primitives:
         parts, frame = form.open(obj)
         keys = {shown(key): key for key in parts}
         new = {
-            k: part for k, part in parts.items() if keeps_children or k in children or is_state(k)
+            key: part
+            for key, part in parts.items()
+            if keeps_children or key in children or is_state(key)
         }
         for key, child in children.items():
             new[keys.get(key, key)] = child

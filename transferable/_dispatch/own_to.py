@@ -52,6 +52,8 @@ _TRACED_CALLS: list[object] = []
 
 
 class OwnTo:
+    """A class's own `.to`, and which parts of a target its signature takes."""
+
     def __init__(self, cls: type) -> None:
         parameters = _parameters(cls)
         by_role = {p.name: p for p in parameters if p.name in Target._fields}

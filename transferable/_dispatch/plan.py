@@ -44,7 +44,7 @@ class Plan(Resolution):
 
     @property
     def is_opaque(self) -> bool:
-        """Whether it was described by operations, so that its frame is the object itself."""
+        """Whether operations describe the class, so that its frame is the object itself."""
         return not self.is_leaf and self.form is not self.declared
 
     @property
@@ -52,7 +52,7 @@ class Plan(Resolution):
         return (self.declared and self.declared.stored_as) or self.cls
 
     def contents(self) -> Callable[[Any], Iterable[Any]]:
-        """A way to get the children, without their keys."""
+        """A function that gives an instance's children, without their keys."""
         return self.storage.contents() if self.storage else lambda o: self.form.open(o)[0].values()
 
     @property

@@ -35,6 +35,7 @@ def _real_bases(cls: type) -> Iterator[Source]:
 
 
 def _as_method(base: type, name: str) -> object:
+    """The method `name` of `base`, or None for a field or a method that only calls us."""
     method = getattr(base, name, None)
     is_field = name in getattr(base, "__dataclass_fields__", ())
     is_own = callable(method) and not (is_field or hasattr(method, _DELEGATES))
@@ -87,7 +88,7 @@ class Resolution:
         self.primitives = derive.NO_PRIMITIVES
         # What was registered besides the structure, a `map` that is not derived, and own methods.
         self.operations: dict[str, Any] = {}
-        # Whether it is a leaf by registration, rather than for being unknown.
+        # Whether the class is a leaf by registration, rather than for being unknown.
         self.is_sealed = False
         # Whether a user's registration decides which of its tensors move.
         self.is_users_choice = False
@@ -129,7 +130,7 @@ class Resolution:
             self.declared, self.primitives = form, derive.from_form(form, self._holds_tensors)
 
     def _use_primitives(self, primitives: derive.Primitives) -> None:
-        """The type's kind, rules and all else that its form says stay as they are."""
+        """Replace how the class opens and closes, and keep all else that its form says."""
         kinds = {Kind.MAPPING: Mapping, Kind.SEQUENCE: Sequence, Kind.RECORD: object}
         kind = next(kind for kind, base in kinds.items() if issubclass(self.cls, base))
         like = self.declared or Form(kind, LEAF.open, LEAF.close)

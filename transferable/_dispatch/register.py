@@ -129,6 +129,7 @@ def _operations_of(handler: Any) -> dict[str, Any]:
 
 
 def _distance(handler: type, name: str) -> int:
+    """How far up its MRO a handler's class defines `name`."""
     bases = handler.__mro__
     return next((index for index, base in enumerate(bases) if name in vars(base)), len(bases))
 
@@ -161,6 +162,6 @@ def _check_arguments(name: str, function: Any) -> None:
 
 
 def _owner(definition: Any) -> str:
-    """What stays the same when a definition runs again."""
+    """The qualified name of a handler, by which a clash is told from a second run."""
     named = definition if hasattr(definition, "__qualname__") else type(definition)
     return f"{getattr(named, '__module__', None)}.{named.__qualname__}"

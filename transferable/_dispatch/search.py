@@ -9,8 +9,9 @@ from itertools import count, islice
 from logging import Logger
 from pathlib import PurePath
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
+from attrs import frozen
 from torch import Tensor
 
 from transferable._messages.paths import field_label, item_label
@@ -27,7 +28,8 @@ Steps = tuple[tuple[Hashable, str], ...]
 _Reader = Callable[[Any], tuple[Iterable[Any], Iterable[Any], Callable[[Hashable], str]]]
 
 
-class Finds(NamedTuple):
+@frozen
+class Finds:
     # Each tensor, with the keys and labels that lead to it.
     tensors: list[tuple[Steps, Tensor]]
     is_complete: bool
@@ -48,11 +50,11 @@ def search(
     Searches that share `barren` note in it what leads to no find, and look at that only once.
     """
     tensors, others, is_complete = list[tuple[Steps, Tensor]](), list[Any](), True
-    # It holds the objects, since a dict's view of its items makes a new tuple for each.
+    # `seen` holds the objects, since a dict's view of its items makes a new tuple for each.
     seen: dict[int, object] = {**dict.fromkeys(known), id(obj): obj}
     barren = {} if barren is None else barren
     fruitless: dict[int, object] = {}
-    # A trail is a linked list, so that a long chain of objects costs linear time.
+    # A trail is `(trail above, key, label, id of the owner)`, so a long chain costs linear time.
     pending: deque[tuple[Any, Any]] = deque([] if id(obj) in barren else [(obj, None)])
     while pending and budget > 0:
         owner, trail = pending.popleft()
@@ -89,7 +91,7 @@ def search(
 
 
 def _are_blank(values: list[Any]) -> bool:
-    """Whether all are of one class and have no attributes, as a tokenizer's encodings have."""
+    """Whether the values are of one class and have no attributes, like a tokenizer's encodings."""
     readers = _readers(cls := type(values[0]))
     if len(readers) != 1 or type(readers[0]) is not _Attributes or issubclass(cls, Tensor):
         return False
@@ -98,8 +100,11 @@ def _are_blank(values: list[Any]) -> bool:
 
 
 def _strike_out(trail: Any, fruitless: dict[int, object]) -> None:
-    while trail is not None and fruitless.pop(trail[3], None) is not None:
-        trail = trail[0]
+    """Note that every owner on the trail leads to a find."""
+    while trail is not None:
+        trail, _, _, owner_id = trail
+        if fruitless.pop(owner_id, None) is None:
+            return
 
 
 def may_hide_tensors(cls: type) -> bool:
@@ -107,7 +112,7 @@ def may_hide_tensors(cls: type) -> bool:
 
 
 def is_searchable(cls: type) -> bool:
-    """Whether a search can see anything in its instances."""
+    """Whether a search can see anything in the instances of `cls`."""
     return bool(_readers(cls))
 
 
@@ -119,8 +124,9 @@ def _steps(trail: Any) -> Steps:
     return tuple(reversed(steps))
 
 
-def _find_readers(cls: type) -> list[_Reader]:
-    """They use only descriptors and methods that are written in C."""
+@lru_cache(maxsize=256)
+def _readers(cls: type) -> list[_Reader]:
+    """The readers for `cls`, which use only descriptors and methods that are written in C."""
     if not may_hide_tensors(cls):
         return []
     members = [each for base in cls.__mro__ for each in vars(base).items()]
@@ -138,9 +144,6 @@ def _find_readers(cls: type) -> list[_Reader]:
     elif "numpy" in sys.modules and issubclass(cls, sys.modules["numpy"].ndarray):
         readers.append(_read_array)
     return readers
-
-
-_readers: Callable[[type], list[_Reader]] = lru_cache(maxsize=256)(_find_readers)
 
 
 def _read_slots(slots: list[tuple[str, Any]], obj: object) -> Any:

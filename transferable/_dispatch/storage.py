@@ -11,6 +11,8 @@ from transferable._dispatch.form import Children, Close, Form, Open
 
 
 class Storage:
+    """How the instances of one class hold their children."""
+
     def open(self, obj: Any) -> tuple[Children, Any]:
         raise NotImplementedError
 
@@ -26,7 +28,7 @@ class Storage:
         return self.open, self.close
 
     def peek(self) -> Callable[[Any], Children]:
-        """A quick guess at the children. It must be right if its keys are those of a twin's."""
+        """A quick guess at the children, which must be right if its keys match a twin's."""
         return lambda obj: self.open(obj)[0]
 
 

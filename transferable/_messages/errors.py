@@ -93,7 +93,7 @@ def locate(error: Exception) -> None:
 
 
 def _depth_error(message: str, path: Path) -> DepthError:
-    """Made here, since an error in a variable of the frame that raises it is a reference cycle."""
+    """Made apart from `locate`, where a variable that held it would be a reference cycle."""
     error = DepthError(message)
     error.path = path
     return error

@@ -16,7 +16,7 @@ def dtype_name(dtype: object) -> str:
 
 
 def brief(tensor: torch.Tensor) -> str:
-    """Such as `f32[3,4]`."""
+    """A tensor's dtype and shape, such as `f32[3,4]`."""
     if torch.nn.parameter.is_lazy(tensor):
         return f"{dtype_name(tensor.dtype)}[lazy]"
     if tensor.is_nested:
@@ -29,7 +29,7 @@ def brief_array(array: Any) -> str:
 
 
 def instance_of(cls: type) -> str:
-    """Such as `a list` or `an int`."""
+    """A class's name with its article, such as `a list` or `an int`."""
     name = cls.__qualname__
     # Not "u", since most such names sound like UserDict and uint8.
     return f"an {name}" if name.lower().startswith((*"aeio", "nd", "un")) else f"a {name}"

@@ -70,7 +70,7 @@ def _fill_of(value: Any) -> Pad | None:
 
 
 def _patterns(given: object, parse: Any) -> Patterns | None:
-    """The more specific come last, where they win."""
+    """The patterns of a mapping, or None if it is wrong. Dotted ones come last, and win."""
     if not isinstance(given, Mapping):
         return None
     plain, dotted = [], []

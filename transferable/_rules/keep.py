@@ -46,7 +46,7 @@ class Pad:
 
 
 def in_line_with(bare: Pad, annotated: Pad) -> Pad:
-    """An annotation keeps its value. Where it is silent, its field lines up with the others."""
+    """The annotated `Pad`, with the side and size of a bare `pad=` where it gives none."""
     side = bare.side if annotated.side == "right" else annotated.side
     is_unsized = annotated.multiple_of == 1 and annotated.length is None
     sized = bare if is_unsized and annotated.dim == bare.dim else annotated
@@ -123,7 +123,7 @@ class Mark(NamedTuple):
 
 
 def mark_of(rule: object) -> Mark | None:
-    """None if it is no rule."""
+    """The mark that `rule` stands for, or None if it is no rule."""
     flags, axis = 0, None
     for part in rule if isinstance(rule, tuple) else (rule,):
         if isinstance(part, Keep):

@@ -29,7 +29,7 @@ class Pattern(NamedTuple):
 
     key: str | int
     value: Any
-    # The keys that it has yet to meet, in a row.
+    # The keys that the pattern has yet to meet, in a row.
     path: tuple[str | int, ...]
     has_begun: bool = False
 
@@ -42,7 +42,7 @@ Patterns: TypeAlias = tuple[Pattern, ...]
 
 
 class Rules(NamedTuple):
-    """It is hashable, since a walk is made once for each."""
+    """The rules at one place. They are hashable, since a walk is made once for each."""
 
     keep: Patterns = ()
     pad: Patterns = ()
@@ -50,6 +50,7 @@ class Rules(NamedTuple):
     flags: int = 0
     axis: Axis | None = None
     fill: Pad | None = None
+    # Whether the place lies in other instance state, where only tensors are leaves.
     in_state: bool = False
 
     @property

@@ -71,6 +71,8 @@ def _attributes(obj: Any) -> dict[str, Any]:
 
 
 class _Fingerprint:
+    """A sample's tensors and attributes, kept to show whether an operation changes them."""
+
     def __init__(self, sample: Any) -> None:
         self.tensors = _tensors_inside(sample)
         self.values = {path: tensor.detach().clone() for path, tensor in self.tensors.items()}
@@ -80,9 +82,8 @@ class _Fingerprint:
     def change_in(self, sample: Any) -> str | None:
         tensors, attributes = _tensors_inside(sample), _attributes(sample)
         for path, tensor in self.tensors.items():
-            if tensors.get(path) is not tensor or not same_value(
-                tensor.detach(), self.values[path]
-            ):
+            has_its_values = same_value(tensor.detach(), self.values[path])
+            if tensors.get(path) is not tensor or not has_its_values:
                 return f"the tensor at {path} is not what it was"
         for name, value in attributes.items():
             if name not in self.copies or not same_value(value, self.copies[name], loosely=True):
@@ -127,9 +128,8 @@ def _stable_keys(sample: Any) -> str | None:
 
 def _complete_form(sample: Any) -> str | None:
     plan = plan_of(type(sample))
-    if plan.is_opaque or all(
-        source.shipped for source in plan.sources if "form" in source.operations
-    ):
+    is_shipped = all(source.shipped for source in plan.sources if "form" in source.operations)
+    if plan.is_opaque or is_shipped:
         return None
     children, frame = plan.form.open(sample)
     if unused := plan.form.rules.keys() - set(map(name_of, children)):
@@ -177,9 +177,8 @@ def _nothing_left_behind(sample: Any) -> str | None:
 def _round_trip(sample: Any) -> str | None:
     expected, made = _marked(sample)
     found, structure = flatten(sample)
-    if not _are(found, leaves(sample)) or not _are(
-        leaves(unflatten(structure, made)), leaves(expected)
-    ):
+    opens_alike = _are(found, leaves(sample))
+    if not opens_alike or not _are(leaves(unflatten(structure, made)), leaves(expected)):
         return "`children` and `rebuild` disagree with `map`"
     return None
 
@@ -192,25 +191,8 @@ def _zip(sample: Any) -> str | None:
 
 
 def _batching(sample: Any) -> str | None:
-    return broken_batching(
-        sample, sample.clone() if isinstance(sample, Tensor) else _marked(sample)[0]
-    )
-
-
-_LAWS: dict[str, Callable[[Any], str | None]] = {
-    "stable keys": _stable_keys,
-    "replacement": _replacement,
-    "complete form": _complete_form,
-    "nothing left behind": _nothing_left_behind,
-    "identity": _identity,
-    "round trip": _round_trip,
-    "zip": _zip,
-    "batching": _batching,
-}
-
-
-def broken_batching(sample: object, other: object) -> str | None:
-    """How they are wrong, if they are. `other` is like `sample`, with other values."""
+    """How the batching operations are wrong, if they are."""
+    other = sample.clone() if isinstance(sample, Tensor) else _marked(sample)[0]
     own = plan_of(type(sample)).operations
 
     def works(name: str, *arguments: object) -> bool:
@@ -303,3 +285,15 @@ def _values(batch: object) -> list[Any]:
     """Beside floats, integer tensors can be bookkeeping, which need not come back as it was."""
     tensors = leaves(batch)
     return [each for each in tensors if each.is_floating_point()] or tensors
+
+
+_LAWS: dict[str, Callable[[Any], str | None]] = {
+    "stable keys": _stable_keys,
+    "replacement": _replacement,
+    "complete form": _complete_form,
+    "nothing left behind": _nothing_left_behind,
+    "identity": _identity,
+    "round trip": _round_trip,
+    "zip": _zip,
+    "batching": _batching,
+}

@@ -128,9 +128,8 @@ class _DropNone(_SparingDerivedFields):
             except LookupError:
                 if not (dropped and plan.is_opaque):
                     raise
-            return plan.form.close(
-                results, frame
-            )  # Its `rebuild` needs them all, as a record's does.
+            # The type's `rebuild` needs every child, as a record's does.
+            return plan.form.close(results, frame)
 
         return step
 

@@ -12,14 +12,14 @@ _DEEPEST = 32
 
 
 def same_constant(first: Any, second: Any) -> bool:
-    """Tensors on an accelerator are compared by shape, so that nothing waits."""
+    """Like `same_value`, but tensors on an accelerator go by shape, so that nothing waits."""
     return same_value(first, second, may_wait=False)
 
 
 def same_value(
     first: Any, second: Any, *, loosely: bool = False, may_wait: bool = True, depth: int = 0
 ) -> bool:
-    """`loosely` lets two objects that define no equality, such as locks, match by class."""
+    """Whether two values are equal. `loosely`, objects with no `==` match by their class."""
     if first is second:
         return True
     if isinstance(first, torch.Tensor) or isinstance(second, torch.Tensor):

@@ -96,14 +96,17 @@ class ZipWithPath(ZipMany):
     """A companion is the link of a path, and a tuple of the other batches' values."""
 
     def others_in(self, companion: tuple[Link, Sequence[Any]]) -> Sequence[Any]:
-        return companion[1]
+        _, others = companion
+        return others
 
     def companion_for(self, above: Any, plan: Plan, key: Hashable, twins: Sequence[Any]) -> object:
-        return (above[0], key, plan.label), twins
+        link, _ = above
+        return (link, key, plan.label), twins
 
     def pairing(self) -> Pair:
         def pair(plan: Plan, children: Children, companion: Any) -> Children:
-            link, twins = companion[0], columns(plan, children, companion[1])
+            link, others = companion
+            twins = columns(plan, children, others)
             return {key: ((link, key, plan.label), twins[key]) for key in children}
 
         return pair

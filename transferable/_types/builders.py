@@ -131,7 +131,7 @@ class _Original(NamedTuple):
 
 
 def sparing(form: Form) -> Form:
-    """The same form, except that an object in which nothing changes is not copied."""
+    """`form`, but an unchanged object is not copied: the copy's `__del__` could close a file."""
 
     def open_(obj: object) -> tuple[Children, Any]:
         children, frame = form.open(obj)

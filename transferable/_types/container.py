@@ -19,7 +19,10 @@ _BUILTINS = (list, dict, set, deque, OrderedDict, defaultdict)
 
 
 class Container(Storage):
-    """Its frame is `(extra, mirrors)`. `mirrors` is None if the object is its own `__dict__`."""
+    """The storage of a collection, whose frame is `(extra, mirrors)`.
+
+    `mirrors` names the attributes that are items too, or is None if the object is its `__dict__`.
+    """
 
     kind: Kind
 
@@ -43,7 +46,7 @@ class Container(Storage):
         raise NotImplementedError
 
     def extra(self, obj: Any) -> object:
-        """What `build` needs besides the items."""
+        """What `build` needs besides the items, such as a deque's `maxlen`."""
         return None
 
     def build(self, items: Children, extra: Any) -> object:

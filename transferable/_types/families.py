@@ -22,7 +22,7 @@ from transferable._types.layout import declared_fields, is_record
 
 @register_collection(when=lambda cls: issubclass(cls, Mapping | Sequence))
 class Extension(Handler[Any]):
-    """Only its constructor can make one, and some have none that takes their items."""
+    """A collection that is written in C, which only its constructor can make."""
 
     def children(self, obj: Any) -> Mapping[Any, Any]:
         return dict(obj.items() if isinstance(obj, Mapping) else enumerate(obj))

@@ -14,7 +14,7 @@ _MISSING = object()
 
 
 class Wrapper(Container):
-    """A collection that keeps its items in its attributes. Its frame is `(stores, mirrors)`.
+    """A collection with its items in its attributes. The frame is `(stores, mirrors)`.
 
     A store is an attribute that holds exactly the items. It is made anew from the new ones.
     """
@@ -80,6 +80,7 @@ class Wrapper(Container):
         if not self.is_mapping or not stored:
             return None
         # A mapping may keep its values in order under other keys, alone or in (key, value) pairs.
+        # Walked through its attributes instead, it would zip by position and not by key.
         are_pairs = all(type(entry) is tuple and len(entry) == 2 for entry in stored.values())
         for in_pairs in (False, True) if are_pairs else (False,):
             items, slots = {}, []
@@ -100,7 +101,7 @@ class Wrapper(Container):
 
 
 class Undescribed(Wrapper):
-    """One that nobody has described. If it computes its items, its attributes are its children."""
+    """An unregistered wrapper. If it computes its items, walks enter its attributes."""
 
     def without_store(self, obj: Any, attributes: dict[str, Any]) -> Children:
         return {

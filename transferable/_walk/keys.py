@@ -26,7 +26,7 @@ Way = tuple[tuple[Plan, Hashable], ...]
 class _Match(NamedTuple):
     pattern: Pattern
     way: Way
-    # If not, the way leads to a `None` or the like, beneath which the field could lie.
+    # False if the way leads only to a `None` or the like, beneath which the field could lie.
     is_present: bool = True
 
 
@@ -51,7 +51,7 @@ def check_keys(batch: object, rules: Rules, others: Sequence[object] = ()) -> Ru
 
 
 def refuse_keys_inside(argument: str, obj: object, patterns: Patterns) -> None:
-    """For an object that does the work itself."""
+    """Refuse a key that names a field of `obj`, which does the work itself."""
     for pattern, way, is_present in _matches(obj, patterns):
         if is_present and way:
             raise StructureError(
@@ -81,7 +81,7 @@ def _is_optional(pattern: Pattern) -> bool:
 
 
 def _is_literal(pattern: Pattern) -> bool:
-    """Whether it is the reading of a key in which the question mark belongs to the name."""
+    """Whether the pattern takes its key's question mark as part of the name."""
     return str(pattern.path[-1])[-1:] == "?"
 
 
@@ -112,7 +112,7 @@ def _exists(obj: object, keys: list[Hashable]) -> bool:
 
 
 def _names_with_a_question_mark(batch: object) -> set[Hashable]:
-    """Unlike `_matches`, this is quick enough for every call."""
+    """The keys of a batch that end in "?". Unlike `_matches`, this is quick enough to repeat."""
     names, seen, pending = set[Hashable](), dict[int, object](), [batch]
     for obj in pending:
         if (plan := plan_of(type(obj))).is_leaf or id(obj) in seen:

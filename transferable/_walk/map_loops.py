@@ -53,7 +53,7 @@ def folding(plan: Plan, lanes: Lanes, finish: Close | None = None) -> Step:
 
 
 def direct_storage(plan: Plan) -> Storage | None:
-    """The quick ways to allocate do not trace."""
+    """The storage that a loop may use directly. torch.compile cannot trace that."""
     return None if is_dynamo_compiling() else plan.storage
 
 
@@ -172,7 +172,7 @@ def _through_map(plan: Plan, lanes: Lanes, target: Target | None) -> Step:
 
 
 def _distinct(obj: object, keys: list[Any]) -> list[Any]:
-    """`keys`, if they are worth remembering. Comparing with them costs less than this check."""
+    """Refuse a repeated key. Return the keys if comparing with them can save the next check."""
     if len(set(keys)) < len(keys):
         raise repeated_key(obj, next(key for key in keys if keys.count(key) > 1))
     return keys if all(type(key) in (str, int) for key in keys) else []

@@ -54,10 +54,12 @@ class Lanes(NamedTuple):
 
 
 class Walk(Generic[Setting]):
-    """An operation is a subclass that implements `derive`. Get its instances from `of`."""
+    """An operation is a subclass that implements `derive`. Get its instances from `of`.
 
-    # The Keep flags that it tells apart; with LIST, an Axis too.
-    # Any other rule costs it nothing.
+    `setting` holds the arguments that the steps depend on, such as a transfer's target.
+    """
+
+    # The Keep flags that the walk obeys; with LIST, an Axis too. Other rules cost it nothing.
     obeys = AS_IS
 
     def __init__(self, setting: Setting, rules: Rules) -> None:
@@ -95,10 +97,11 @@ class Walk(Generic[Setting]):
         return self.untouched()
 
     def usual(self) -> type | None:
-        """See `Lanes`."""
+        """The class of leaves on which a loop may call `run` directly, if there is one."""
         return None
 
     def passes_over(self, cls: type, step: Step) -> bool:
+        """Whether a long list of `cls` may be copied without taking `step` for each item."""
         return step is leave
 
     def special_keys(self, plan: Plan) -> list[str | int]:
