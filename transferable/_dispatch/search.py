@@ -124,8 +124,7 @@ def _steps(trail: Any) -> Steps:
     return tuple(reversed(steps))
 
 
-@lru_cache(maxsize=256)
-def _readers(cls: type) -> list[_Reader]:
+def _find_readers(cls: type) -> list[_Reader]:
     """The readers for `cls`, which use only descriptors and methods that are written in C."""
     if not may_hide_tensors(cls):
         return []
@@ -144,6 +143,9 @@ def _readers(cls: type) -> list[_Reader]:
     elif "numpy" in sys.modules and issubclass(cls, sys.modules["numpy"].ndarray):
         readers.append(_read_array)
     return readers
+
+
+_readers: Callable[[type], list[_Reader]] = lru_cache(maxsize=256)(_find_readers)
 
 
 def _read_slots(slots: list[tuple[str, Any]], obj: object) -> Any:
