@@ -27,10 +27,15 @@ def test_describe_shows_arrays():
     assert ["['points'][1]", "ndarray", "f64[2]", "16", "B"] in rows
 
 
-@pytest.mark.parametrize("sizes", [2.0, [1.0, 1.0], "2", None, t(1.0, 1.0)])
+@pytest.mark.parametrize("sizes", [2.0, [1.0, 1.0], "2", t(1.0, 1.0)])
 def test_split_names_its_bad_argument(sizes):
     with pytest.raises(TypeError, match="sizes, the second argument of split"):
         tr.split({"x": t()}, sizes)
+
+
+def test_split_needs_sizes_or_parts():
+    with pytest.raises(TypeError, match="either sizes or parts="):
+        tr.split({"x": t()}, None)
 
 
 def test_an_optional_field_points_to_the_rule_that_gathers_it():
