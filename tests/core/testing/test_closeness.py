@@ -81,3 +81,21 @@ def test_a_mask_counts_and_what_it_hides_does_not(dtype):
         assert_close(masked([1, 0], [0, 1]), masked([1, 0], [0, 0]))
     with pytest.raises(AssertionError, match=r"batch\.data"):
         assert_close(masked([1, 2], [0, 1]), masked([3, 2], [0, 1]))
+
+
+@pytest.mark.parametrize("holder", [lambda x: {"k": x}, lambda x: Graph(x, 0), with_attribute])
+def test_rounding_passes_and_a_difference_is_named_wherever_it_lies(holder):
+    assert_close(holder([t() + 1e-6]), holder([t()]))
+    with pytest.raises(AssertionError, match=r"1 place:\n.*\[0\]: .*not close"):
+        assert_close(holder([t() + 1]), holder([t()]))
+
+
+def test_batches_with_a_cycle_compare():
+    def cyclic(x):
+        batch = {"x": x}
+        batch["self"] = batch
+        return batch
+
+    assert_close(cyclic(t()), cyclic(t()))
+    with pytest.raises(AssertionError, match=r"1 place:\n  batch\['x'\]"):
+        assert_close(cyclic(t()), cyclic(t() + 1))
