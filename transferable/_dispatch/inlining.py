@@ -31,10 +31,16 @@ def _codes_in(values: Iterable[object], module: ModuleType) -> Iterator[CodeType
         if isinstance(value, type):
             if value.__module__ == module.__name__:
                 yield from _codes_in(vars(value).values(), module)
-        elif isinstance(value, FunctionType) and value.__globals__ is vars(module):
+        elif isinstance(value, FunctionType) and _is_from(module, value):
             yield from _with_nested(value.__code__)
         elif isinstance(value, _WRAPPERS) and hasattr(value, "__wrapped__"):
             yield from _codes_in([value.__wrapped__], module)
+
+
+def _is_from(module: ModuleType, function: FunctionType) -> bool:
+    """The methods that attrs writes for a class have globals of their own."""
+    is_generated = function.__code__.co_filename.startswith("<attrs generated")
+    return is_generated or function.__globals__ is vars(module)
 
 
 def _with_nested(code: CodeType) -> Iterator[CodeType]:
