@@ -16,7 +16,7 @@ from transferable._dispatch.form import Children
 from transferable._loading.pack import Packed
 from transferable._messages.errors import show
 from transferable._messages.formatting import plural
-from transferable._messages.paths import ROOT, Attr, Path, extend, is_state, name_of
+from transferable._messages.paths import ROOT, Path, extend, is_state, name_of
 from transferable._tree.equality import defines_equality, same_value
 from transferable._types.layout import Layout
 
@@ -89,6 +89,9 @@ class _Comparison:
         for key in filter(theirs.__contains__, mine):
             below = in_state if is_state(key) else self
             found += below.between(mine[key], theirs[key], extend(path, key, plan.label(key)))
+        for name, value in _dimensions(actual).items():
+            other = getattr(expected, name, None)
+            found += self._by_equality(value, other, extend(path, name, f".{name}"))
         yield from found
         if not found and any(in_state.between(_rest(actual), _rest(expected), path)):
             yield path, f"what the {plan.cls.__qualname__} holds besides its children differs."
@@ -122,10 +125,13 @@ def _is_its_attributes(obj: object) -> bool:
 
 def _children(obj: object) -> Children:
     plan = plan_of(type(obj))
-    children = Layout(plan.cls).read(obj) if plan.is_leaf else plan.form.open(obj)[0]
-    if "batch_size" in plan.operations and isinstance(getattr(obj, "batch_size", None), torch.Size):
-        return {**children, **{Attr(name): getattr(obj, name, None) for name in _DIMENSIONS}}
-    return children
+    return Layout(plan.cls).read(obj) if plan.is_leaf else plan.form.open(obj)[0]
+
+
+def _dimensions(obj: object) -> dict[str, object]:
+    has_batching = "batch_size" in plan_of(type(obj)).operations
+    has_shape = has_batching and isinstance(getattr(obj, "batch_size", None), torch.Size)
+    return {name: getattr(obj, name, None) for name in _DIMENSIONS if has_shape}
 
 
 def _rest(obj: object) -> object:
