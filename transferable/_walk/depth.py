@@ -24,7 +24,7 @@ class _Tally:
     repeats: int = 0
 
 
-@define
+@define(eq=False)
 class Descent:
     level: int
     # The ids of the containers above.

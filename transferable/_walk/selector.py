@@ -31,7 +31,7 @@ class Selecting(Walk[Selection]):
             return cls.of((on, exclude))
         refresh()
         try:
-            walk: Self = _checked_walk(cls, on, exclude)
+            walk: Self = _checked_walk(cls, on, exclude)  # type: ignore[arg-type]
         except TypeError:  # An argument may be unhashable, which `_check` explains better.
             _check(on, exclude)
             raise
