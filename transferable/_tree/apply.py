@@ -28,7 +28,9 @@ class Map(Selecting):
 
 
 _NOTHING = ()
-_MAP, _ZIP = Map.of(TENSORS), Zip.of(TENSORS)
+_allocate = object.__new__
+_MAP, _ZIP, _ZIP_MANY = Map.of(TENSORS), Zip.of(TENSORS), ZipMany.of(TENSORS)
+_WITH_PATH = MapWithPath.of(TENSORS)
 
 
 def apply(
@@ -53,19 +55,21 @@ def apply(
     result: T
     if not callable(fn):
         raise _not_a_function(fn)
-    is_usual = on is Tensor and exclude is _NOTHING and len(others) < 2
-    if not is_usual or is_dynamo_compiling():
+    if on is not Tensor or exclude is not _NOTHING or is_dynamo_compiling():
         result = _apply(fn, batch, others, on, exclude)
         return result
     # The commonest calls do what `entry_point` and `Walk.walk` do, without the calls.
     if get_cache_token() + len(PYTREE_NODES) != cache.outside_state:  # type: ignore[operator]
         cache.refresh()
     try:
-        if others:
+        if not others:
+            result = (_MAP.steps.get(type(batch)) or _MAP.step(type(batch)))(batch, fn, 0)
+        elif len(others) == 1:
             step = _ZIP.steps.get(type(batch)) or _ZIP.step(type(batch))
             result = step(batch, others[0], fn, 0)
         else:
-            result = (_MAP.steps.get(type(batch)) or _MAP.step(type(batch)))(batch, fn, 0)
+            step = _ZIP_MANY.steps.get(type(batch)) or _ZIP_MANY.step(type(batch))
+            result = step(batch, others, _ZIP_MANY.spreading(fn, len(others)), 0)
     except Exception as error:
         locate(error)
         raise
@@ -73,14 +77,13 @@ def apply(
 
 
 @entry_point
-def _apply(fn: Fn, batch: object, others: tuple[Any, ...], on: Any, exclude: Any) -> Any:
+def _apply(fn: Fn, batch: object, others: tuple[Any, ...], *selected: Any) -> Any:
     if len(others) > 1:
-        walk = ZipMany.selecting(on, exclude)
-        return walk.walk(batch, others, partial(walk.spread, fn))
-    return (Zip if others else Map).selecting(on, exclude).walk(batch, *others, fn)
+        walk = ZipMany.selecting(*selected)
+        return walk.walk(batch, others, walk.spreading(fn, len(others)))
+    return (Zip if others else Map).selecting(*selected).walk(batch, *others, fn)
 
 
-@entry_point
 def apply_with_path(
     fn: Callable[..., Any], batch: T, /, *others: Any, on: Any = Tensor, exclude: Any = ()
 ) -> T:
@@ -88,18 +91,37 @@ def apply_with_path(
     if not callable(fn):
         raise _not_a_function(fn)
     result: T
-    if not others:
-        mapping = MapWithPath.selecting(on, exclude)
-        result = mapping.walk(batch, TOP, lambda leaf, link: fn(path_at(link), leaf))
+    if others:
+        result = _zip_with_path(fn, batch, others, on, exclude)
         return result
-    zipping = ZipWithPath.selecting(on, exclude)
 
-    def call(leaf: object, companion: tuple[Link, tuple[Any, ...]]) -> object:
-        link, twins = companion
-        return zipping.spread(partial(fn, path_at(link)), leaf, twins)
+    def run(leaf: object, link: Link) -> object:
+        path = _allocate(Path)  # As `path_at` does, without the call.
+        path._link = link
+        return fn(path, leaf)
 
-    result = zipping.walk(batch, (TOP, others), call)
+    if on is Tensor and exclude is _NOTHING and not is_dynamo_compiling():
+        cache.refresh()
+        walk = _WITH_PATH
+    else:
+        walk = MapWithPath.selecting(on, exclude)
+    try:
+        result = (walk.steps.get(type(batch)) or walk.step(type(batch)))(batch, TOP, run, 0)
+    except Exception as error:
+        locate(error)
+        raise
     return result
+
+
+@entry_point
+def _zip_with_path(fn: Fn, batch: object, others: tuple[Any, ...], *selected: Any) -> Any:
+    walk = ZipWithPath.selecting(*selected)
+
+    def run(leaf: object, companion: tuple[Link, tuple[Any, ...]]) -> object:
+        link, twins = companion
+        return walk.spreading(partial(fn, path_at(link)), len(twins))(leaf, twins)
+
+    return walk.walk(batch, (TOP, others), run)
 
 
 def _not_a_function(fn: object) -> TypeError:

@@ -1,6 +1,7 @@
 """Mapping a function over batches in step. The walks differ in what a companion is."""
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 from transferable._dispatch.cache import holds_tensors, plan_of
@@ -33,8 +34,18 @@ class ZipMany(Selecting):
     def at_leaf(self) -> Step:
         return call_with_companion
 
-    def spread(self, fn: Fn, leaf: object, twins: Sequence[Any]) -> object:
-        """Call `fn` with a leaf and each of its twins."""
+    def spreading(self, fn: Fn, count: int) -> Fn:
+        """The `run` that calls `fn` with a leaf and each of its twins."""
+
+        def run_with_two(leaf: object, twins: Sequence[Any]) -> object:
+            first, second = twins
+            if first is None or second is None:
+                return self._spread(fn, leaf, twins)
+            return fn(leaf, first, second)
+
+        return run_with_two if count == 2 else partial(self._spread, fn)
+
+    def _spread(self, fn: Fn, leaf: object, twins: Sequence[Any]) -> object:
         for twin in twins:
             if twin is None and not self.takes(None):
                 raise different_kinds(type(leaf), None)
@@ -83,7 +94,7 @@ class Zip(ZipMany):
 
     def at_leaf(self) -> Step:
         def step(obj: object, other: object, fn: Fn, depth: Depth) -> object:
-            return self.spread(fn, obj, (None,)) if other is None else fn(obj, other)
+            return self._spread(fn, obj, (None,)) if other is None else fn(obj, other)
 
         return step
 
@@ -123,7 +134,10 @@ class MapWithPath(Selecting):
 
 
 def _links(plan: Plan, children: Children, above: Link) -> Children:
-    return {key: (above, key, plan.label) for key in children}
+    label, below = plan.label, {}
+    for key in children:  # A comprehension would cost a call.
+        below[key] = above, key, label
+    return below
 
 
 def call_with_companion(obj: object, companion: object, run: Fn, depth: Depth) -> object:

@@ -53,7 +53,14 @@ def columns(
 ) -> Children:
     """For each key of `children`, a tuple of what stands opposite it in each of `others`."""
     try:
-        if (rows := _alike_rows(plan, children, others)) is not None:
+        if plan.cls is dict and len(others) == 2:  # The commonest case needs no transposing.
+            first, second = others
+            if type(first) is dict is type(second) and len(first) == len(second) == len(children):
+                paired = {}
+                for key in children:  # A comprehension would cost a call.
+                    paired[key] = first[key], second[key]
+                return paired
+        elif (rows := _alike_rows(plan, children, others)) is not None:
             return dict(zip(children, zip(*rows)))  # noqa: B905 - The keyword is slow.
     except KeyError:
         pass
