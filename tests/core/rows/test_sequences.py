@@ -1,0 +1,196 @@
+import pickle
+import threading
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, Any
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import Tensor
+
+import transferable as tr
+from tests.samples import Box, Graph
+from tests.support import same, t
+from transferable import Axis, Keep, LeftBehindError, Pad, Rows, StructureError, trim, unpad
+
+MASK = t([0, 1, 1, 0, 0], [0, 1, 0, 1, 0])
+IDS = torch.arange(10).view(2, 5)
+both = pytest.mark.parametrize(
+    "function", [trim, lambda *arguments: unpad(*arguments)[0]], ids=["trim", "unpad"]
+)
+
+
+@dataclass(frozen=True)
+class Batch:
+    ids: Annotated[Tensor, Pad(0)]
+    labels: Annotated[Tensor | None, Pad(-100)] = None
+    other: Any = None
+
+    @cached_property
+    def size(self):
+        return self.ids.numel()
+
+
+def test_trim_drops_only_the_unused_columns_at_the_ends():
+    trimmed = trim({"ids": IDS, "mask": MASK, "alike": IDS}, MASK, ["ids", "mask"])
+    assert same(trimmed, {"ids": IDS[:, 1:4], "mask": MASK[:, 1:4], "alike": IDS})
+    assert trimmed["ids"].view(-1).tolist() == [1, 2, 3, 6, 7, 8]
+    assert trim([IDS], t([1, 0, 0, 1, 0], [0] * 5), 0)[0].shape == (2, 4)
+
+
+def test_unpad_lays_the_tokens_end_to_end():
+    flat, sequences = unpad({"ids": IDS}, MASK, "ids")
+    assert same(flat, {"ids": t(1, 2, 6, 8)})
+    assert same(
+        [sequences.lengths, sequences.offsets, sequences.position_ids, sequences.max_length],
+        [t(2, 2), t(0, 2, 4).int(), t(0, 1, 0, 1), 2],
+    )
+    assert same(sequences.pad(flat, -1), {"ids": IDS.where(MASK == 1, -1)})
+
+
+@given(st.data(), st.integers(0, 4), st.integers(0, 5))
+def test_any_mask_gives_what_indexing_gives(data, rows, width):
+    values = data.draw(st.lists(st.integers(-1, 1), min_size=rows * width, max_size=rows * width))
+    mask = torch.tensor(values).view(rows, width)
+    x, used = torch.rand(width, rows, 3).transpose(0, 1), mask != 0
+    (flat, array), sequences = unpad((x, x.numpy()), mask, [0, 1])
+    assert same([flat, torch.from_numpy(array)], [x[used]] * 2)
+    assert sequences.position_ids.tolist() == [n for row in used for n in range(row.sum())]
+    assert sequences.offsets.diff().tolist() == used.sum(1).tolist()
+    assert same(sequences.pad(flat), x * used[..., None])
+    assert np.array_equal(sequences.pad(array, 7), x.where(used[..., None], 7))
+
+    short, array, short_mask = trim((x, x.numpy(), used), mask.numpy(), [0, 1, 2])
+    assert same(short[short_mask], flat)
+    assert np.array_equal(array, short)
+    assert short_mask[:, [0, -1]].any(0).all() if used.any() else short.shape == (rows, 0, 3)
+
+
+def test_gradients_flow_both_ways():
+    def there_and_back(x):
+        (flat,), sequences = unpad([x], MASK, 0)
+        return sequences.pad(flat**2, 3), trim([x], MASK, 0)[0]
+
+    assert torch.autograd.gradcheck(there_and_back, torch.rand(2, 5, 2).double().requires_grad_())
+
+
+def test_annotations_name_the_fields_and_the_filling():
+    batch = Batch(IDS, IDS)
+    assert batch.size == 10
+    assert trim(batch, MASK).size == 6
+    assert same(trim(Batch(IDS, None, IDS), MASK), Batch(IDS[:, 1:4], None, IDS))
+    assert same(trim(batch, MASK, ["labels"]).ids, IDS)
+    flat, sequences = unpad(batch, MASK)
+    assert same(sequences.pad(flat), Batch(IDS * MASK, IDS.where(MASK == 1, -100)))
+
+
+def test_an_attribute_that_is_no_declared_field_can_be_named():
+    batch = Batch(IDS)
+    vars(batch).update(tensor=IDS, array=IDS.numpy())
+    trimmed = trim(batch, MASK, ["tensor", "array"])
+    assert (trimmed.tensor.shape, trimmed.array.shape) == ((2, 3), (2, 3))
+
+
+def test_keys_are_those_of_keep():
+    batch = {"chosen": {"ids": IDS, "states": (IDS, None)}, "rejected": {"ids": IDS}}
+    flat, _ = unpad(batch, MASK, ["chosen.ids", "states", "labels?"])
+    assert [x.ndim for x in tr.leaves(flat)] == [1, 1, 2]
+
+
+@both
+def test_other_fields_stay_whatever_they_hold(function):
+    others = [
+        *([IDS, IDS], (224, 224), range(3), Box(IDS, 0), Graph(IDS, [IDS]), threading.Lock()),
+        *(torch.nn.Linear(1, 1), IDS.to_sparse(), np.ones(7), {"deep": [[1], [2, 3]]}, iter([])),
+    ]
+    for other in others:
+        assert function({"ids": IDS, "other": other}, MASK, ["ids"])["other"] is other
+        assert function(Batch(IDS, None, other), MASK).other is other
+
+
+@both
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [
+        (IDS[:, 1:], r"\]: this is i64\[2,4\], and the mask is for fields of \[2, 5, \.\.\.\]"),
+        (IDS.T, r"i64\[5,2\]"),
+        (t(), r"f32\[2\]"),
+        (IDS.tolist(), "an int"),
+        (Rows([IDS, IDS]), "a Rows"),
+        (IDS.to_sparse(), "sparse"),
+        (Box(IDS, 0), "a Box"),
+    ],
+)
+def test_a_field_of_the_wrong_shape_is_refused_with_its_path(function, value, text):
+    with pytest.raises(StructureError, match=rf"At batch\['a'\]\['x'.*{text}"):
+        function({"a": {"x": value}}, MASK, ["x"])
+
+
+@both
+@pytest.mark.parametrize("rule", [Axis(1), Keep.WHOLE, Keep.AS_IS, Keep.LIST, Pad(dim=1)])
+def test_a_shape_that_fits_by_chance_is_refused(function, rule):
+    @dataclass
+    class Cube:
+        x: Annotated[Tensor, Pad(0), rule]
+
+    with pytest.raises(StructureError, match=r"At batch\.x: this has a"):
+        function(Cube(torch.ones(3, 3, 3)), torch.ones(3, 3))
+
+
+@both
+def test_bad_arguments_are_refused(function):
+    for mask in (MASK[0], MASK[None], MASK.tolist(), "ids", None):
+        with pytest.raises(StructureError, match=r"mask must be .* \[B, S\]"):
+            function({"ids": IDS}, mask, ["ids"])
+    for fields in (None, []):
+        with pytest.raises(StructureError, match="no field is named"):
+            function({"ids": IDS}, MASK, fields)
+    with pytest.raises(StructureError, match="fields= has 'idz', which names no field"):
+        function({"ids": IDS}, MASK, ["idz"])
+    with pytest.raises(StructureError, match="Unpack it"):
+        function(tr.pack({"ids": IDS}), MASK, ["ids"])
+    with pytest.raises(TypeError, match="fields= takes the names"):
+        function({"ids": IDS}, MASK, [IDS])
+    with pytest.raises(LeftBehindError, match=r"batch\['box'\]\.x: .*register_attributes"):
+        function({"ids": IDS, "box": Box(IDS, 0)}, MASK, ["ids", "x"])
+
+
+def test_pad_takes_any_nest_of_tokens():
+    (flat,), sequences = unpad([IDS], MASK, 0)
+    loss, padded = torch.tensor(1.0), IDS * MASK
+    assert same(
+        sequences.pad({"loss": loss, "layers": (flat, Graph(flat, [flat > 0], "name"))}),
+        {"loss": loss, "layers": (padded, Graph(padded, [padded > 0], "name"))},
+    )
+    with pytest.raises(StructureError, match=r"At batch\['x'\]: this is i64\[1,4\].*\[4, \.\.\.\]"):
+        sequences.pad({"x": flat[None]})
+    with pytest.raises(LeftBehindError, match=r"At batch\[0\]\.x"):
+        sequences.pad([Box(flat, 0)])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value"), [(torch.bool, -100), (torch.uint8, -1), (torch.long, 0.5)]
+)
+def test_pad_refuses_a_value_that_does_not_fit(dtype, value):
+    (flat,), sequences = unpad([IDS.to(dtype)], MASK, 0)
+    for tokens in (flat, flat.numpy()):
+        with pytest.raises(StructureError, match=r"At batch\['x'\]"):
+            sequences.pad({"x": tokens}, value)
+
+
+def test_a_compiled_function_may_unpad():
+    def positions(ids):
+        (flat,), sequences = unpad([ids], MASK, 0)
+        return sequences.pad(flat * sequences.position_ids)
+
+    assert same(torch.compile(positions, backend="eager")(IDS), positions(IDS))
+
+
+def test_sequences_travel_with_their_batch():
+    (flat,), sequences = unpad([IDS], MASK, 0)
+    assert sequences.offsets.is_cpu
+    assert tr.transfer(sequences, "meta").offsets.is_meta
+    assert same(pickle.loads(pickle.dumps(sequences)).pad(flat), IDS * MASK)
