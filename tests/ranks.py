@@ -1,4 +1,4 @@
-"""Running functions on two gloo processes over loopback."""
+"""Running functions on several gloo processes over loopback."""
 
 import os
 import pickle
@@ -14,18 +14,22 @@ LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def on_two_ranks(*functions):
+    return on_ranks(2, *functions)
+
+
+def on_ranks(count, *functions):
     """For each function's name, what it returned or raised on each rank."""
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(_rank, (Path(folder), functions), nprocs=2)
-        ranks = [pickle.loads((Path(folder) / str(rank)).read_bytes()) for rank in range(2)]
+        torch.multiprocessing.spawn(_rank, (count, Path(folder), functions), nprocs=count)
+        ranks = [pickle.loads((Path(folder) / str(rank)).read_bytes()) for rank in range(count)]
     return {f.__name__: [each[index] for each in ranks] for index, f in enumerate(functions)}
 
 
-def _rank(rank, folder, functions):
+def _rank(rank, count, folder, functions):
     os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
     torch.set_num_threads(1)
     store = (folder / "store").as_uri()
-    dist.init_process_group("gloo", store, timedelta(seconds=60), world_size=2, rank=rank)
+    dist.init_process_group("gloo", store, timedelta(seconds=60), world_size=count, rank=rank)
     results = []
     for function in functions:
         try:
