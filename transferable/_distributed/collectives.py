@@ -1,55 +1,81 @@
 """`all_gather` and `broadcast`."""
 
 import pickle
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from transferable._distributed.gradients import Needs, link, needs_of
 from transferable._distributed.world import World
-from transferable._loading.buffers import Grouping, element_count, fuse, is_dense, unfuse_to
+from transferable._inspect.unreached import Unreached
+from transferable._loading.buffers import Grouping, fuse, is_dense, unfuse_to
 from transferable._messages.errors import StructureError, TransferableError
-from transferable._tree.apply import apply, leaves
-from transferable._tree.structure import flatten, unflatten
+from transferable._rules.keep import AS_IS
+from transferable._rules.rules import NO_RULES, Rules
+from transferable._tree.apply import Map, leaves
+from transferable._tree.structure import Flatten, Structure, unflatten
+from transferable._walk.selector import TENSORS
 from transferable._walk.walk import entry_point
 
 T = TypeVar("T")
+# As bytes, since no backend knows every dtype.
+Buffers: TypeAlias = dict[torch.dtype, Tensor]
+Flat: TypeAlias = tuple[list[Tensor], Structure]
 
 
 class _Manifest(NamedTuple):
     """All that another rank needs, besides the buffers, to rebuild a batch."""
 
-    dtypes: list[torch.dtype]
+    byte_counts: dict[torch.dtype, int]
     grouping: Grouping
     # For each leaf, its index among the fused tensors (or ~index among the others), and the
     # kind of device that it is on.
     places: list[tuple[int, str]]
     # The structure and the tensors that fit no buffer. They are unpickled only after the last
     # collective, as a failure on one rank would otherwise leave the rest waiting.
-    rest: Any
+    rest: bytes
 
-    def byte_count(self, dtype: torch.dtype) -> int:
-        if dtype not in self.dtypes:
-            return 0
-        return element_count(self.grouping[self.dtypes.index(dtype)]) * dtype.itemsize
+
+_NOTHING = _Manifest({}, [], [], b"")
 
 
 @entry_point
-def all_gather(batch: T, *, group: "dist.ProcessGroup | None" = None) -> list[T]:
-    """Every rank's batch, in rank order. Sizes and structures may differ between ranks."""
-    world = World(group)
-    if not world.is_real:
-        return [_copy(batch)]
-    mine, manifests = world.announce("all_gather", lambda: _take_apart(batch, world))
-    received: list[dict[torch.dtype, Tensor]] = [{} for _ in manifests]
-    for dtype in dict.fromkeys(dtype for manifest in manifests for dtype in manifest.dtypes):
-        data = mine.get(dtype, torch.empty(0, dtype=torch.uint8, device=world.device))
-        lengths = [manifest.byte_count(dtype) for manifest in manifests]
-        for buffers, each in zip(received, world.all_gather(data, lengths), strict=True):
-            buffers[dtype] = each
-    return [_put_together(*each, world) for each in zip(manifests, received, strict=True)]
+def all_gather(
+    batch: T, *, sync_grads: bool = False, group: "dist.ProcessGroup | None" = None
+) -> list[T]:
+    """Every rank's batch, in rank order. Sizes and structures may differ between ranks.
+
+    With `sync_grads`, a rank's tensors get the sum of all ranks' gradients, and every rank must
+    call backward. Without it, the results are detached.
+    """
+    return gather("all_gather", batch, World(group), sync_grads, lambda: (NO_RULES, None))[0]
+
+
+def gather(
+    call: str, batch: T, world: World, sync_grads: bool, check: Callable[[], tuple[Rules, Any]]
+) -> tuple[list[T], list[Any]]:
+    """Every rank's batch and note. `check` gives this rank's rules and note, or fails on all."""
+
+    def prepare() -> tuple[Any, tuple[_Manifest, Needs, Any]]:
+        rules, note = check()
+        flat = _flatten(batch, rules, sync_grads)
+        buffers, manifest = _take_apart(flat, world) if world.is_real else ({}, _NOTHING)
+        return (flat, buffers), (manifest, needs_of(batch, rules) if is_linked else [], note)
+
+    is_linked = sync_grads and torch.is_grad_enabled()
+    if sync_grads:
+        call += " with sync_grads" if is_linked else " with sync_grads, under no_grad"
+    (flat, buffers), messages = world.announce(call, prepare)
+    manifests, needs, notes = map(list, zip(*messages, strict=True))
+    flats = _exchange(buffers, manifests, world) if world.is_real else [_copy(flat)]
+    tensors, structures = map(list, zip(*flats, strict=True))
+    if is_linked:
+        tensors = link(flat[0], tensors, needs, world)
+    return list(map(unflatten, structures, tensors)), notes
 
 
 @entry_point
@@ -57,62 +83,47 @@ def broadcast(batch: T | None, src: int = 0, *, group: "dist.ProcessGroup | None
     """The batch of the global rank `src`, on every rank. The others may pass ``None``."""
     world = World(group)
 
-    def prepare() -> tuple[dict[torch.dtype, Tensor], _Manifest]:
-        _check_source(src, world)
-        if world.rank == src:
-            return _take_apart(batch, world)
+    def prepare() -> tuple[Buffers, _Manifest]:
+        if src not in world.ranks:
+            raise ValueError(f"src must be one of the ranks {world.ranks}, not {src!r}.")
+        if world.is_real and world.rank == src:
+            return _take_apart(_flatten(batch), world)
         with suppress(TransferableError):  # What the others pass need not be a sound batch.
             world.settle_among(leaves(batch))
-        return {}, _Manifest([], [], [], None)
+        return {}, _NOTHING
 
-    result: T
-    if not world.is_real:
-        _check_source(src, world)
-        result = _copy(batch)
-        return result
     mine, manifests = world.announce(f"broadcast with src={src}", prepare)
     manifest = manifests[world.ranks.index(src)]
     buffers = {
-        dtype: world.broadcast(mine.get(dtype), manifest.byte_count(dtype), src)
-        for dtype in manifest.dtypes
+        dtype: world.broadcast(mine.get(dtype), count, src)
+        for dtype, count in manifest.byte_counts.items()
     }
-    result = _put_together(manifest, buffers, world)
+    tensors, structure = (
+        _put_together(manifest, buffers, world) if world.is_real else _copy(_flatten(batch))
+    )
+    result: T = unflatten(structure, tensors)
     return result
 
 
-def _check_source(src: object, world: World) -> None:
-    if src not in world.ranks:
-        raise ValueError(f"src must be one of the ranks {world.ranks}, not {src!r}.")
-
-
-def _copy(batch: Any) -> Any:
-    tensors, structure = flatten(batch)
-    copies = {id(tensor): tensor.detach().clone() for tensor in tensors}
-    return unflatten(structure, [copies[id(tensor)] for tensor in tensors])
-
-
-def _take_apart(batch: Any, world: World) -> tuple[dict[torch.dtype, Tensor], _Manifest]:
-    tensors, structure = flatten(batch)
-    world.settle_among(tensors)
+def _flatten(batch: object, rules: Rules = NO_RULES, sync_grads: bool = False) -> Flat:
+    tensors, structure = Flatten.of(TENSORS).under(rules).flatten(batch, [])
+    _Pickled.of(sync_grads).under(rules).walk(batch, {})
     if any(type(tensor) is not Tensor for tensor in tensors):
-        apply(_refuse_shard, batch)
-    fused, others, place_of = list[Tensor](), list[Tensor](), dict[int, tuple[int, str]]()
-    for tensor in tensors:
-        if id(tensor) not in place_of:
-            staged = world.staged(tensor)
-            fits = is_dense(staged)
-            place_of[id(tensor)] = (len(fused) if fits else ~len(others), tensor.device.type)
-            if fits:
-                fused.append(staged)
-            else:  # The pickle of a view would hold all that it is a view of.
-                others.append(staged.cpu().clone())
-    buffers, grouping = fuse(fused)
-    places = [place_of[id(tensor)] for tensor in tensors]
-    manifest = _Manifest(
-        [b.dtype for b in buffers], grouping, places, pickle.dumps((structure, others))
-    )
-    # As bytes, since no backend knows every dtype.
-    return {buffer.dtype: buffer.view(torch.uint8) for buffer in buffers}, manifest
+        Map.of(TENSORS).under(rules).walk(batch, _refuse_shard)
+    return tensors, structure
+
+
+class _Pickled(Unreached[bool]):
+    """An unknown object travels by pickle. The setting is `sync_grads`."""
+
+    def fate(self) -> str:
+        return "it would arrive on the sender's device, and with no way back for its gradient"
+
+    def may_stay(self, flags: int) -> Callable[[Tensor], bool]:
+        def arrives_whole(tensor: Tensor) -> bool:
+            return tensor.is_cpu and tensor.is_leaf and not (self.setting and tensor.requires_grad)
+
+        return lambda tensor: bool(flags & AS_IS) or arrives_whole(tensor)
 
 
 def _refuse_shard(tensor: Tensor) -> Tensor:
@@ -124,16 +135,52 @@ def _refuse_shard(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _put_together(manifest: _Manifest, data: dict[torch.dtype, Tensor], world: World) -> Any:
+def _copy(flat: Flat) -> Flat:
+    tensors, structure = flat
+    copies = {id(tensor): tensor.detach().clone() for tensor in tensors}
+    return [copies[id(tensor)] for tensor in tensors], structure
+
+
+def _take_apart(flat: Flat, world: World) -> tuple[Buffers, _Manifest]:
+    tensors, structure = flat
+    world.settle_among(tensors)
+    fused, others, place_of = list[Tensor](), list[Tensor](), dict[int, tuple[int, str]]()
+    for tensor in tensors:
+        if id(tensor) not in place_of:
+            staged = world.staged(tensor)
+            fits = is_dense(staged)
+            place_of[id(tensor)] = (len(fused) if fits else ~len(others), tensor.device.type)
+            if fits:
+                fused.append(staged)
+            else:  # The pickle of a view would hold all that it is a view of.
+                others.append(staged.cpu().clone())
+    buffers, grouping = fuse(fused)
+    data = {buffer.dtype: buffer.view(torch.uint8) for buffer in buffers}
+    byte_counts = {dtype: len(each) for dtype, each in data.items()}
+    places = [place_of[id(tensor)] for tensor in tensors]
+    return data, _Manifest(byte_counts, grouping, places, pickle.dumps((structure, others)))
+
+
+def _exchange(mine: Buffers, manifests: list[_Manifest], world: World) -> list[Flat]:
+    received: list[Buffers] = [{} for _ in manifests]
+    for dtype in dict.fromkeys(dtype for manifest in manifests for dtype in manifest.byte_counts):
+        data = mine.get(dtype, torch.empty(0, dtype=torch.uint8, device=world.device))
+        lengths = [manifest.byte_counts.get(dtype, 0) for manifest in manifests]
+        for buffers, each in zip(received, world.all_gather(data, lengths), strict=True):
+            buffers[dtype] = each
+    return [_put_together(*each, world) for each in zip(manifests, received, strict=True)]
+
+
+def _put_together(manifest: _Manifest, data: Buffers, world: World) -> Flat:
     structure, others = pickle.loads(manifest.rest)
     homes = {kind: world.home_of(kind) for kind in {kind for _, kind in manifest.places}}
     device_of = {place: homes[kind] for place, kind in manifest.places}
     buffers = [
-        data[dtype].view(dtype) if len(data[dtype]) else data[dtype].to(dtype)
-        for dtype in manifest.dtypes
+        data[dtype].view(dtype) if count else data[dtype].to(dtype)
+        for dtype, count in manifest.byte_counts.items()
     ]
     pool = unfuse_to(
         buffers, manifest.grouping, [device_of[i] for i in range(len(device_of) - len(others))]
     )
     pool += [tensor.to(device_of[~index]) for index, tensor in enumerate(others)][::-1]
-    return unflatten(structure, [pool[place] for place, _ in manifest.places])
+    return [pool[place] for place, _ in manifest.places], structure

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from transferable._arrays import is_numpy
 from transferable._dispatch.plan import Plan
-from transferable._distributed.world import World
+from transferable._distributed.world import SUM, World
 from transferable._inspect.unreached import refuse_unreached
 from transferable._loading.buffers import fuse, is_dense, unfuse_to
 from transferable._loading.pack import Packed
@@ -28,13 +28,11 @@ from transferable._walk.walk import Step, entry_point
 
 T = TypeVar("T")
 
-_SUM: Any = dist.ReduceOp.SUM if dist.is_available() else None
-
 
 @entry_point
 def all_reduce(
     batch: T,
-    op: Any = _SUM,
+    op: Any = SUM,
     *,
     keep: KeepRules | None = None,
     group: "dist.ProcessGroup | None" = None,
@@ -74,7 +72,7 @@ def all_reduce(
     local, signatures = world.announce(f"all_reduce with op={name}", prepare)
     _require_agreement(signatures, world.ranks)
     by_path, structure, staged, grouping = local
-    totals = [(world.all_reduce(x, _SUM if is_mean else op), dtype) for x, dtype in staged]
+    totals = [(world.all_reduce(x, SUM if is_mean else op), dtype) for x, dtype in staged]
     buffers = [_mean(x, dtype, len(world.ranks)) if is_mean else x for x, dtype in totals]
     paths = sorted(by_path)
     tensors = unfuse_to(buffers, grouping, [by_path[path].device for path in paths])

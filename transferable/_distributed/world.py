@@ -15,6 +15,8 @@ from transferable._walk.walk import entry_point
 
 T = TypeVar("T")
 
+SUM: Any = dist.ReduceOp.SUM if dist.is_available() else None
+
 
 class World:
     def __init__(self, group: "dist.ProcessGroup | None") -> None:

@@ -1,0 +1,302 @@
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.functional import cross_entropy
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
+from torch.utils.data import DistributedSampler
+
+import transferable as tr
+from tests.ranks import on_ranks
+from tests.samples import Box
+from tests.support import ROOT, same, t
+from transferable import Axis, Keep, LeftBehindError, Rows, StructureError, TransferableError
+from transferable.distributed import all_gather, gather_rows
+
+SAMPLES = [{"id": n, "text": f"s{n}", "tokens": [n + 1] * (n + 1)} for n in range(5)]
+SIZES = {2: [4, 1], 3: [2, 0, 3]}
+
+
+class Towers(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.image, self.text = torch.nn.Linear(3, 4).double(), torch.nn.Linear(3, 4)
+        self.pairs = {"image": torch.rand(5, 3).double(), "text": torch.rand(5, 3)}
+
+    def forward(self, pairs):
+        return {"image": self.image(pairs["image"]), "text": self.text(pairs["text"])}
+
+    def gradients(self):
+        return [torch.zeros_like(x) if x.grad is None else x.grad for x in self.parameters()]
+
+    def share(self, rank):
+        return tr.split(self.pairs, SIZES[dist.get_world_size()])[rank]
+
+
+def contrastive(features):
+    logits = features["image"].float() @ features["text"].T
+    return sum(cross_entropy(each, torch.arange(len(each))) for each in (logits, logits.T))
+
+
+def under_ddp(rank):
+    model = Towers()
+    wrapped = DistributedDataParallel(model)
+    contrastive(gather_rows(wrapped(model.share(rank)), sync_grads=True)).backward()
+    return model.gradients()
+
+
+def field_by_field(rank):
+    model = Towers()
+    wrapped = DistributedDataParallel(model)
+    features = wrapped(model.share(rank))
+    gathered = {key: torch.cat(all_gather(x, sync_grads=True)) for key, x in features.items()}
+    contrastive(gathered).backward()
+    return model.gradients()
+
+
+def with_placeholders(rank):
+    """A rank with no rows does not run the model, so nothing of its own requires grad."""
+    model = Towers()
+    share = model.share(rank)
+    features = model(share) if tr.batch_size(share) else {"image": t()[:0], "text": t()[:0]}
+    (contrastive(gather_rows(features, sync_grads=True)) / dist.get_world_size()).backward()
+    return tr.distributed.all_reduce(model.gradients())
+
+
+def each_uses_another_field(rank):
+    x, y = (torch.ones(rank + 1, requires_grad=True) for _ in range(2))
+    batch = {"x": x, "again": x, "y": Rows(y.unbind()), "loss": y.sum(), "n": x.long()}
+    gathered = gather_rows(batch, sync_grads=True)
+    loss = (gathered["x"] + gathered["again"]).sum() if rank else sum(gathered["y"]) * 10
+    (loss + gathered["loss"][0] * 100).backward()
+    return x.grad.unique().item(), y.grad.unique().item()
+
+
+def repeats_get_no_gradient(rank):
+    x = torch.ones(2, requires_grad=True)
+    gather_rows(x, ids=[9, rank], sync_grads=True).sum().backward()
+    return x.grad.tolist()
+
+
+def detached(rank):
+    x = t().requires_grad_()
+    with torch.no_grad():
+        evaluated = gather_rows(x, sync_grads=True)
+    unlinked = gather_rows(t(), sync_grads=True)
+    return [each.requires_grad for each in (gather_rows(x), *all_gather(x), evaluated, unlinked)]
+
+
+def with_a_sampler(rank):
+    batch = tr.collate([SAMPLES[n] for n in DistributedSampler(SAMPLES)], pad={"tokens": 0})
+    batch["rank"] = torch.full_like(batch["id"], rank)
+    return gather_rows(batch, ids=batch["id"], pad={"tokens": 0}), batch["id"].tolist()
+
+
+def first_rank_is_empty(rank):
+    full = {"id": t(-rank), "text": [str(rank)], "task": "a"}
+    batch = full if rank else {"id": torch.tensor([]), "text": [], "task": "a"}
+    return gather_rows(batch), gather_rows(batch, ids=batch["id"])
+
+
+def all_are_empty(rank):
+    return gather_rows({"x": torch.ones(0, 2), "text": []}, ids=[])
+
+
+def with_rules(rank):
+    batch = {"state": torch.full((3, 1), rank), "loss": torch.tensor(rank), "w": t(), "own": rank}
+    keep = [("state", Axis(1)), ("w", Keep.WHOLE), ("own", Keep.AS_IS)]
+    return gather_rows(batch, keep=dict(keep[:: -1 if rank else 1]))
+
+
+def in_a_subgroup(rank):
+    group = dist.new_group([last := dist.get_world_size() - 1])
+    if rank != last:
+        return None
+    x = t().requires_grad_()
+    gather_rows(x, sync_grads=True, group=group).sum().backward()
+    return x.grad.tolist()
+
+
+def recipe():
+    """The evaluation function of the manual."""
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/sequences.md").read_text(), re.S)
+    names = {"torch": torch, "tr": tr, "gather_rows": gather_rows}
+    exec(next(block for block in blocks if "def evaluate" in block), names)
+    return names["evaluate"]
+
+
+def labelled(count):
+    torch.manual_seed(0)
+    data = [{"id": n, "x": torch.rand(3), "label": n % 2, "name": f"s{n}"} for n in range(count)]
+    return torch.nn.Linear(3, 2), data
+
+
+def by_the_manual(rank):
+    model, data = labelled(5)
+    loader = torch.utils.data.DataLoader(
+        data, 2, sampler=DistributedSampler(data), collate_fn=tr.collate
+    )
+    return recipe()(model, loader, "cpu")
+
+
+def grad_mode_differs(rank):
+    with torch.set_grad_enabled(not rank):
+        return gather_rows(torch.ones(0 if rank else 1, requires_grad=True), sync_grads=True)
+
+
+REFUSALS = {
+    "called gather_rows with sync_grads": lambda rank: gather_rows(t(), sync_grads=rank == 1),
+    "called all_gather with sync_grads": lambda rank: all_gather(t(), sync_grads=rank == 1),
+    "under no_grad": grad_mode_differs,
+    "called gather_rows with ids": lambda rank: gather_rows(t(), ids=[0, 1] if rank else None),
+    "pad=1": lambda rank: gather_rows(t(), pad=rank),
+    "keep=": lambda rank: gather_rows({"x": t()}, keep={"x": Axis(0)} if rank else None),
+    "pad= maps": lambda rank: gather_rows(t(), pad="zero" if rank else 0),
+    "disagree at batch['x']: it requires grad on rank 1": lambda rank: gather_rows(
+        {"x": t().requires_grad_(rank == 1)}, sync_grads=True
+    ),
+    "has 1 integers, but the batch has 2 rows": lambda rank: gather_rows(
+        t(), ids=[0] if rank else [0, 1]
+    ),
+    "has 0 integers": lambda rank: gather_rows(t(), ids=[] if rank else [0, 1]),
+    "one integer for each row": lambda rank: gather_rows(t(), ids=t() if rank else [0, 1]),
+    "At batch['loss']: this has one value for all the rows": lambda rank: gather_rows(
+        {"x": t(1), "loss": t().mean()}, ids=[-rank]
+    ),
+    "At batch['w']: the values differ": lambda rank: gather_rows(
+        {"x": t(), "w": t(rank)}, keep={"w": Keep.WHOLE}
+    ),
+    "At batch['step']: the values differ": lambda rank: gather_rows({"x": t(), "step": rank}),
+    "At batch['x']": lambda rank: gather_rows({"x": torch.ones(1, rank + 1)}),
+    "the keys differ": lambda rank: gather_rows({f"x{rank}": t()}),
+    "At batch['box']: a Box holds tensors": lambda rank: gather_rows(
+        {"x": t(), "box": Box(t(), 0)}
+    ),
+    "At batch[0].x: this tensor": lambda rank: gather_rows(
+        Rows([Box(t().requires_grad_(rank == 1), 0)]), sync_grads=True
+    ),
+    "plain dense": lambda rank: all_gather(t().to_sparse().requires_grad_(), sync_grads=True),
+}
+
+
+def refusals(rank):
+    errors = {}
+    for text, function in REFUSALS.items():
+        try:
+            function(rank)
+        except (TransferableError, TypeError) as error:
+            errors[text] = str(error)
+    return errors
+
+
+@pytest.fixture(scope="module", params=[2, 3])
+def results(request):
+    return on_ranks(
+        request.param,
+        *(refusals, under_ddp, field_by_field, with_placeholders, each_uses_another_field),
+        *(repeats_get_no_gradient, detached, with_a_sampler, first_rank_is_empty, all_are_empty),
+        *(with_rules, in_a_subgroup, by_the_manual),
+    )
+
+
+@pytest.mark.parametrize("name", ["under_ddp", "field_by_field", "with_placeholders"])
+def test_a_contrastive_loss_has_the_gradient_of_one_process(results, name):
+    model = Towers()
+    contrastive(model(model.pairs)).backward()
+    for gradients in results[name]:
+        assert_close(gradients, model.gradients(), rtol=1e-4, atol=1e-6)
+
+
+def test_a_rank_gets_the_sum_of_all_ranks_gradients(results):
+    count = len(results["detached"])
+    x = 2 * (count - 1)
+    assert results["each_uses_another_field"] == [(x, 10 + 100 * count)] + [(x, 10)] * (count - 1)
+    assert results["repeats_get_no_gradient"] == [[count, count]] + [[0, count]] * (count - 1)
+    assert results["in_a_subgroup"][-1] == [1, 1]
+
+
+def test_results_are_otherwise_detached(results):
+    assert {flag for flags in results["detached"] for flag in flags} == {False}
+
+
+def test_five_samples_give_five_rows_in_order(results):
+    gathered, shares = zip(*results["with_a_sampler"], strict=True)
+    assert sum(map(len, shares)) == 6
+    lowest = [next(rank for rank, ids in enumerate(shares) if n in ids) for n in range(5)]
+    expected = {**tr.collate(SAMPLES, pad={"tokens": 0}), "rank": t(*lowest)}
+    assert same(gathered, (expected,) * len(gathered))
+
+
+def test_a_rank_may_have_no_rows(results):
+    others = range(1, len(results["detached"]))
+    expected = tuple(
+        {"id": t(*[-rank for rank in ranks]), "text": list(map(str, ranks)), "task": "a"}
+        for ranks in (others, others[::-1])
+    )
+    assert all(same(each, expected) for each in results["first_rank_is_empty"])
+    assert all(same(each, {"x": torch.ones(0, 2), "text": []}) for each in results["all_are_empty"])
+
+
+def test_rules_and_losses_are_as_in_concat(results):
+    ranks = torch.arange(len(results["with_rules"]))
+    expected = {"state": ranks.expand(3, -1), "loss": ranks, "w": t(), "own": 0}
+    assert all(same(each, expected) for each in results["with_rules"])
+
+
+@pytest.mark.parametrize("text", REFUSALS)
+def test_every_rank_raises(results, text):
+    for errors in results["refusals"]:
+        assert text in errors[text]
+
+
+def test_the_manuals_evaluation_has_the_loss_of_one_process(results):
+    model, data = labelled(5)
+    batch = tr.collate(data)
+    for result in results["by_the_manual"]:
+        assert result["name"] == batch["name"]
+        assert_close(result["loss"].mean(), cross_entropy(model(batch["x"]), batch["label"]))
+
+
+def test_the_manuals_evaluation_keeps_no_file_open_for_each_batch():
+    model, data = labelled(100)
+    counts = []
+    model.register_forward_hook(lambda *_: counts.append(len(list(Path("/dev/fd").iterdir()))))
+    loader = torch.utils.data.DataLoader(data, 2, num_workers=1, collate_fn=tr.collate)
+    assert recipe()(model, loader, "cpu")["id"].tolist() == list(range(100))
+    assert len(counts) == 50
+    assert max(counts) - counts[0] < 15
+
+
+@pytest.mark.parametrize(
+    "ids", [[2, 0, 2], [*t(2, 0, 2)], t(2, 0, 2).int(), np.array([2, 0, 2], np.uint8)]
+)
+def test_a_world_of_one(ids):
+    x = t(1.0, 2.0, 3.0).requires_grad_()
+    batch = {"x": x, "each": list(x.unbind()), "scale": torch.tensor(2.0)}
+    gathered = gather_rows(batch, ids=ids, keep={"scale": Keep.WHOLE}, sync_grads=True)
+    assert same(gathered, {"x": x[[1, 0]], "each": [x[1], x[0]], "scale": batch["scale"]})
+    gathered["x"].mul_(2).sum().backward()
+    assert x.grad.tolist() == [2, 2, 0]
+    with pytest.raises(StructureError, match=r"At batch\['loss'\]: this has one value"):
+        gather_rows({"x": x, "loss": np.array(1.0)}, ids=ids)
+
+
+def test_an_unknown_object_is_sent_only_if_its_tensors_need_no_change():
+    assert same(gather_rows(Rows([Box(t(), 0)]))[0].x, t())
+    for tensor in (t().requires_grad_() * 2, t().to("meta")):
+        for function in (all_gather, gather_rows, tr.distributed.broadcast):
+            with pytest.raises(LeftBehindError, match=r"At batch\[0\]\.x"):
+                function(Rows([Box(tensor, 0)]))
+        batch = {"x": t(), "box": Box(tensor, 0)}
+        assert same(gather_rows(batch, keep={"box": Keep.AS_IS})["x"], t())
+
+
+@pytest.mark.parametrize("ids", [t(True, False), t([0], [1]), ["a", "b"], "id", {0, 1}, 2])
+def test_ids_are_integers(ids):
+    with pytest.raises(StructureError, match="one integer for each row"):
+        gather_rows({"id": t(0, 1)}, ids=ids)

@@ -1,0 +1,99 @@
+"""Carrying gradients back through a gather."""
+
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from transferable._distributed.world import SUM, World
+from transferable._loading.buffers import fuse, is_dense, unfuse
+from transferable._messages.errors import StructureError
+from transferable._messages.paths import TOP, Link, path_at
+from transferable._rules.rules import Rules
+from transferable._tree.zips import MapWithPath
+from transferable._walk.selector import TENSORS
+
+
+class _Need(NamedTuple):
+    path: str
+    requires_grad: bool
+    is_empty: bool
+
+
+# One for each leaf of a rank's batch.
+Needs: TypeAlias = list[_Need]
+
+
+def needs_of(batch: object, rules: Rules) -> Needs:
+    needs: Needs = []
+
+    def note(tensor: Tensor, link: Link) -> Tensor:
+        if tensor.requires_grad and not is_dense(tensor.detach()):
+            raise StructureError(
+                "sync_grads takes plain dense tensors only. Convert this one, or detach it."
+            )
+        needs.append(_Need(f"batch{path_at(link)}", tensor.requires_grad, not tensor.numel()))
+        return tensor
+
+    MapWithPath.of(TENSORS).under(rules).walk(batch, TOP, note)
+    return needs
+
+
+def link(
+    mine: list[Tensor], gathered: list[list[Tensor]], needs: list[Needs], world: World
+) -> list[list[Tensor]]:
+    """Every rank's leaves again, with all that require grad as the outputs of one node.
+
+    So a backward makes the same collectives on each rank, whichever of them its loss uses.
+    """
+    _require_agreement(needs, world.ranks)
+    position = world.ranks.index(world.rank)
+    copies = list(map(_requiring_grad, gathered, needs))
+    outputs = [copy for each in copies for copy in each]
+    if not outputs:
+        return gathered
+    # A rank with no rows may have no input that requires grad, and must take part all the same.
+    anchor = torch.empty(0, device="cpu", requires_grad=True)
+    start = sum(map(len, copies[:position]))
+    inputs = _requiring_grad(mine, needs[position])
+    linked = _SumOverRanks.apply(world, outputs, start, anchor, *inputs)  # type: ignore[no-untyped-call]
+    by_id = dict(zip(map(id, outputs), linked, strict=True))
+    return [[by_id.get(id(tensor), tensor) for tensor in each] for each in gathered]
+
+
+def _requiring_grad(tensors: list[Tensor], needs: Needs) -> list[Tensor]:
+    """Each once, however many fields hold it."""
+    pairs = zip(tensors, needs, strict=True)
+    return list({id(tensor): tensor for tensor, need in pairs if need.requires_grad}.values())
+
+
+def _require_agreement(needs: list[Needs], ranks: list[int]) -> None:
+    """An empty tensor has no say, since it may only stand in for rows that a rank lacks."""
+    rank_with: dict[tuple[str, bool], int] = {}
+    for rank, each in zip(ranks, needs, strict=True):
+        rank_with.update({(x.path, x.requires_grad): rank for x in each if not x.is_empty})
+    for (path, requires_grad), rank in rank_with.items():
+        if requires_grad and (other := rank_with.get((path, False), rank)) != rank:
+            raise StructureError(
+                f"the ranks disagree at {path}: it requires grad on rank {rank}, and not on rank "
+                f"{other}. With sync_grads, detach it on all ranks or on none."
+            )
+
+
+class _SumOverRanks(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, world: World, outputs: list[Tensor], start: int, anchor: Tensor, *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
+        """The copies of `inputs` lie in `outputs` from `start` on."""
+        ctx.world, ctx.start, ctx.devices = world, start, [each.device for each in inputs]
+        return tuple(outputs)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        buffers, grouping = fuse([ctx.world.staged(grad).contiguous() for grad in grads])
+        totals = [ctx.world.all_reduce(buffer, SUM) for buffer in buffers]
+        mine = unfuse(totals, grouping)[ctx.start :]
+        return None, None, None, None, *map(Tensor.to, mine, ctx.devices)

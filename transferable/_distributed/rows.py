@@ -1,0 +1,147 @@
+"""`gather_rows`."""
+
+import reprlib
+import sys
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from transferable._distributed.collectives import gather
+from transferable._distributed.world import World
+from transferable._messages.errors import StructureError
+from transferable._rows.operations import batch_size, concat, take
+from transferable._rules.arguments import Padding, rules_for
+from transferable._rules.keep import AS_IS, WHOLE, KeepRules
+from transferable._rules.rules import Rules
+from transferable._tree.apply import Map, apply, leaves
+from transferable._walk.selector import TENSORS
+from transferable._walk.walk import Step, call, entry_point, leave
+
+T = TypeVar("T")
+
+
+@entry_point
+def gather_rows(
+    batch: T,
+    *,
+    ids: Any = None,
+    pad: Padding | None = None,
+    keep: KeepRules | None = None,
+    sync_grads: bool = False,
+    group: "dist.ProcessGroup | None" = None,
+) -> T:
+    """Every rank's rows as one batch, joined in rank order as by :func:`~transferable.concat`.
+
+    Args:
+        batch: This rank's batch, which may have no rows. It is not changed.
+        ids: One integer for each row. The result is sorted by them, and has only the lowest rank's
+            copy of a repeat.
+        pad: How to fill ragged fields, as for :func:`~transferable.collate`.
+        keep: Rules, as for :func:`~transferable.transfer`.
+        sync_grads: Whether this rank's rows get the sum of all ranks' gradients. Every rank must
+            then call backward. Without it, the result is detached.
+        group: The process group, by default the world.
+
+    Raises:
+        StructureError: The batches cannot be joined, or the ranks disagree on the other arguments
+            or on which tensors require grad. If one rank raises, all do.
+    """
+
+    def check() -> tuple[Rules, Tensor | None]:
+        rules_for(keep, pad)  # It refuses a malformed argument.
+        return rules_for(keep), None if ids is None else _checked_ids(ids, batch, keep)
+
+    name = "gather_rows" if ids is None else "gather_rows with ids"
+    name += _spelled("pad", pad) + _spelled("keep", keep)
+    batches, all_ids = gather(name, batch, World(group), sync_grads, check)
+    # From here on the ranks have the same values, so all raise or none does.
+    _compare_constants(batches, pad, keep)
+    joined = concat(batches, pad=pad, keep=keep)
+    if ids is None:
+        return joined
+    ordered, order = torch.cat(all_ids).sort(stable=True)
+    if not len(order):
+        return joined
+    is_first = torch.ones_like(order, dtype=torch.bool)
+    is_first[1:] = ordered[1:] != ordered[:-1]
+    return take(joined, order[is_first], keep=keep)
+
+
+def _spelled(name: str, argument: object) -> str:
+    """The order of a mapping's keys may differ between ranks."""
+    if isinstance(argument, Mapping):
+        argument = {key: argument[key] for key in sorted(argument, key=repr)}
+    return "" if argument is None else f", {name}={argument!r}"
+
+
+def _checked_ids(ids: Any, batch: object, keep: KeepRules | None) -> Tensor:
+    listed = ids.tolist() if hasattr(ids, "tolist") else ids
+    if not isinstance(listed, Sequence) or not all(
+        type(x) is int or _is_integer(x) for x in listed
+    ):
+        raise StructureError(f"ids= takes one integer for each row, but got {reprlib.repr(ids)}.")
+    numbers = list(map(int, listed))
+    try:
+        size = batch_size(batch, keep=keep)
+    except StructureError:
+        if numbers:
+            raise
+        size = 0  # A batch with no rows is read by the others' layout.
+    if size != len(numbers):
+        raise StructureError(f"ids= has {len(numbers)} integers, but the batch has {size} rows.")
+    if size:
+        _refuse_losses(batch, keep)
+    return torch.tensor(numbers, dtype=torch.long, device="cpu")
+
+
+def _is_integer(value: object) -> bool:
+    value = value.tolist() if isinstance(value, Tensor) else value
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def _refuse_losses(batch: object, keep: KeepRules | None) -> None:
+    """Refuse what a join would stack. Which values those are shows in a join of no rows."""
+
+    def refuse_stacked(before: Any, after: Any) -> Any:
+        if after.ndim > before.ndim:
+            raise StructureError(
+                "this has one value for all the rows, so ids= cannot drop the repeats from it. "
+                "Give it a value for each row, as reduction='none' does, or send it apart."
+            )
+        return before
+
+    data = (Tensor, getattr(sys.modules.get("numpy"), "ndarray", Tensor))
+    if any(not each.ndim for each in leaves(batch, on=data)):
+        rowless = take(batch, slice(0), keep=keep)
+        apply(refuse_stacked, rowless, concat([rowless], keep=keep), on=data)
+
+
+def _compare_constants(batches: list[Any], pad: Padding | None, keep: KeepRules | None) -> None:
+    """On an accelerator, `concat` compares only the shapes of tensors under `Keep.WHOLE`."""
+    moved: list[Tensor] = []
+
+    def to_host(tensor: Tensor) -> Tensor:
+        moved.extend([] if tensor.is_cpu else [tensor])
+        return tensor.cpu()
+
+    if torch.accelerator.is_available():
+        walk = _Constants.of(TENSORS).under(rules_for(keep))
+        on_host = [walk.walk(batch, to_host) for batch in batches]
+        if moved:
+            concat(on_host, pad=pad, keep=keep)
+
+
+class _Constants(Map):
+    """Maps only the tensors that are under `Keep.WHOLE`."""
+
+    obeys = AS_IS | WHOLE
+
+    def at_leaf(self) -> Step:
+        return call if self.rules.flags & WHOLE else leave
+
+    def usual(self) -> None:
+        return None
