@@ -41,14 +41,11 @@ def generate_by_hand(example, model, tokenizer):
     return finished, running
 
 
-def whole_gradient(model, rows, advantages):
+def log_probabilities(model, rows):
     ids = right_padded(rows)
     chosen = model(ids).logits[:, :-1].log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0]
-    loss = -sum(
-        advantage * scores[len(row.prompt) - 1 :][: len(row.sampled)].sum()
-        for row, scores, advantage in zip(rows, chosen, advantages, strict=True)
-    )
-    return torch.autograd.grad(loss / sum(len(row.sampled) for row in rows), [*model.parameters()])
+    pairs = zip(rows, chosen, strict=True)
+    return torch.stack([x[len(row.prompt) - 1 :][: len(row.sampled)].sum() for row, x in pairs])
 
 
 def assert_holds(example, batch, rows):
@@ -61,12 +58,20 @@ def assert_holds(example, batch, rows):
         assert roles == expected + [example.SAMPLED] * len(row.sampled)
 
 
-def test_the_rollouts_and_the_gradient_equal_those_made_by_hand():
+def test_the_rollouts_and_the_gradient_equal_those_made_by_hand(monkeypatch):
     from transformers import AutoTokenizer
 
     from docs.examples.workflows import language_model as example
 
-    model, rollouts, kept, advantages = example.main("cpu")
+    forward, micro_batches = example.forward, []
+
+    def spy(model, batch, cache=None):
+        if cache is None:
+            micro_batches.append(batch)
+        return forward(model, batch, cache)
+
+    monkeypatch.setattr(example, "forward", spy)
+    model, rollouts, kept, advantages, scores = example.main("cpu")
     tokenizer = AutoTokenizer.from_pretrained(example.MODEL)
     torch.manual_seed(0)
     finished, cut_off = generate_by_hand(example, model, tokenizer)
@@ -77,11 +82,17 @@ def test_the_rollouts_and_the_gradient_equal_those_made_by_hand():
     assert len(lengths.unique()) > 2, "rows must leave the cache at several steps"
     assert cut_off, "the filter must drop something"
     assert shuffled != finished
-    assert len(shuffled) > example.MICRO_BATCH
+    assert len({len(part.text) for part in micro_batches}) > 1, "the budget must decide the sizes"
+    assert [text for part in micro_batches for text in part.text] != kept.text
+    for part in micro_batches:
+        assert part.ids.numel() <= example.TOKEN_BUDGET
+        assert (part.roles != example.PADDING).any(0).all()
 
     assert_holds(example, rollouts, finished + cut_off)
     assert_holds(example, kept, shuffled)
     assert_close(advantages, lengths.mean() - lengths)
-    expected = whole_gradient(model, shuffled, advantages)
+    by_hand = log_probabilities(model, shuffled)
+    assert_close(scores, by_hand, rtol=1e-4, atol=1e-4)
+    expected = torch.autograd.grad(-by_hand @ advantages / lengths.sum(), [*model.parameters()])
     for (name, weight), wanted in zip(model.named_parameters(), expected, strict=True):
         assert (weight.grad - wanted).norm() < 1e-3 * wanted.norm(), name

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 import transferable as tr
 
-MODEL, SAMPLES, MAX_TOKENS, MICRO_BATCH = "distilbert/distilgpt2", 4, 12, 3
+MODEL, SAMPLES, MAX_TOKENS, TOKEN_BUDGET = "distilbert/distilgpt2", 4, 12, 40
 PROMPTS = ["The cat sat on", "Yesterday, after a long day at work, I went", "She said it was"]
 PADDING, PROMPT, SAMPLED = range(3)
 
@@ -65,14 +65,27 @@ def select(rollouts):
     return kept, lengths.mean() - lengths
 
 
+def sizes_within_budget(lengths):
+    """How to cut rows, longest first, so that rows times width is at most TOKEN_BUDGET."""
+    sizes = []
+    while (start := sum(sizes)) < len(lengths):
+        sizes.append(min(max(TOKEN_BUDGET // lengths[start], 1), len(lengths) - start))
+    return sizes
+
+
 def accumulate(model, rollouts, advantages):
-    """Add the policy gradient of the whole batch to the model, a few rows at a time."""
-    total = (rollouts.roles == SAMPLED).sum()
-    for part, weights in tr.split((rollouts, advantages), MICRO_BATCH):
-        sampled = part.roles[:, 1:] == SAMPLED
-        logits = forward(model, part)[:, :-1][sampled]
-        losses = cross_entropy(logits, part.ids[:, 1:][sampled], reduction="none")
-        (losses @ weights.repeat_interleave(sampled.sum(1)) / total).backward()
+    """Add the whole batch's policy gradient to the model. Returns each row's log-probability."""
+    total, scores = (rollouts.roles == SAMPLED).sum(), []
+    lengths, order = (rollouts.roles != PADDING).sum(1).sort(descending=True)
+    longest_first = tr.take((rollouts, advantages), order)
+    for part, weights in tr.split(longest_first, sizes_within_budget(lengths.tolist())):
+        part = tr.trim(part, part.roles != PADDING)  # cuts the fields that have a Pad
+        pairs = {"logits": forward(model, part)[:, :-1], "ids": part.ids[:, 1:]}
+        flat, sampled = tr.unpad(pairs, part.roles[:, 1:] == SAMPLED, ["logits", "ids"])
+        score = -sampled.pad(cross_entropy(flat["logits"], flat["ids"], reduction="none")).sum(1)
+        (-score @ weights / total).backward()
+        scores.append(score.detach())
+    return tr.take(tr.concat(scores), order.argsort())  # in the order of the rollouts again
 
 
 def main(device):
@@ -81,13 +94,13 @@ def main(device):
     torch.manual_seed(0)
     rollouts = generate(model, tokenizer, tr.transfer(encode(tokenizer, PROMPTS), device))
     kept, advantages = select(rollouts)
-    accumulate(model, kept, advantages)
+    scores = accumulate(model, kept, advantages)
 
-    for rollout, advantage in tr.uncollate((kept, advantages)):
-        print(f"{advantage:+.1f}  {rollout.text!r}")
+    for rollout, advantage, score in tr.uncollate((kept, advantages, scores)):
+        print(f"{advantage:+.1f}  {score:5.1f}  {rollout.text!r}")
     norm = torch.nn.utils.get_total_norm([weight.grad for weight in model.parameters()])
     print(f"kept {tr.batch_size(kept)} of {tr.batch_size(rollouts)}, gradient norm {norm:.1f}")
-    return model, rollouts, kept, advantages
+    return model, rollouts, kept, advantages, scores
 
 
 if __name__ == "__main__":
