@@ -28,6 +28,7 @@ from transferable._messages.paths import Path
 from transferable._rows.collate import collate
 from transferable._rows.dimensions import allocate, reshape, stack, where
 from transferable._rows.operations import batch_size, concat, put, split, take, uncollate
+from transferable._rows.sequences import trim, unpad
 from transferable._rows.to_torch import to_torch
 from transferable._rules.keep import Axis, Keep, Pad
 from transferable._stored import keep_old_names as _keep_old_names
@@ -94,8 +95,10 @@ __all__ = [
     "to_numpy",
     "to_torch",
     "transfer",
+    "trim",
     "uncollate",
     "unflatten",
+    "unpad",
     "unregister",
     "where",
 ]

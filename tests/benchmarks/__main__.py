@@ -7,7 +7,16 @@ from pathlib import Path
 
 import torch
 
-from tests.benchmarks import accelerator, collectives, loading, padding, replay, rows, scaling
+from tests.benchmarks import (
+    accelerator,
+    collectives,
+    loading,
+    padding,
+    replay,
+    rows,
+    scaling,
+    sequences,
+)
 from tests.support import ROOT
 
 PAGE, MARKER = ROOT / "docs/performance.md", "<!-- The benchmark writes the rest. -->\n"
@@ -41,7 +50,7 @@ def main():
         *accelerator.on_cuda(),
     ]
     data += [*rows.against_tensordict(), *rows.long_buffers(), *rows.costs()]
-    data += replay.replay_buffer()
+    data += [*sequences.unpadding(), *replay.replay_buffer()]
     data += [*collectives.gathering(), *scaling.growth(), *scaling.fixed_costs()]
     from tests.benchmarks import chart, engine, walks
 

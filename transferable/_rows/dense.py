@@ -139,7 +139,7 @@ class Dense(Column):
 
     def _start(self) -> int:
         axis = self.rules.axis
-        return 0 if axis is None else axis.dim % self.value.ndim  # type: ignore[no-any-return]
+        return 0 if axis is None else axis.dim % self.value.ndim
 
     def _shape_with(self, sizes: Shape, ndim: int) -> Shape:
         """Its shape, with `sizes` in place of its first `ndim` batch dimensions."""

@@ -132,7 +132,7 @@ def _cells(parts: Sequence[_Part], shape: Shape) -> Tensor:
     if len(parts) == 1:
         return tensors[0]
     device = next((each.device for each in tensors if not each.is_cpu), HOST)
-    picked, spans = torch.zeros((), dtype=torch.long, device=device), []
+    picked, spans = torch.zeros((), dtype=torch.long, device=device), list[Tensor]()
     for dim, part in enumerate(parts):
         stride = prod(shape[dim + 1 :])
         if isinstance(part, slice):
@@ -146,8 +146,9 @@ def _cells(parts: Sequence[_Part], shape: Shape) -> Tensor:
     is_tensor = [isinstance(part, Tensor) for part in parts if not isinstance(part, int)]
     first = is_tensor.index(True) if tensors else 0
     at = first if all(is_tensor[first : first + len(tensors)]) else 0
-    cells, *rest = [*spans[:at], picked, *spans[at:]]
-    for each in rest:
+    spans.insert(at, picked)
+    cells = spans[0]
+    for each in spans[1:]:
         cells = cells.view((*cells.shape, *[1] * each.ndim)) + each
     return cells
 

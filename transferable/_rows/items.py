@@ -171,7 +171,7 @@ class Notes(Column):
         both, picks = joined_notes([self.value, twins[self.key]], ()), choice.picks()
         return picks.of_items(both) if both and len(both) == picks.total else None
 
-    def _drop(self, *_: object) -> None:
+    def _drop(self, *_: Any, **__: Any) -> Any:
         return None
 
     fill = allocate = reshape = stack = _drop

@@ -95,7 +95,7 @@ class OwnDimensions(Own):
     def _touched(self, picks: Grid) -> tuple[Picks, Any, Picks]:
         """The rows that `picks` touches, a flat copy of them, and the picked cells in that."""
         cells, width = picks.on(torch.device("cpu")), prod(picks.batch_shape[1:])
-        found, places = (cells // width).unique(return_inverse=True)
+        found, places = torch.unique(cells // width, return_inverse=True)
         rows = Picks(found if picks.count else found.new_zeros(1), picks.batch_shape[0])
         flat = self._flat(super().take(rows), picks.ndim)
         return rows, flat, Picks(places * width + cells % width, rows.count * width)
