@@ -47,7 +47,16 @@ from transferable._rows.rule import (
 from transferable._rows.table import Top
 from transferable._rows.whole import agreed, refuse_hidden_tensors
 from transferable._rules.arguments import Padding, rules_for
-from transferable._rules.keep import AS_IS, DECLARED, LIST, PRIVATE, ROW_STATE, WHOLE, KeepRules
+from transferable._rules.keep import (
+    AS_IS,
+    DECLARED,
+    LIST,
+    PADDED,
+    PRIVATE,
+    ROW_STATE,
+    WHOLE,
+    KeepRules,
+)
 from transferable._tree.apply import apply, leaves
 from transferable._types.rows import Rows
 from transferable._walk.depth import Depth
@@ -244,7 +253,7 @@ class _Collate(RowWalk):
         if flat is not None:
             return self._stacked(first, flat.split_with_sizes(lengths), run, depth)
         found = list(map(number_classes, lists))
-        if None in found or not (any(lengths) or self.rules.fill):
+        if None in found or not (any(lengths) or self.rules.flags & PADDED):
             return self._gathered(lists, depth)
         classes = set[type]().union(*filter(None, found))
         if not classes and self.rules.fill and self.rules.fill.value.real % 1:

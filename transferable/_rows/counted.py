@@ -64,6 +64,10 @@ def counts_in(siblings: Mapping[Any, Any], name: str) -> Tensor:
     if key is siblings:
         raise StructureError(f"Axis(counts={name!r}) needs a field {name!r} beside this one.")
     value = siblings[key]
+    if getattr(value, "is_meta", False):
+        raise StructureError(
+            f"the counts in {name!r} are on the meta device. Mark them Keep.DEVICE."
+        )
     with suppress(StructureError):
         found = list(value) if isinstance(value, tuple) else [] if value is None else value
         counts = as_tensor(found, like=value).cpu()
@@ -72,7 +76,7 @@ def counts_in(siblings: Mapping[Any, Any], name: str) -> Tensor:
             return counts.long().reshape(-1)
     raise StructureError(
         f"the field {name!r} must hold one count of rows for each sample, but holds "
-        f"{reprlib.repr(value)}."
+        f"{reprlib.repr(value)}. If a sample has several, give that field an Axis(counts=...) too."
     )
 
 

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -217,9 +216,8 @@ class Array(Dense):
             new = array_like(target, source)
         if new.shape != shape and (picks.count or new.size):
             raise wrong_shape(shape, new.shape, dim, picks)
-        writes.claim(target, new, picks)
         if picks.count:
-            writes.others.append(partial(target.__setitem__, (*self._at(picks), ...), new))
+            writes.add_array(target, (*self._at(picks), ...), new, picks)
 
     def choose(self, choice: Choice, other: Any) -> Any:
         value, numpy = self.value, sys.modules["numpy"]

@@ -27,6 +27,7 @@ def derived_take(obj: object, indices: Index) -> Any:
 
 def derived_put(obj: object, indices: Index, other: object) -> None:
     column, writes = _column(obj, "put"), Writes(collate)
+    writes.place = column
     column.put(picks_for(indices, _total(column)), {None: other}, writes)
     writes.commit()
 

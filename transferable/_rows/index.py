@@ -39,6 +39,8 @@ class Picks:
     # How many batch dimensions it picks from, and what takes their place.
     ndim = 1
     shape: Shape
+    # Whether it gives views.
+    is_basic = False
 
     def __init__(self, indices: Tensor, total: int) -> None:
         self.total = total
@@ -133,7 +135,7 @@ class Runs(Picks):
 class Span(Picks):
     """Rows at even steps, which can be views."""
 
-    is_on_host = True
+    is_on_host = is_basic = True
 
     def __init__(self, start: int, stop: int, step: int, total: int) -> None:
         self.start, self.stop, self.step = start, max(start, stop), step

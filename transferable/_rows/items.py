@@ -54,15 +54,14 @@ class Items(Column):
         return _items(self.value)
 
     def counts(self, twins: Twins) -> Counts:
-        counts = []
-        for value in twins[self.key]:
-            if value is not self.value and not is_blank(value):
+        values = twins[self.key]
+        for value in values:
+            if not (value is self.value or value is None or is_blank(value)):
                 self.check_reading(value, Reading.ITEMS)
-            counts.append(len(_items(value)))
-        return counts
+        return None if any(x is None for x in values) else [len(_items(x)) for x in values]
 
     def join(self, twins: Twins, counts: Counts) -> Any:
-        return self._holding(list(chain.from_iterable(map(_items, twins[self.key]))))
+        return self._holding(list(chain.from_iterable(self._lists_in(twins))))
 
     def put(self, picks: Picks, twins: Twins, writes: Writes) -> None:
         target = self.value
@@ -111,7 +110,18 @@ class Items(Column):
         return self._nested(items, new)
 
     def stack(self, twins: Twins, dim: int) -> Any:
-        return stacked_rows(list(map(_items, twins[self.key])), dim)
+        return stacked_rows(self._lists_in(twins), dim)
+
+    def _lists_in(self, twins: Twins) -> list[Sequence[Any]]:
+        """None stands for a None in each row, as it does in what `collate` returns."""
+        values, sizes = twins[self.key], self.top.sizes
+        if sizes is None:
+            raise different_kinds(type(self.value), None)
+        pairs = zip(values, sizes, strict=True)
+        lists = [[None] * size if value is None else _items(value) for value, size in pairs]
+        if list(map(len, lists)) != sizes:
+            raise StructureError(f"this list lacks some rows of batches of the sizes {sizes}.")
+        return lists
 
     def _at(self, picks: Picks) -> Sequence[Any]:
         """The picked items, end to end."""
@@ -205,18 +215,26 @@ def copy_like(new: object, old: object) -> object:
 
 
 def placed_like(new: object, old: object) -> object:
-    """`new`, on the devices and in the floating dtypes of what it replaces."""
+    """`new`, on the devices and in the floating dtypes of what it replaces, if not `tensor([])`."""
+
+    def place(tensor: Tensor, like: object) -> Tensor:
+        if not isinstance(like, Tensor):
+            return tensor
+        return transfer(tensor, like.device if is_blank(like) else like)
+
     mine, theirs = leaves(new), leaves(old)
     if theirs and [(x.device, x.dtype) for x in mine] != [(x.device, x.dtype) for x in theirs]:
         try:
-            new = apply(lambda x, y: transfer(x, y) if isinstance(y, Tensor) else x, new, old)
+            new = apply(place, new, old)
         except StructureError:  # Items need not be alike.
             new = apply(lambda x: transfer(x, theirs[0].device), new)
     return new
 
 
 def flat_items(value: Any, shape: Shape, like: object) -> Sequence[Any]:
-    """The items of nested lists of that shape, end to end."""
+    """The items of nested lists of that shape, end to end. None stands for a None in each."""
+    if value is None:
+        return [None] * prod(shape)
     items = [value]
     for size in shape:
         rows = [checked_items(row, like) for row in items]

@@ -50,8 +50,8 @@ def from_numbers(values: Sequence[Any], classes: Collection[type]) -> Tensor:
         return torch.tensor(values, dtype=widest)
     except (TypeError, ValueError, RuntimeError, OverflowError) as problem:
         raise StructureError(
-            f"these numbers make no tensor: {problem}. To keep them as they are, mark the field "
-            "Keep.LIST."
+            f"these numbers make no tensor: {problem}. Make the inner lists of a sample equally "
+            "long, or mark the field Keep.LIST to keep them as they are."
         ) from None
 
 
@@ -114,13 +114,19 @@ def flat_ints(lists: Sequence[Any]) -> Tensor | None:
 
 
 def tensor_like(target: Tensor, source: Tensor) -> Tensor:
-    """`source` on the device and in the dtype of `target`. Floats round, and nothing else may."""
+    """`source` on the device and in the dtype of `target`. Only floats may round."""
     dtype = target.dtype
     source = source.to(target.device) if target.is_cpu else source
     if source.is_complex() and not dtype.is_complex:
         raise _does_not_fit(dtype)
-    if source.dtype is not dtype and source.is_cpu and not _is_inexact(dtype):
-        if not survives(source, cast := source.to(dtype)):
+    if source.dtype is not dtype and source.is_cpu:
+        cast = source.to(dtype)
+        if _is_inexact(dtype) and _is_inexact(source.dtype):
+            # Only the narrowest dtypes overflow at numbers that occur.
+            fits = dtype.itemsize > 2 or torch.equal(cast.float().isfinite(), source.isfinite())
+        else:
+            fits = survives(source, cast)
+        if not fits:
             raise _does_not_fit(dtype)
         source = cast
     return source.to(target.device, dtype)
@@ -146,13 +152,19 @@ def array_like(target: Any, source: Any) -> Any:
     try:
         given = numpy.asanyarray(source, object if kind == "O" else None)
         is_same_kind = kind == "O" or _family(given.dtype.kind) == _family(kind) or not given.size
+        if kind == "V" and given.dtype != target.dtype:  # NumPy would pair the fields by position.
+            raise _does_not_fit(target.dtype)
         if not is_same_kind or (given.dtype.kind == "c" and kind not in "cO"):
             raise _does_not_fit(target.dtype)
         with numpy.errstate(all="ignore"):
             new = given.astype(target.dtype)
     except (TypeError, ValueError, OverflowError):
         raise _does_not_fit(target.dtype) from None
-    if kind in "biuSUMm" and not numpy.array_equal(new, given, equal_nan=kind in "Mm"):
+    if kind == "f" and given.dtype.kind == "f":
+        fits = numpy.array_equal(numpy.isfinite(new), numpy.isfinite(given))
+    else:
+        fits = kind not in "biufSUMm" or numpy.array_equal(new, given, equal_nan=kind in "Mm")
+    if not fits:
         raise _does_not_fit(target.dtype)
     return new
 

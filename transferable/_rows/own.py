@@ -188,7 +188,9 @@ class Own(Column):
             if "put" in operations:
                 self._add_own_put(picks, apply(torch.clone, batch), writes)
             else:
-                writes.add_whole(self.value, self._replaced(picks, batch), may_differ=True)
+                writes.add_whole(
+                    self.value, self._replaced(picks, batch), may_differ=True, has_rows=True
+                )
 
     def where(self, choice: Choice, twins: Twins) -> Any:
         if self.count is None:

@@ -229,6 +229,6 @@ def _check_fits(value: complex, dtype: torch.dtype) -> None:
         fits = limits[0] <= value.real <= limits[1] and value == int(value.real)
     if not fits or (value.imag and not dtype.is_complex):
         raise StructureError(
-            f"a tensor of {dtype} cannot be padded with {value}. Give pad= a value for each field, "
-            "as in {'labels': -100, 'mask': 0}."
+            f"a tensor of {dtype} cannot be padded with {value}. Give it a dtype that can, or give "
+            "pad= another value for this field."
         )

@@ -1,5 +1,6 @@
 """A batch as a table: its columns, and the containers that they lie in."""
 
+import sys
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from itertools import repeat
@@ -9,9 +10,10 @@ from typing import Any, TypeAlias, TypeVar
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from transferable._devices.transfer import transfer
+from transferable._arrays import is_array
 from transferable._dispatch.form import SEQUENCE, Children
 from transferable._dispatch.plan import Plan
+from transferable._dispatch.search import may_hide_tensors
 from transferable._messages.errors import StructureError, passed, show
 from transferable._messages.formatting import instance_of
 from transferable._messages.paths import ROOT, Path, extend
@@ -20,6 +22,7 @@ from transferable._rows.index import Cuts, One, Picks, Shape, Span
 from transferable._rows.rule import (
     Reading,
     as_read,
+    holds_data,
     marked,
     marked_in_sample,
     reading_of,
@@ -28,6 +31,7 @@ from transferable._rows.rule import (
 from transferable._rows.writes import Writes
 from transferable._rules.keep import AS_IS
 from transferable._rules.rules import Rules
+from transferable._tree.apply import apply
 from transferable._types.rows import Rows
 from transferable._walk.depth import Depth
 from transferable._walk.pairing import columns, different_kinds, opposites
@@ -55,12 +59,16 @@ class Place:
         return isinstance(self.parent, Top) and self.parent.depth == 0
 
     @property
-    def memo(self) -> dict[Any, Any]:
-        """What the columns of one call must know of each other."""
+    def top(self) -> "Top":
         branch = self.parent
         while not isinstance(branch, Top):
             branch = branch.parent
-        return branch.shared
+        return branch
+
+    @property
+    def memo(self) -> dict[Any, Any]:
+        """What the columns of one call must know of each other."""
+        return self.top.shared
 
     def path(self) -> Path:
         path = ROOT
@@ -134,7 +142,10 @@ class Computed(Branch):
 class Top(Branch):
     """What a batch itself lies in, under the key None. A table within a column has an `owner`."""
 
-    __slots__ = ("depth", "owner", "shared")
+    __slots__ = ("depth", "owner", "shared", "sizes")
+
+    # In a join, the size of each batch.
+    sizes: Counts
 
     def __init__(self, depth: Depth = 0, owner: Place | None = None) -> None:
         self.index = 0
@@ -220,8 +231,7 @@ class Memory:
         return zeros
 
     def constant(self, column: Column) -> Any:
-        """A copy, since a put may refill it."""
-        return column.value if column.rules.flags & AS_IS else transfer(column.value, copy=True)
+        return column.value if column.rules.flags & AS_IS else with_own_data(column.value)
 
     def require_ram(self, column: Column) -> None:
         """For a column that is no plain tensor."""
@@ -292,7 +302,13 @@ class Table:
         if len(picks.shape) > 1:
             self._each(lambda column: column.check_dimensions())
         twins = self._pair(batch, _children_opposite)
-        self._each(lambda column: column.put(picks, twins[column.parent.index], writes))
+        try:
+            for column in self.columns:
+                writes.place = column
+                column.put(picks, twins[column.parent.index], writes)
+        except Exception as error:
+            column.blame(error)
+            raise
         for branch in self.branches:
             if type(branch) is Computed:
                 error = StructureError("this mapping computes its items. Make it a dict.")
@@ -397,7 +413,7 @@ class Table:
         """The twins of each branch, the counts of each column, and the size of each batch."""
         twins = self._pair(batches, _columns_opposite)
         counts = self._each(lambda column: column.counts(twins[column.parent.index]))
-        sizes = self._agreed(counts)
+        self.top.sizes = sizes = self._agreed(counts)
         for branch in self.branches:
             if branch.plan.kind == SEQUENCE:
                 _check_fields(branch, twins[branch.parent.index][branch.key], sizes)
@@ -412,6 +428,14 @@ class Table:
                 at = next(at for at, size in enumerate(sizes) if size != found[at])
                 raise _disagreement(first, sizes[at], column, found[at], f" in batch {at}")
         return sizes
+
+
+def with_own_data(value: Any) -> Any:
+    """A value of the whole batch, for a result with memory of its own. A put may refill it."""
+    if not (may_hide_tensors(type(value)) and holds_data([value])):
+        return value
+    arrays = getattr(sys.modules.get("numpy"), "ndarray", Tensor)
+    return apply(lambda x: x.copy() if is_array(x) else x.clone(), value, on=(Tensor, arrays))
 
 
 def unknown_size() -> StructureError:
@@ -453,4 +477,5 @@ def _disagreement(
         f"the batch size is unclear{where}: {show(first.path())} has {rows} rows and "
         f"{show(other.path())} has {other_rows}. Mark a field Keep.WHOLE if it belongs to the "
         "whole batch, or give it an Axis if its rows lie otherwise."
+        + (" Join losses that were stacked before apart from the rest." if where else "")
     )

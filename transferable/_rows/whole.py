@@ -14,10 +14,13 @@ from transferable._messages.formatting import instance_of
 from transferable._rows.dense import stacked_losses
 from transferable._rows.grid import Choice
 from transferable._rows.index import Cuts, Picks, Shape
+from transferable._rows.items import Items
 from transferable._rows.rule import (
+    Reading,
     has_rows,
+    reading_of,
 )
-from transferable._rows.table import Column, Counts, Memory, Twins
+from transferable._rows.table import Column, Counts, Memory, Twins, with_own_data
 from transferable._rows.writes import Writes
 from transferable._rules.keep import AS_IS, PRIVATE, WHOLE
 from transferable._rules.rules import Rules
@@ -31,7 +34,9 @@ class Whole(Column):
     __slots__ = ()
 
     def take(self, picks: Picks) -> Any:
-        return self.checked()
+        return (
+            self.checked() if picks.is_basic or self._is_unseen() else with_own_data(self.checked())
+        )
 
     def split(self, cuts: Cuts) -> Sequence[Any]:
         return [self.checked()] * len(cuts.sizes)
@@ -43,6 +48,8 @@ class Whole(Column):
         value = self.checked()
         if self._is_unseen():
             return value
+        if (items := self._items_opposite(twins)) is not None:
+            return items.join(twins, items.counts(twins))
         if not self.rules.flags & WHOLE and (isinstance(value, Tensor) or is_array(value)):
             return stacked_losses(twins[self.key])
         return agreed(twins[self.key])
@@ -53,6 +60,10 @@ class Whole(Column):
             refuse_hidden_tensors(self.value, self.rules)
             if picks.count and source is not self.value:
                 writes.add_whole(self.value, source, may_differ=picks.covers_all())
+
+    def stack(self, twins: Twins, dim: int) -> Any:
+        items = None if self._is_unseen() else self._items_opposite(twins)
+        return self.join(twins, None) if items is None else items.stack(twins, dim)
 
     def where(self, choice: Choice, twins: Twins) -> Any:
         return self.checked() if self._is_unseen() else agreed([self.checked(), twins[self.key]])
@@ -68,6 +79,14 @@ class Whole(Column):
 
     def checked(self) -> Any:
         return refuse_hidden_tensors(self.value, self.rules)
+
+    def _items_opposite(self, twins: Twins) -> Items | None:
+        """`collate` gives None where all the samples have it, and otherwise a list."""
+        if self.value is None and not self.rules.flags & WHOLE:
+            for other in twins[self.key]:
+                if reading_of(other, self.rules, is_outermost=self.is_outermost) is Reading.ITEMS:
+                    return Items(other, self.parent, self.key, self.rules)
+        return None
 
     def _is_unseen(self) -> bool:
         return bool(self.rules.flags & (AS_IS | PRIVATE)) and not self.rules.flags & WHOLE
@@ -95,11 +114,13 @@ def agreed(values: Sequence[Any]) -> Any:
         if (first is None) != (other is None):
             raise different_kinds(type(first), other)
         if not same_constant(first, other):
+            for_a_loss = " To stack a loss, make it a 0-dim tensor." * isinstance(first, float)
             raise StructureError(
                 f"the values differ: {reprlib.repr(first)} against {reprlib.repr(other)}. Give "
                 "the field one value for each sample, or mark it Keep.AS_IS to take the first."
+                f"{for_a_loss}"
             )
-    return first
+    return with_own_data(first)
 
 
 def refuse_hidden_tensors(value: Any, rules: Rules) -> Any:

@@ -14,6 +14,7 @@ from transferable._messages.errors import StructureError, passed
 from transferable._messages.formatting import brief
 from transferable._private_torch import copy_all, is_view
 from transferable._rows.index import INDEXABLE, Picks, indexable
+from transferable._rows.memory import Region, any_overlap
 from transferable._rows.numbers import array_like, as_tensor, tensor_like
 from transferable._tree.apply import leaves
 from transferable._tree.equality import same_constant, same_value
@@ -36,7 +37,10 @@ class Writes:
         self._plain_sources: list[Tensor] = []
         # Each is a target, its source, the dimension, and the picks unless all of it is written.
         self._scatters: list[tuple[Tensor, Tensor, int, Any]] = []
-        self._memory: list[tuple[int, int]] = []
+        # The column that is adding its writes, and that an error in them is put down to.
+        self.place: Any = None
+        self._data: list[tuple[Any, _Claim]] = []
+        self._extents: list[tuple[int, int]] = []
         self._claims: dict[int, _Claim] = {}
 
     def add_rows(self, target: Tensor, dim: int, picks: Picks | None, source: Any) -> None:
@@ -66,16 +70,12 @@ class Writes:
             if not picks.is_on_host:
                 picks.on(target.device)  # For the host this checks the index, before any write.
 
-        start = target.data_ptr()
         if is_plain:
-            origin = source.data_ptr()
-            self._memory += (start, start + target.nbytes), (origin, origin + source.nbytes)
+            start, origin = target.data_ptr(), source.data_ptr()
+            self._extents += (start, start + target.nbytes), (origin, origin + source.nbytes)
         else:
-            self._memory += _memory_of(target), _memory_of(source)
-        write = (target, source, picks)
-        earlier = self._claims.setdefault(~start, write)  # No id is negative.
-        if earlier is not write and _is_same_memory(earlier[0], target):
-            _check_twins(earlier, write)
+            self._extents += Region.of(target).extent(), Region.of(source).extent()
+        self._data.append((self.place, (target, source, picks)))
         if rows is None:
             self._scatters.append((target, source, dim, picks))
         elif is_plain:
@@ -84,8 +84,18 @@ class Writes:
         else:
             self._scatters.append((rows, source, dim, None))
 
-    def add_whole(self, target: Any, source: Any, *, may_differ: bool) -> None:
-        """Make `target` equal to `source`, in place, or with no `may_differ` require that it is."""
+    def add_array(self, target: Any, at: Any, new: Any, picks: Picks | None) -> None:
+        self._extents.append(Region.of(target).extent())
+        self._data.append((self.place, (target, new, picks)))
+        self.others.append(partial(target.__setitem__, at, new))
+
+    def add_whole(
+        self, target: Any, source: Any, *, may_differ: bool, has_rows: bool = False
+    ) -> None:
+        """Make `target` equal to `source`, in place, or with no `may_differ` require that it is.
+
+        A list is changed only if `has_rows`, since other batches share a constant one.
+        """
         plan = plan_of(type(target))
         if target is source:
             return
@@ -94,8 +104,8 @@ class Writes:
         elif same_constant(target, source) and not (may_differ and holds_tensors(target)):
             return
         elif may_differ and _can_take_whole(target, source):
-            self.others.append(partial(target.__setitem__, ..., array_like(target, source)))
-        elif may_differ and type(target) is type(source) is list and not holds_tensors(target):
+            self.add_array(target, ..., array_like(target, source), None)
+        elif has_rows and type(target) is type(source) is list and not holds_tensors(target):
             self.others.append(partial(target.__setitem__, slice(None), list(source)))
         elif plan.is_leaf or (target is None) != (source is None):
             raise _differs(target, source)
@@ -104,14 +114,14 @@ class Writes:
             twins = opposites(plan, children, source)
             for key, child in children.items():
                 try:
-                    self.add_whole(child, twins[key], may_differ=may_differ)
+                    self.add_whole(child, twins[key], may_differ=may_differ, has_rows=has_rows)
                 except Exception as error:
                     passed(error, target, key, plan.label(key))
                     raise
             self.drop_cached(target)
 
     def claim(self, target: object, source: object, picks: Picks) -> None:
-        """For what is no tensor. A buffer may hold one object in two fields."""
+        """For what is no tensor or array. A buffer may hold one object in two fields."""
         write = (target, source, picks)
         if (earlier := self._claims.setdefault(id(target), write)) is not write:
             _check_twins(earlier, write)
@@ -123,7 +133,9 @@ class Writes:
 
     def commit(self) -> None:
         sources, scatters = self._plain_sources, self._scatters
-        if self.own or _overlap(self._memory):  # A source could change before it is read.
+        if is_tangled := any_overlap(self._extents):
+            self._check_shared_memory()
+        if self.own or is_tangled:  # A source could change before it is read.
             sources = [source.clone() for source in sources]
             scatters = [(rows, new.clone(), dim, picks) for rows, new, dim, picks in scatters]
         for write in self.own:
@@ -138,12 +150,31 @@ class Writes:
         for write in self.others:
             write()
 
+    def _check_shared_memory(self) -> None:
+        seen: list[tuple[Region, _Claim]] = []
+        for place, write in self._data:
+            region = Region.of(target := write[0])
+            try:
+                for other, earlier in seen:
+                    # A tensor on the meta device, or a wrapper of others, has no address.
+                    if earlier[0] is target or (region.start and region == other):
+                        _check_twins(earlier, write)
+                    elif region.start and region.meets(other):
+                        raise StructureError(
+                            "this shares memory with another field of the buffer, so one write "
+                            "would undo the other. Give each field a copy of its own."
+                        )
+            except StructureError as error:
+                place.blame(error, to_the_batch=True)
+                raise
+            seen.append((region, write))
+
     def _add_whole_tensor(self, target: Tensor, source: Any, *, may_differ: bool) -> None:
         source = as_tensor(source, like=target)
         if source.shape != target.shape:
             raise StructureError(
-                f"the buffer has {brief(target)} here, with no rows, and a put cannot turn that "
-                f"into {brief(source)}."
+                f"a put cannot resize the buffer's {brief(target)} to {brief(source)}. Give the "
+                "buffer rows of that shape, or use take and concat."
             )
         if target.is_cpu or not may_differ:
             if same_constant(
@@ -229,31 +260,6 @@ def _prepared(source: Any, target: Tensor) -> Tensor:
     if problem is not None:
         raise StructureError(f"this tensor cannot be written in place: it {problem}.")
     return tensor_like(target, source)
-
-
-def _memory_of(tensor: Tensor) -> tuple[int, int]:
-    """By address, since an array and the tensors made from it have storages of their own."""
-    if tensor.is_contiguous():
-        start = tensor.data_ptr()
-        return start, start + tensor.nbytes
-    storage = tensor.untyped_storage()
-    return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
-
-
-def _overlap(memory: list[tuple[int, int]]) -> bool:
-    memory.sort()
-    end = 0
-    for start, stop in memory:
-        if start < end:
-            return True
-        end = stop
-    return False
-
-
-def _is_same_memory(first: Tensor, second: Tensor) -> bool:
-    """For two tensors that have one address, as all that have no memory do."""
-    is_alike = first.shape == second.shape and first.stride() == second.stride()
-    return first is second or (is_alike and first.data_ptr() != 0)
 
 
 def _can_take_whole(array: Any, source: object) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from torch.compiler import is_dynamo_compiling
 
-from transferable._rules.keep import KeepRules, Mark, Pad, mark_of
+from transferable._rules.keep import KeepRules, Mark, Pad, PadValue, mark_of
 from transferable._rules.rules import NO_RULES, Pattern, Patterns, Rules
 
 Padding: TypeAlias = float | Pad | Mapping[Any, float | Pad]
@@ -66,7 +66,7 @@ def _parsed(keep: KeepRules | None, pad: Padding | None) -> Rules:
 def _fill_of(value: Any) -> Pad | None:
     if isinstance(value, Pad):
         return value
-    return Pad(value) if isinstance(value, Number) else None  # type: ignore[arg-type]
+    return PadValue(value) if isinstance(value, Number) else None  # type: ignore[arg-type]
 
 
 def _patterns(given: object, parse: Any) -> Patterns | None:

@@ -45,6 +45,14 @@ class Pad:
             raise TypeError(f"dim must be an int or a tuple of ints, not {self.dim!r}.")
 
 
+class PadValue(Pad):
+    """A number in `pad=`. It changes the value of an annotated Pad, and leaves the rest."""
+
+
+def overriding(given: Pad, annotated: Pad | None) -> Pad:
+    return replace(annotated, value=given.value) if annotated and type(given) is PadValue else given
+
+
 def in_line_with(bare: Pad, annotated: Pad) -> Pad:
     """The annotated `Pad`, with the side and size of a bare `pad=` where it gives none."""
     side = bare.side if annotated.side == "right" else annotated.side

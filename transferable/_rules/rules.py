@@ -13,6 +13,7 @@ from transferable._rules.keep import (
     Mark,
     Pad,
     in_line_with,
+    overriding,
 )
 
 
@@ -68,8 +69,8 @@ class Rules(NamedTuple):
         mark, name = Mark(self.flags, self.axis, self.fill), name_of(key)
         if plan is not None and isinstance(name, str) and name in plan.rules:
             flags, axis, fill = plan.rules[name]
-            if self.flags & PAD_IS_GIVEN:
-                fill = None
+            if self.flags & PAD_IS_GIVEN and self.fill is not None:
+                fill = overriding(self.fill, fill)
             elif fill is not None and self.fill is not None and not self.flags & PADDED:
                 fill = in_line_with(self.fill, fill)
             mark = Mark(flags | DECLARED if flags & LIST else flags, axis, fill).over(mark)
@@ -78,7 +79,8 @@ class Rules(NamedTuple):
             mark = pattern.value.over(mark)
         pad, matched = advance(self.pad, plan, key)
         for pattern in matched:
-            mark = Mark(PADDED | PAD_IS_GIVEN, pad=pattern.value).over(mark)
+            fill = overriding(pattern.value, mark.pad if mark.flags & PADDED else None)
+            mark = Mark(PADDED | PAD_IS_GIVEN, pad=fill).over(mark)
         return Rules(keep, pad, mark.flags, mark.axis, mark.pad, self.in_state or is_state(key))
 
     def limited_to(self, flags: int) -> "Rules":

@@ -149,7 +149,7 @@ def test_list_and_whole():
     anchors = torch.rand(7)
     samples = [Detection(torch.tensor(n), {"xy": torch.rand(n, 4)}, anchors) for n in range(3)]
     batch = collate(samples)
-    assert batch.anchors is anchors
+    assert same(batch.anchors, anchors)
     assert [each["xy"].shape[0] for each in batch.boxes] == [0, 1, 2]
     assert batch_size(batch) == 3
     assert same(uncollate(batch), samples)

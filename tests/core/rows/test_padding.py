@@ -37,7 +37,8 @@ def test_annotations_make_plain_collate_enough():
 
 
 def test_a_key_wins_over_an_annotation_and_that_over_a_bare_value():
-    assert collate(EXAMPLES, pad={"ids": 9}).ids.tolist() == [[5, 6], [7, 9]]
+    assert collate(EXAMPLES, pad={"ids": 9}).ids.tolist() == [[5, 6], [9, 7]]
+    assert collate(EXAMPLES, pad={"ids": Pad(9)}).ids.tolist() == [[5, 6], [7, 9]]
     assert same(collate(EXAMPLES, pad=9), collate(EXAMPLES))
 
 
@@ -320,3 +321,7 @@ def test_a_sample_that_is_a_list_is_fields_unless_it_is_all_numbers():
 def test_token_lists_under_counts_are_one_tensor():
     samples = [{"ids": [5, 6], "n": 2}, {"ids": [], "n": 0}, {"ids": [7], "n": 1}]
     assert same(collate(samples, keep={"ids": Axis(counts="n")})["ids"], t(5, 6, 7))
+
+
+def test_a_bare_pad_makes_no_tensor_of_lists_that_are_all_empty():
+    assert collate([{"ids": [4], "tools": []}], pad=Pad(0, length=2))["tools"] == [[]]

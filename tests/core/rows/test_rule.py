@@ -126,7 +126,7 @@ def test_what_could_be_either_is_refused_until_it_is_settled(make, size):
     ):
         with pytest.raises(StructureError, match=r"^At batch\['it'\]: .*Rows.*Keep.WHOLE"):
             call(batch)
-    assert take(batch, [0], keep={"it": Keep.WHOLE})["it"] is value
+    assert take(batch, slice(1), keep={"it": Keep.WHOLE})["it"] is value
     if isinstance(value, list | tuple) and len(value) == size:
         assert take({**batch, "it": Rows(value)}, -1)["it"] is value[-1]
         assert take(take(batch, [-1], keep={"it": Keep.LIST}), 0)["it"] is value[-1]
@@ -249,7 +249,7 @@ def test_values_of_the_whole_batch_must_be_equal(join):
         assert join([rated(one), rated(other)], keep={"rate": Keep.AS_IS})["rate"] is one
     for one in (t(float("nan")), t().to("meta"), np.array([np.nan])):
         copies = [rated(one), pickle.loads(pickle.dumps(rated(one)))]
-        assert join(copies, keep={"rate": Keep.WHOLE})["rate"] is one
+        assert repr(join(copies, keep={"rate": Keep.WHOLE})["rate"]) == repr(one)
 
 
 def test_collate_refuses_a_masked_array():
@@ -307,7 +307,7 @@ def test_what_may_describe_the_old_rows_is_refused(batch):
     for call in (lambda **k: split(batch, 1, **k)[0], lambda **k: concat([batch] * 2, **k)):
         with pytest.raises(StructureError, match=r"At batch\.count: .*old rows.*Keep.WHOLE"):
             call()
-        assert call(keep={"count": Keep.WHOLE}).count is batch.count
+        assert call(keep={"count": Keep.WHOLE}).count == batch.count
     assert tr.batch_size(batch) == 2
 
 
@@ -388,3 +388,16 @@ def test_absurd_sizes_get_a_short_refusal():
     with pytest.raises(StructureError) as caught:
         split(t(), range(10**12))
     assert len(str(caught.value)) < 200
+
+
+def test_a_batch_in_which_every_sample_has_none_joins_one_with_a_list():
+    some, gaps = (
+        collate([{"i": 0, "note": x} for x in notes]) for notes in (["a", None], [None] * 2)
+    )
+    assert gaps["note"] is None
+    assert concat([gaps, some, gaps])["note"] == [None, None, "a", None, None, None]
+    assert tr.stack([gaps, some])["note"] == [[None, None], ["a", None]]
+    with pytest.raises(StructureError, match=r"\['note'\]: this list lacks some rows"):
+        concat([gaps, {**some, "note": ["a"]}])
+    tr.put(some, [1, 0], gaps)
+    assert some["note"] == [None, None]

@@ -1,4 +1,5 @@
 import copy
+import random
 from collections import deque
 
 import numpy as np
@@ -126,7 +127,7 @@ def test_a_buffer_can_be_put_into_itself():
         (torch.zeros(3), None, "None"),
         (None, t(), "None"),
         ("text", ["d", "e"], "cannot be paired"),
-        (torch.tensor(0.0), t(), "no rows"),
+        (torch.tensor(0.0), t(), "cannot resize"),
         (torch.zeros(3), t().requires_grad_(), "Detach it"),
         ("text", "other", "one value here for all its rows"),
         ({"a": torch.zeros(3)}, {"b": t()}, "keys differ"),
@@ -146,6 +147,10 @@ def test_a_buffer_can_be_put_into_itself():
         (t(0, 0, 0).byte(), t(-1, 1).char(), "cannot hold"),
         (t(0, 0, 0).bool(), t(5, 1), "cannot hold"),
         (torch.zeros(3), t(1j, 1), "cannot hold"),
+        (torch.zeros(3).half(), t(1e6, 1), "cannot hold"),
+        (np.zeros(3, np.half), np.array([1e6, 1]), "cannot hold"),
+        (torch.zeros(3).bfloat16(), t(1001, 1), "cannot hold"),
+        (np.zeros(3, [("a", "i4")]), np.ones(2, [("b", "f4")]), "cannot hold"),
         (0, 1, "one value here for all its rows"),
         (torch.tensor(0), torch.tensor(1), "one value here for all its rows"),
         (Rows([None] * 3), [t().requires_grad_(), None], "Detach it"),
@@ -419,3 +424,39 @@ def test_three_operations_give_a_type_every_row_function():
     assert same(batch, expected)
     with pytest.raises(StructureError, match="batch of one"):
         tr.collate([batch])
+
+
+def test_a_refill_reaches_no_other_batch():
+    batch, keep = {"x": t(), "n": torch.tensor(3), "w": {"a": np.ones(1)}}, {"w": Keep.WHOLE}
+    sample = {**take(batch, 0, keep=keep), "n": 3}
+    buffers = [take(batch, [0, 1], keep=keep), tr.collate([sample] * 2, keep=keep)]
+    for buffer in buffers:
+        new = {**buffer, "n": buffer["n"] * 0, "w": {"a": np.zeros(1)}}
+        put(buffer, slice(None), new, keep=keep)
+        assert buffer["w"]["a"] == 0
+    assert (batch["n"], batch["w"]["a"]) == (3, 1)
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_fields_that_share_memory_are_refused_and_no_others(seed):
+    rng, whole = random.Random(seed), torch.zeros(6, 6)
+
+    def some_view():
+        row, column, step = rng.randrange(3), rng.randrange(4), rng.randint(1, 2)
+        view = (whole.T if rng.random() < 0.3 else whole)[row::step, column : column + 2][:2]
+        return view.numpy()[::-1] if rng.random() < 0.3 else view
+
+    buffer, new = (some_view(), some_view()), (torch.ones(2, 2), torch.full((2, 2), 2.0))
+    if np.shares_memory(*map(np.asarray, buffer)):
+        with pytest.raises(StructureError, match=r"At batch\[1\]: .*a copy of its own"):
+            put(buffer, slice(None), new)
+        assert not whole.any()
+    else:
+        put(buffer, slice(None), new)
+        assert [each.tolist() for each in buffer] == [each.tolist() for each in new]
+
+
+def test_an_empty_item_has_no_say_in_a_dtype():
+    buffer = Rows([torch.tensor([])])
+    put(buffer, 0, torch.tensor([1767000000.5], dtype=torch.double))
+    assert buffer[0].item() == 1767000000.5
