@@ -200,10 +200,9 @@ def test_a_put_leaves_the_strings_of_other_rows_and_batches_alone(is_locked):
     assert buffer.get("name").tensordicts[0].is_locked == is_locked
 
 
-@pytest.mark.parametrize("dim", [0, 1])
-def test_a_put_of_strings_with_two_batch_dimensions(dim):
+def test_a_put_of_strings_with_two_batch_dimensions():
     line = tr.collate([named(0, "a"), named(1, "b")])
-    buffer = torch.stack([line, line], dim)
+    buffer = torch.stack([line, line])
     numbers, names = contents(buffer[1])
     tr.put(buffer, 0, tr.collate([named(8, "y"), named(9, "z")]))
     assert contents(buffer) == ([[8, 9], numbers], [["y", "z"], names])
@@ -222,23 +221,23 @@ def test_a_lazy_stack_takes_ragged_samples_whole():
         tr.put(buffer, [0], TensorDict(x=torch.ones(1, 1), batch_size=[1, 1]))
 
 
-def test_a_stack_along_another_dimension_is_checked_before_it_is_written():
+def test_a_stack_along_another_dimension_is_not_written():
     def stack(value, rows, *widths):
         members = [TensorDict(x=torch.full((rows, n), value), batch_size=[rows]) for n in widths]
         return lazy_stack(members, 1)
 
     buffer = stack(0.0, 2, 1, 2)
-    with pytest.raises(tr.StructureError, match="Nothing is broadcast"):
-        tr.put(buffer, [0], stack(1.0, 1, 1, 1))
+    with pytest.raises(tr.StructureError, match="later dimension"):
+        tr.put(buffer, [1], stack(1.0, 1, 1, 2))
     assert not any(x.any() for x in tr.leaves(buffer))
-    tr.put(buffer, [1], stack(1.0, 1, 1, 2))
-    assert [x.tolist() for x in tr.leaves(buffer)] == [[[0], [1]], [[0, 0], [1, 1]]]
 
 
 def test_a_put_reaches_a_memory_map(tmp_path):
-    buffer = tr.collate([named(0, "a"), named(1, "b")]).memmap_(tmp_path)
-    tr.put(buffer, 1, named(9, "new"))
-    assert contents(TensorDict.load_memmap(tmp_path)) == ([0, 9], ["a", "new"])
+    buffer = TensorDict(number=torch.arange(2), name="a", batch_size=[2]).memmap_(tmp_path)
+    tr.put(buffer, 1, named(9, "a"))
+    with pytest.raises(tr.StructureError, match=r"At batch\['name'\]: .*one value"):
+        tr.put(buffer, 0, named(7, "other"))
+    assert rows_of(TensorDict.load_memmap(tmp_path)) == [(0, "a"), (9, "a")]
 
 
 def test_a_put_refuses_another_value_for_a_string_that_the_buffer_holds_once():
@@ -295,7 +294,10 @@ def test_a_result_and_its_buffer_do_not_see_each_others_writes(store, stack, der
     buffer = store(stack([named(0, "a"), named(1, "b")]))
     result = derive(buffer)
     expected = ([(0, "a"), (1, "b")] * 2)[: len(result)]
-    tr.put(buffer, [0], tr.take(buffer, [1]))
+    if buffer.is_shared() or buffer.is_memmap():
+        buffer[0] = named(1, "b")
+    else:
+        tr.put(buffer, [0], tr.take(buffer, [1]))
     assert rows_of(pickle.loads(pickle.dumps(result))) == expected
     tr.put(result, 1, named(9, "new"))
     expected[1] = (9, "new")
@@ -310,18 +312,14 @@ def test_rows_of_a_lazy_tensorclass_have_their_own_memory():
     assert (taken.ids.tolist(), buffer.ids.tolist()) == ([2, 1], [1, 1, 1])
 
 
-def test_a_shared_lazy_stack_is_checked_and_written_in_place():
-    buffer = lazy_stack([TensorDict(x=torch.zeros(2), name=name) for name in "ab"]).share_memory_()
-    memory = buffer[1]["x"]
-    with pytest.raises(tr.StructureError, match=r"the shape \[2\] into the shape \[1\]"):
-        tr.put(buffer, 1, TensorDict(x=torch.ones(1), name="c"))
-    with pytest.raises(tr.StructureError, match=r"into .* the keys \['x'\]"):
-        tr.put(buffer, 1, TensorDict(x=torch.ones(2)))
-    with pytest.raises(tr.StructureError, match="type str into a value of type dict"):
-        tr.put(buffer, 1, TensorDict(x=torch.ones(2), name=NonTensorData({"a": 1})))
-    assert not memory.any()
-    tr.put(buffer, 1, TensorDict(x=torch.ones(2), name="c"))
-    assert (memory.tolist(), buffer[1]["name"]) == ([1, 1], "c")
+@pytest.mark.parametrize("store", ["shared", "mapped"], indirect=True)
+@pytest.mark.parametrize("stack", [torch.stack, lazy_stack])
+@pytest.mark.parametrize("name", ["long" * 50, None])
+def test_a_shared_stack_is_not_written(store, stack, name):
+    buffer = store(stack([named(0, "a"), named(1, "b")]))
+    with pytest.raises(tr.StructureError, match="shared, memory-mapped"):
+        tr.put(buffer, 1, named(9, NonTensorData(name)))
+    assert rows_of(buffer) == [(0, "a"), (1, "b")]
 
 
 @pytest.mark.parametrize("value", [None, 9, 2.5, False, {"k": 9}, [8, 9], [], (3, 4)], ids=repr)
@@ -353,10 +351,36 @@ def test_a_plain_value_does_not_replace_tensors():
         tr.put(buffer, 0, TensorDict(ragged="text"))
 
 
-def test_a_shared_lazy_stack_of_episodes(store):
+def test_a_lazy_stack_of_episodes():
     def episode(*names):
         return lazy_stack([TensorDict(x=torch.ones(n + 1), name=x) for n, x in enumerate(names)])
 
-    buffer = store(lazy_stack([episode("a", "b"), episode("c", "d")]))
+    buffer = lazy_stack([episode("a", "b"), episode("c", "d")])
     tr.put(buffer, 1, episode("y", "z"))
     assert [[step["name"] for step in each] for each in buffer] == [["a", "b"], ["y", "z"]]
+
+
+@tensorclass
+class Noted:
+    x: torch.Tensor
+    note: object
+
+
+@pytest.mark.parametrize("cls", [TensorDict, Noted])
+@pytest.mark.parametrize("shape", [(), (3,), (5,)])
+def test_a_tensor_in_a_plain_entry_has_no_rows(cls, shape):
+    data = cls(x=torch.ones(3), note=NonTensorData(torch.ones(shape)), batch_size=[3])
+    moved = tr.transfer(data, "meta", strict=True)
+    assert moved.batch_size == (3,)
+    assert [(x.is_meta, x.shape) for x in tr.leaves(moved[:2])] == [(True, (2,)), (True, shape)]
+
+
+@pytest.mark.parametrize("join", [tr.concat, tr.collate])
+def test_unbatched_tensors_join_only_if_they_are_equal(join):
+    def batch(value):
+        inner = TensorDict(shared=UnbatchedTensor(torch.full((5,), value)), batch_size=[3])
+        return TensorDict(x=torch.ones(3), inner=inner, batch_size=[3])
+
+    assert join([batch(1), batch(1)])["inner", "shared"].tolist() == [1] * 5
+    with pytest.raises(tr.StructureError, match=r"\['inner'\]\['shared'\]: .*differ"):
+        join([batch(1), batch(1), batch(2)])

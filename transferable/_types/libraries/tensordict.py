@@ -10,10 +10,14 @@ import torch
 
 from transferable import (
     Handler,
+    Keep,
+    Path,
     Rows,
     StructureError,
     Target,
     apply,
+    apply_with_path,
+    concat,
     forms,
     leaves,
     ops,
@@ -22,9 +26,12 @@ from transferable import (
 )
 from transferable.forms import Attr, Form, Kind
 
+from .releases import is_older, rows_since
+
 Children = dict[Any, Any]
 
 
+@rows_since("tensordict", "0.14")
 class _Batched(Handler[Any]):
     """These types know their batch dimensions, so their own operations do the batching."""
 
@@ -43,6 +50,7 @@ class _Batched(Handler[Any]):
         return list(obj.unbind(0))
 
     def take(self, obj: Any, indices: torch.Tensor) -> Any:
+        _check_empty(obj, indices)
         is_usable = indices.is_cpu or all(x.device == indices.device for x in leaves(obj))
         return _independent(obj[indices if is_usable else indices.cpu()], [obj])
 
@@ -53,7 +61,13 @@ class _Batched(Handler[Any]):
         return _joined(torch.cat, [obj, *others])
 
 
+def _check_empty(obj: Any, indices: torch.Tensor) -> None:
+    if not len(indices) and is_older("tensordict", "0.15") and _stacks_in(obj):
+        raise StructureError("an empty stack of strings or other members needs tensordict 0.15.")
+
+
 def _joined(join: Callable[[list[Any]], Any], batches: list[Any]) -> Any:
+    _check_unbatched(batches)
     with suppress(RuntimeError):
         return _independent(join(batches), batches)
     # One that names its device, as after a transfer, does not join with one that names none.
@@ -61,20 +75,39 @@ def _joined(join: Callable[[list[Any]], Any], batches: list[Any]) -> Any:
     return _independent(join(unnamed), batches)
 
 
+def _check_unbatched(batches: Sequence[Any]) -> None:
+    """TensorDict would keep the first batch's, whatever the others have."""
+    from tensordict import UnbatchedTensor
+
+    firsts: dict[Path, Any] = {}
+
+    def check(path: Path, entry: Any) -> Any:
+        pair = [each.as_subclass(torch.Tensor) for each in (firsts.setdefault(path, entry), entry)]
+        try:
+            concat(pair, keep=Keep.WHOLE)
+        except StructureError:
+            raise StructureError("the unbatched tensors differ. Give each row its own.") from None
+        return entry
+
+    for batch in batches if leaves(batches[0], on=UnbatchedTensor) else ():
+        apply_with_path(check, batch, on=UnbatchedTensor)
+
+
 def _independent(result: Any, sources: list[Any]) -> Any:
     """TensorDict's own operations put the very same members in a new lazy stack."""
+    is_tied = any(_is_shared(stack) or not _is_non_tensor(stack) for stack in _stacks_in(sources))
+    return apply(torch.Tensor.clone, result) if is_tied else result
+
+
+def _stacks_in(batch: Any) -> list[Any]:
     from tensordict import LazyStackedTensorDict
 
-    stacks = leaves(sources, on=LazyStackedTensorDict)
-    is_tied = any(_is_shared(stack) or not _is_non_tensor(stack) for stack in stacks)
-    return apply(torch.clone, result) if is_tied else result
+    return leaves(batch, on=LazyStackedTensorDict)
 
 
 def _is_shared(obj: Any) -> bool:
     """A stack's own answer would scan all its members, and raise if they differ."""
-    from tensordict import LazyStackedTensorDict
-
-    if isinstance(obj, LazyStackedTensorDict):
+    if "tensordicts" in vars(obj):
         return any(map(_is_shared, obj.tensordicts[:1]))
     return bool(obj.is_shared() or obj.is_memmap())
 
@@ -94,10 +127,11 @@ class Unbatched(Handler[Any]):
     def batch_size(self, obj: Any) -> Any:
         return NotImplemented
 
-    def split(self, obj: Any, sizes: Sequence[int]) -> list[Any]:
-        return [obj] * len(sizes)
+    def take(self, obj: Any, indices: torch.Tensor) -> Any:
+        return obj
 
     def concat(self, obj: Any, others: Sequence[Any]) -> Any:
+        _check_unbatched([obj, *others])
         return obj
 
     collate = concat
@@ -149,8 +183,9 @@ class TensorDicts(_Batched):
 def _open_entries(obj: Any) -> tuple[Children, Any]:
     from tensordict import NonTensorData, TensorDict
 
-    children = {
-        k: value.data if type(value) is NonTensorData else value for k, value in obj.items()
+    children = {  # Without its wrapper, a tensor that has no rows would pass for an entry.
+        key: entry.data if type(entry) is NonTensorData and not _is_shaped(entry.data) else entry
+        for key, entry in obj.items()
     }
     if type(obj) is not TensorDict:
         stock = TensorDict()
@@ -260,14 +295,22 @@ class LazyStacks(_Batched):
 
     def take(self, obj: Any, indices: torch.Tensor) -> Any:
         """Its own indexing shares the members, or makes them one dense TensorDict."""
+        _check_empty(obj, indices)
         if obj.stack_dim:
             return ops.map(obj, lambda _, member: ops.take(member, indices))
         members = [obj.tensordicts[index] for index in indices.tolist()]
-        return apply(torch.clone, ops.rebuild(obj, dict(enumerate(members))))
+        return apply(torch.Tensor.clone, ops.rebuild(obj, dict(enumerate(members))))
 
     def put(self, obj: Any, indices: torch.Tensor, other: Any) -> None:
         """Members are replaced, since other rows and other stacks may hold the same ones."""
-        other = _stack_of(other, obj) if isinstance(other, list) else apply(torch.clone, other)
+        if obj.stack_dim or _is_shared(obj):
+            raise StructureError(
+                "a put cannot write into a stack of strings or other members that is shared, "
+                "memory-mapped or along a later dimension. Use TensorDict's own assignment."
+            )
+        other = (
+            _stack_of(other, obj) if isinstance(other, list) else apply(torch.Tensor.clone, other)
+        )
         if _is_non_tensor(obj) != _is_non_tensor(other):
             raise StructureError("only one of the buffer and the new rows has tensors here.")
         if obj.batch_size[1:] != other.batch_size[1:]:
@@ -275,18 +318,15 @@ class LazyStacks(_Batched):
                 f"the picked rows have the batch size {list(obj.batch_size[1:])}, but got "
                 f"{list(other.batch_size[1:])}. Nothing is broadcast."
             )
-        if obj.stack_dim and not _is_non_tensor(obj):
-            put(tuple(obj.tensordicts), indices, tuple(other.unbind(obj.stack_dim)))
-        elif _is_shared(obj):  # Other processes must see the write.
-            for at, new in zip(indices.tolist(), other.unbind(0), strict=True):
-                _check_in_place(obj[at] if obj.stack_dim else obj.tensordicts[at], new)
-            obj[indices.cpu()] = other
-        elif obj.stack_dim:
-            written = obj.clone(recurse=False)
-            written[indices.cpu()] = other
-            _replace_members(obj, range(len(obj.tensordicts)), written.tensordicts)
-        else:
-            _replace_members(obj, indices.tolist(), other.unbind(0))
+        positions = indices.tolist()
+        # Through Rows, so that each gets the devices and dtypes of the one that it replaces.
+        members = Rows(obj.tensordicts[at] for at in positions)
+        put(members, slice(None), Rows(other.unbind(0)))
+        for at, member in zip(positions, members, strict=True):
+            old = obj.tensordicts[at]
+            # A stack whose members name different devices can no longer be joined or indexed.
+            named = member.clear_device_() if old.device is None else member.to(old.device)
+            obj.tensordicts[at] = named.lock_() if old.is_locked else named
 
 
 def _stack_of(values: list[Any], like: Any) -> Any:
@@ -299,40 +339,6 @@ def _stack_of(values: list[Any], like: Any) -> Any:
         return NonTensorData(data=value, batch_size=size)
 
     return row(values, like.batch_size) if values else like[:0]
-
-
-def _check_in_place(old: Any, new: Any) -> None:
-    """TensorDict's assignment broadcasts, passes over keys, and turns a dict into a shared list."""
-    from tensordict import LazyStackedTensorDict, NonTensorData
-
-    def outline(entry: Any) -> str:
-        if _is_non_tensor(entry):
-            is_fixed = type(old) is type(new) is NonTensorData and old.is_shared()
-            return f"a value of type {type(entry.data).__qualname__}" if is_fixed else "a value"
-        keys = "" if isinstance(entry, torch.Tensor) else f" with the keys {sorted(entry.keys())}"
-        return f"the shape {list(entry.shape)}{keys}"
-
-    if (before := outline(old)) != (after := outline(new)):
-        raise StructureError(
-            f"a stack that is shared or memory-mapped cannot turn {before} into {after}."
-        )
-    if isinstance(old, LazyStackedTensorDict):
-        for pair in zip(old.tensordicts, new.unbind(old.stack_dim), strict=True):
-            _check_in_place(*pair)
-    elif not (isinstance(old, torch.Tensor) or _is_non_tensor(old)):
-        for key, entry in old.items():
-            _check_in_place(entry, new.get(key))
-
-
-def _replace_members(stack: Any, positions: Sequence[int], new: Iterable[Any]) -> None:
-    # Through Rows, so that each gets the devices and dtypes of the one that it replaces.
-    members = Rows(stack.tensordicts[at] for at in positions)
-    put(members, slice(None), Rows(new))
-    for at, member in zip(positions, members, strict=True):
-        old = stack.tensordicts[at]
-        # A stack whose members name different devices can no longer be joined or indexed.
-        named = member.clear_device_() if old.device is None else member.to(old.device)
-        stack.tensordicts[at] = named.lock_() if old.is_locked else named
 
 
 @register_collection(when=lambda cls: getattr(cls, "_is_tensorclass", False) is True)
