@@ -67,9 +67,43 @@ def test_rules_reach_them():
 
 @pytest.mark.parametrize("join", [tr.collate, tr.concat])
 def test_boxes_that_differ(join):
-    assert type(join([boxes(0), boxes(1, canvas=(8, 8))])) is torch.Tensor
-    with pytest.raises(tr.StructureError, match=r"\['boxes'\].*format"):
-        join([{"boxes": boxes(0)}, {"boxes": boxes(1, "XYWH")}])
+    for other in (boxes(1, canvas=(8, 8)), boxes(1, "XYWH"), torch.ones(1, 4)):
+        with pytest.raises(tr.StructureError, match=r"\['boxes'\].*format and canvas"):
+            join([{"boxes": boxes(0)}, {"boxes": other}])
+
+
+def test_an_image_with_no_boxes_leaves_the_class():
+    none = torch.zeros(0, 4)
+    assert same(tr.concat([boxes(1), none]), boxes(1))
+    padded = tr.collate([boxes(1), none], pad=0)
+    assert (type(padded), padded.canvas_size) == (tv.BoundingBoxes, (4, 6))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.half])
+@pytest.mark.parametrize(
+    "cast",
+    [
+        tr.transfer,
+        lambda batch, dtype: tr.transfer(batch, dtype, strict=True),
+        lambda batch, dtype: tr.transfer(batch, dtype, copy=True),
+        lambda batch, dtype: tr.pack(batch).to(dtype).unpack(),
+    ],
+    ids=["transfer", "strict", "copy", "packed"],
+)
+def test_coordinates_are_never_cast_below_float32(cast, dtype):
+    batch = sample(4001)
+    moved = cast(batch, dtype)
+    assert moved["image"].dtype == dtype
+    assert same([moved["boxes"], moved["points"]], [batch["boxes"], batch["points"]])
+    wide = cast(batch, torch.double)
+    assert wide["boxes"].dtype == torch.double
+    assert same(cast(wide, dtype)["boxes"], batch["boxes"])
+
+
+def test_rules_hold_for_coordinates():
+    moved = tr.transfer(sample(0), "meta", torch.double, keep={"boxes": tr.Keep.DTYPE})
+    assert (moved["boxes"].is_meta, moved["boxes"].dtype) == (True, torch.float)
+    assert (moved["points"].canvas_size, moved["points"].dtype) == ((4, 6), torch.double)
 
 
 def test_boxes_of_another_format_are_not_put():

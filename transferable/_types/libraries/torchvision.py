@@ -4,9 +4,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from transferable import Handler, Keep, StructureError, forms, ops, register_collection
+from transferable import (
+    Handler,
+    Keep,
+    StructureError,
+    Target,
+    forms,
+    ops,
+    register_collection,
+    transfer,
+)
 
 
 @register_collection("torchvision.tv_tensors.TVTensor")
@@ -21,17 +31,32 @@ class TVTensors(Handler[Any]):
         return _like(obj, ops.take(_plain(obj), indices))
 
     def put(self, obj: Tensor, indices: Tensor, other: Tensor) -> None:
-        if type(other) is type(obj) and _notes(other) != _notes(obj):
-            raise StructureError(
-                f"the rows differ from the buffer: {_notes(other)} against {_notes(obj)}."
-            )
+        if type(other) is not Tensor:
+            _check_alike(obj, [other])
         ops.put(_plain(obj), indices, _plain(other))
 
     def collate(self, obj: Tensor, others: Sequence[Tensor]) -> Tensor:
-        return _like_all(obj, others, ops.collate(_plain(obj), list(map(_plain, others))))
+        _check_alike(obj, others)
+        return _like(obj, ops.collate(_plain(obj), list(map(_plain, others))))
 
     def concat(self, obj: Tensor, others: Sequence[Tensor]) -> Tensor:
-        return _like_all(obj, others, ops.concat(_plain(obj), list(map(_plain, others))))
+        _check_alike(obj, others)
+        return _like(obj, ops.concat(_plain(obj), list(map(_plain, others))))
+
+
+@register_collection("torchvision.tv_tensors.BoundingBoxes")
+@register_collection("torchvision.tv_tensors.KeyPoints")
+class Coordinates(TVTensors):
+    def form(self, cls: type) -> forms.Form:
+        return forms.LEAF  # So a strict transfer leaves their dtype to this handler.
+
+    def transfer(self, obj: Tensor, target: Target) -> Tensor:
+        """bfloat16 would round a coordinate of 1001 to 1000."""
+        device, dtype, non_blocking = target
+        if dtype is not None and dtype.is_floating_point and dtype.itemsize < 4:
+            dtype = torch.float32
+        moved = transfer(plain := _plain(obj), device, dtype, non_blocking=non_blocking)
+        return obj if moved is plain else _like(obj, moved)
 
 
 def _plain(obj: Any) -> Any:
@@ -44,20 +69,20 @@ def _like(model: Tensor, tensor: Tensor) -> Tensor:
     return new
 
 
-def _like_all(first: Tensor, others: Sequence[Tensor], joined: Tensor) -> Tensor:
-    """Where one class or one canvas cannot describe them all, the result is a plain tensor."""
-    formats = {vars(each)["format"] for each in (first, *others) if "format" in vars(each)}
-    if len(formats) > 1:
-        raise StructureError(
-            f"the boxes differ in format: {sorted(each.name for each in formats)}. Convert them "
-            "with ConvertBoundingBoxFormat."
-        )
-    is_uniform = all(type(each) is type(first) and _notes(each) == _notes(first) for each in others)
-    return _like(first, joined) if is_uniform else joined
+def _check_alike(first: Tensor, others: Sequence[Any]) -> None:
+    """A plain tensor could hold them all, but torchvision's transforms would pass it over."""
+    for each in others:
+        is_blank = type(each) is Tensor and not each.numel()
+        if not is_blank and _notes(each) != _notes(first):
+            raise StructureError(
+                f"these differ: {_notes(first)} against {_notes(each)}. Give them one class, "
+                "format and canvas, or mark the field Keep.LIST."
+            )
 
 
-def _notes(tensor: Tensor) -> dict[str, Any]:
-    return {name: tuple(x) if isinstance(x, list) else x for name, x in vars(tensor).items()}
+def _notes(value: object) -> dict[str, Any]:
+    notes = {"class": type(value).__name__, **getattr(value, "__dict__", {})}
+    return {name: tuple(x) if isinstance(x, list) else x for name, x in notes.items()}
 
 
 @register_collection("torchvision.models.detection.image_list.ImageList")
