@@ -59,7 +59,7 @@ def test_values_without_metadata_of_their_own_still_batch():
     total = tr.concat([batch.mean(), batch.mean()])
     assert tr.concat([total, batch.mean()]).shape == (3,)
     assert tr.split((batch, batch.mean()), 1)[1][1].ndim == 0
-    with pytest.raises(tr.StructureError, match="8 rows and metadata for 2"):
+    with pytest.raises(tr.StructureError, match="8 rows, and metadata of another length"):
         tr.split(batch.reshape(8, 4), 4)
 
 
@@ -81,8 +81,31 @@ def test_assert_close_compares_the_metadata():
 
 def test_put_refuses_before_other_rows_lose_their_metadata():
     buffer = tr.collate([MetaTensor(torch.ones(1), meta={"age": 40})] * 3)
-    with pytest.raises(tr.StructureError, match=r"lack the metadata \['age'\]"):
+    with pytest.raises(tr.StructureError, match=r"have the metadata \['age'\]"):
         tr.put(buffer, 1, MetaTensor(torch.ones(1)))
+    with pytest.raises(tr.StructureError, match=r"have the metadata \['sex'\]"):
+        tr.put(buffer, 1, MetaTensor(torch.zeros(1), meta={"age": 50, "sex": "f"}))
+    assert (buffer.as_tensor().sum().item(), buffer.meta["age"].tolist()) == (3, [40] * 3)
+
+
+@pytest.mark.parametrize("value", [["a", "b"], torch.arange(5), {"inner": [1]}], ids=str)
+def test_metadata_of_another_length_is_refused(value):
+    batch = tr.collate([scan(n) for n in range(3)])
+    batch["image"].meta["added"] = value
+    for cut in (tr.uncollate, lambda b: tr.take(b, [1, 0]), lambda b: tr.split(b, 2)):
+        with pytest.raises(tr.StructureError, match=r"\['image'\]: .*another length"):
+            cut(batch)
+
+
+def test_metadata_has_one_batch_dimension_which_is_the_first():
+    images = [scan(n)["image"] for n in range(2)]
+    batch = tr.collate(images)
+    with pytest.raises(tr.StructureError, match="batches already"):
+        tr.collate([batch, batch])
+    with pytest.raises(tr.StructureError, match=r"Axis\(0\)"):
+        tr.take(batch, [1, 0], keep=tr.Axis(2))
+    with pytest.raises(tr.StructureError, match=r"Axis\(0\)"):
+        tr.collate(images, keep=tr.Axis(1))
 
 
 @pytest.mark.parametrize("keys", [("image", "graph", "id"), ("graph", "image", "id")])

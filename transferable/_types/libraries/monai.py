@@ -4,21 +4,34 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from transferable import Handler, StructureError, ops, register_collection
+from transferable import Handler, StructureError, leaves, ops, register_collection
+
+from .releases import rows_since
 
 # What a sample knows of itself: its attributes.
 Notes = dict[str, Any]
 
 
 @register_collection("monai.data.meta_tensor.MetaTensor")
+@rows_since("monai", "1.4")
 class MetaTensors(Handler[Any]):
     """One that is no batch has the same metadata for all its rows, such as a scan's channels."""
 
+    def batch_size(self, obj: Any) -> int:
+        return ops.batch_size(_plain(obj))
+
     def collate(self, obj: Any, others: Sequence[Any]) -> Any:
+        rows = [_notes_of(each) for each in (obj, *others)]
+        if any(notes["_is_batch"] for notes in rows):
+            raise StructureError(
+                "a MetaTensor has metadata for one batch dimension, and these are batches already. "
+                "Use concat, or call .as_tensor() to drop the metadata."
+            )
         data = ops.collate(_plain(obj), list(map(_plain, others)))
-        return _batch(obj, data, [_notes_of(each) for each in (obj, *others)])
+        return _batch(obj, data, rows)
 
     def concat(self, obj: Any, others: Sequence[Any]) -> Any:
         data, scans = ops.concat(_plain(obj), list(map(_plain, others))), [obj, *others]
@@ -53,11 +66,11 @@ class MetaTensors(Handler[Any]):
             for index, each in zip(indices.tolist(), _rows_of(other), strict=True):
                 rows[index] = each
             notes = vars(_batch(obj, _plain(obj), rows))
-            lost = sorted(obj.meta.keys() - notes["_meta"].keys())
-            if lost and len(set(indices.tolist())) < len(obj):
+            odd = obj.meta.keys() ^ other.meta.keys()
+            if odd and len(set(indices.tolist())) < len(obj):
                 raise StructureError(
-                    f"the new rows lack the metadata {lost}, which the buffer's other rows have. "
-                    "Give them these keys, or hold the scans in a Keep.LIST field."
+                    f"only the buffer or only the new rows have the metadata {sorted(odd)}. Give "
+                    "them the same keys, or hold the scans in a Keep.LIST field."
                 )
         ops.put(_plain(obj), indices, _plain(other))
         vars(obj).update(notes)
@@ -75,23 +88,35 @@ def _notes_of(obj: Any) -> Notes:
     return dict(vars(obj))
 
 
+class _Gap:
+    """What MONAI is told to put where a value of the metadata is too short."""
+
+
+def _check_axis(data: Tensor) -> None:
+    if ops.batch_size(torch.empty((1, *[0] * (data.ndim - 1)), device="meta")) != 1:
+        raise StructureError("MONAI's metadata follows the first dimension. Give it Axis(0).")
+
+
 def _rows_of(obj: Any) -> list[Notes]:
     from monai.data import decollate_batch
     from monai.utils import TraceKeys
 
     if not _notes_of(obj)["_is_batch"] or not len(obj):
         return [vars(obj)] * len(obj)
-    if len(obj.applied_operations) != len(obj):  # A reshape or a `torch.cat` does that.
+    _check_axis(obj)
+    metas = decollate_batch(obj.meta, fill_value=_Gap())
+    # A reshape or a `torch.cat` does that, and so does a key that was set on the whole batch.
+    if {len(metas), len(obj.applied_operations)} != {len(obj)} or leaves(metas, on=_Gap):
         raise StructureError(
-            f"this MetaTensor has {len(obj)} rows and metadata for {len(obj.applied_operations)}. "
-            "To drop the metadata, call .as_tensor()."
+            f"this MetaTensor has {len(obj)} rows, and metadata of another length. Give each key "
+            "one value for each row, or call .as_tensor() to drop the metadata."
         )
     histories: list[Any] = [
         [] if each == TraceKeys.NONE else each for each in obj.applied_operations
     ]
     return [
         {**vars(obj), "_meta": meta, "_applied_operations": history, "_is_batch": False}
-        for meta, history in zip(decollate_batch(obj.meta), histories, strict=True)
+        for meta, history in zip(metas, histories, strict=True)
     ]
 
 
@@ -110,16 +135,17 @@ def _with_notes(like: Any, data: Tensor, notes: Notes) -> Any:
 
 
 def _batch(like: Any, data: Tensor, rows: list[Notes]) -> Any:
-    from monai.data import list_data_collate
+    from monai.data.utils import collate_meta_tensor
 
+    _check_axis(data)
     if not rows:
         nothing = {"_meta": {}, "_applied_operations": [], "_is_batch": True}
         return _with_notes(like, data, {**vars(like), **nothing})
     # MONAI collates the metadata, on stand-ins that have the samples' dimensions and no data.
     blank = data.new_empty((0,) * (data.ndim - 1), device="cpu")
     try:
-        notes = vars(list_data_collate([_with_notes(like, blank, each) for each in rows]))
-    except (RuntimeError, TypeError) as problem:
+        notes = vars(collate_meta_tensor([_with_notes(like, blank, each) for each in rows]))
+    except (KeyError, RuntimeError, TypeError) as problem:
         raise StructureError(f"the samples' metadata cannot be collated: {problem}") from None
     new = data.as_subclass(type(like))
     vars(new).update(notes)
