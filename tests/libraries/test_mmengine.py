@@ -80,3 +80,38 @@ def test_the_rows_of_instance_data_are_its_instances():
     assert torch.equal(tr.concat([found, taken]).boxes, InstanceData.cat([found, taken]).boxes)
     tr.put(found, [0], tr.take(found, [1]))
     assert (found.names, found.ids.tolist()) == (["box1", "box1"], [1, 1])
+
+
+class Masks:
+    """Like mmdetection's, it offers slices and `cat`."""
+
+    def __init__(self, rows):
+        self.rows = list(rows)
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return Masks(self.rows[index])
+
+    @classmethod
+    def cat(cls, parts):
+        return cls(row for part in parts for row in part.rows)
+
+
+@pytest.mark.parametrize("beside", [{}, {"ids": torch.arange(3)}])
+def test_a_field_with_its_own_methods_follows_the_instances(beside):
+    found = InstanceData(masks=Masks("abc"), **beside)
+    assert tr.take(found, [2, 0]).masks.rows == found[[2, 0]].masks.rows == ["c", "a"]
+    assert tr.take(found, []).masks.rows == []
+    assert tr.concat(tr.split(found, 2)[::-1]).masks.rows == ["c", "a", "b"]
+    assert [each.masks.rows for each in tr.uncollate(found)] == [["a"], ["b"], ["c"]]
+    with pytest.raises(tr.StructureError, match=r"cannot write into \['masks'\]"):
+        tr.put(found, [0], tr.take(found, [1]))
+
+
+def test_instances_that_would_fall_out_of_step():
+    with pytest.raises(tr.StructureError, match="differ in their fields"):
+        tr.concat([InstanceData(ids=torch.ones(1)), InstanceData(ids=torch.ones(1), m=Masks("a"))])
+    with pytest.raises(tr.StructureError, match="Make them lists"):
+        tr.take(InstanceData(ids=torch.ones(2), letters="ab"), [1, 0])

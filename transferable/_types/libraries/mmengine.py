@@ -16,10 +16,11 @@ from transferable import (
     ops,
     put,
     register_collection,
-    split,
     take,
 )
 from transferable.forms import Attr, Form
+
+from .releases import rows_since
 
 Children = dict[Any, Any]
 
@@ -54,43 +55,53 @@ class Elements(Handler[Any]):
     def batch_size(self, obj: object) -> Any:
         return NotImplemented
 
-    def split(self, obj: object, _: Sequence[Any], /) -> NoReturn:
+    def take(self, obj: object, _: object, /) -> NoReturn:
         raise StructureError(
             f"each {type(obj).__qualname__} is one sample, and has no rows. Hold the samples in "
             "Rows, as collate does, or mark their field Keep.LIST."
         )
 
-    concat = split
+    concat = take
 
 
 @register_collection("mmengine.structures.instance_data.InstanceData")
+@rows_since("mmengine", "0.10")
 class Instances(Handler[Any]):
     """Its rows are its instances."""
 
     def batch_size(self, obj: Any) -> int:
         return len(obj)
 
-    def split(self, obj: object, sizes: Sequence[int]) -> Sequence[Any]:
-        fields, keep = _fields(obj)
-        return [ops.rebuild(obj, part) for part in split(fields, sizes, keep=keep)]
-
-    def concat(self, obj: object, others: Sequence[Any]) -> Any:
-        fields, keep = _fields(obj)
-        return ops.rebuild(obj, concat([fields, *(_fields(x)[0] for x in others)], keep=keep))
-
     def take(self, obj: object, indices: Tensor) -> Any:
-        fields, keep = _fields(obj)
-        return ops.rebuild(obj, take(fields, indices, keep=keep))
+        fields, keep, own = _fields(obj)
+        new = take(fields, indices, keep=keep) if fields else {}
+        for name, field in own.items():
+            new[name] = field.cat([field[at : at + 1] for at in indices.tolist()] or [field[:0]])
+        return ops.rebuild(obj, new)
+
+    def concat(self, obj: Any, others: Sequence[Any]) -> Any:
+        if any(set(each.keys()) != set(obj.keys()) for each in others):
+            raise StructureError("the instances differ in their fields. Give all the same ones.")
+        fields, keep, own = _fields(obj)
+        new = concat([fields, *(_fields(each)[0] for each in others)], keep=keep)
+        for name, field in own.items():
+            new[name] = field.cat([field, *(each[name] for each in others)])
+        return ops.rebuild(obj, new)
 
     def put(self, obj: object, indices: Tensor, other: object) -> None:
-        fields, keep = _fields(obj)
+        fields, keep, own = _fields(obj)
+        if own:
+            raise StructureError(f"a put cannot write into {sorted(own)}. Use take and concat.")
         put(fields, indices, _fields(other)[0], keep=keep)
 
 
-def _fields(instances: object) -> tuple[Children, dict[str, Keep]]:
-    """Its fields, and their rules: every list has one item for each instance."""
+def _fields(instances: object) -> tuple[Children, dict[str, Keep], Children]:
+    """Its ordinary fields, their rules, and those that slice and `cat` themselves, as masks do."""
     fields = {name: x for name, x in ops.children(instances).items() if name != _METAINFO.name}
-    return fields, {name: Keep.LIST for name, x in fields.items() if isinstance(x, list | tuple)}
+    own = {name: fields.pop(name) for name in list(fields) if hasattr(fields[name], "cat")}
+    if texts := [name for name, field in fields.items() if isinstance(field, str)]:
+        raise StructureError(f"{texts} have one letter for each instance. Make them lists.")
+    return fields, {k: Keep.LIST for k, x in fields.items() if isinstance(x, list | tuple)}, own
 
 
 def _key(cls: type, name: str, data: frozenset[str]) -> object:
