@@ -3,12 +3,12 @@ import pickle
 import pytest
 import torch
 from torch_geometric.data import Batch, Data, HeteroData, TemporalData
-from torch_geometric.loader import LinkLoader, TemporalDataLoader
+from torch_geometric.loader import DataLoader, DenseDataLoader, LinkLoader, TemporalDataLoader
 from torch_geometric.sampler import BaseSampler, SamplerOutput
 
 import transferable as tr
 from tests.support import paths, run_python, same
-from transferable.testing import check_collection
+from transferable.testing import assert_close, check_collection
 
 
 def graph(n):
@@ -178,9 +178,9 @@ def test_put_keeps_the_buffers_dtypes():
         return Data(x=torch.ones(2, 1, dtype=dtype), time=torch.tensor([time]))
 
     buffer = tr.collate([stamped(1700000001, torch.half)] * 2)
-    tr.put(buffer, 1, stamped(5.0))
+    tr.put(buffer, 1, stamped(5))
     assert (buffer.x.dtype, buffer.time.tolist()) == (torch.half, [1700000001, 5])
-    with pytest.raises(tr.StructureError, match=r"batch\.time: .*fractions"):
+    with pytest.raises(tr.StructureError, match="change the buffer's dtypes"):
         tr.put(buffer, 1, stamped(5.5))
 
 
@@ -190,8 +190,62 @@ def test_a_refused_put_names_the_field_that_holds_the_graphs():
         return {"first": Data(x=torch.full((1, 1), float(label))), "second": graph}
 
     buffer = tr.collate([sample(0), sample(0)])
-    with pytest.raises(tr.StructureError, match=r"At batch\['second'\]\.y: .*fractions"):
+    with pytest.raises(tr.StructureError, match=r"At batch\['second'\]: .*dtypes"):
         tr.put(buffer, 1, sample(1.5))
     with pytest.raises(RuntimeError, match=r"raised at batch\['second'\]"):
         tr.put(buffer, 1, sample(1, width=2))
     assert not buffer["first"].x.any()
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_graphs_must_have_the_same_relations(order):
+    richer = hetero(2)
+    richer["paper", "cites", "paper"].edge_index = graph(2).edge_index
+    graphs = [hetero(2), richer][::order]
+    for join in (tr.collate, tr.concat, lambda each: tr.concat([tr.collate([x]) for x in each])):
+        with pytest.raises(tr.StructureError, match=r"only some of the graphs have .*cites"):
+            join(graphs)
+
+
+def dense(n):
+    return Data(x=torch.rand(3, 2), adj=torch.rand(3, 3), y=torch.tensor([n]), name=f"g{n}")
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 4])
+@pytest.mark.parametrize(
+    ("loader", "make"), [(DataLoader, graph), (DataLoader, hetero), (DenseDataLoader, dense)]
+)
+def test_rows_are_what_the_loader_would_give(loader, make, size):
+    graphs = [make(n + 1) for n in range(size)]
+
+    def load(rows):
+        return next(iter(loader([graphs[row] for row in rows], batch_size=9)))
+
+    batch, backwards = load(range(size)), range(size)[::-1]
+    assert tr.batch_size(batch) == size
+    assert_close(tr.uncollate(batch), graphs)
+    assert_close(tr.take(batch, backwards), load(backwards))
+    assert_close(tr.concat(tr.split(batch, 1)[::-1]), load(backwards))
+    tr.put(batch, 0, graphs[-1])
+    assert_close(batch, load([-1, *range(1, size)]))
+
+
+def test_a_dense_batch_can_be_empty_and_joins_only_its_like():
+    batch = next(iter(DenseDataLoader([dense(0), dense(1)], batch_size=2)))
+    assert tr.take(batch, []).adj.shape == (0, 3, 3)
+    with pytest.raises(tr.StructureError, match="only with its like"):
+        tr.concat([tr.collate([dense(0)]), batch])
+
+
+def test_a_batch_that_was_put_together_by_hand_is_only_counted():
+    batch = Batch(x=torch.rand(3, 2), batch=torch.tensor([0, 0, 1]))
+    assert tr.batch_size(batch) == 2
+    with pytest.raises(tr.StructureError, match="from_data_list"):
+        tr.split(batch, 1)
+
+
+def test_the_node_ids_of_a_temporal_loader_are_no_rows():
+    batch = next(iter(TemporalDataLoader(temporal(5), batch_size=3)))
+    taken = tr.take(batch, [2, 0])
+    assert (taken.src.tolist(), taken.n_id.tolist()) == ([2, 0], [0, 1, 2])
+    assert same(tr.concat(tr.split(batch, 2)), batch)

@@ -10,16 +10,22 @@ import torch
 
 from transferable import (
     Handler,
-    Path,
+    Keep,
+    Rows,
     StructureError,
-    apply_with_path,
+    batch_size,
+    collate,
     forms,
     leaves,
     ops,
+    put,
     register_collection,
-    transfer,
+    take,
+    uncollate,
 )
 from transferable.forms import Attr, Form, Kind
+
+from .releases import rows_since
 
 Children = dict[Any, Any]
 
@@ -31,6 +37,7 @@ _derived_batch_size, _derived_collate = (
     ops.collate.dispatch(object),
 )
 _TYPED_STORES = ("_node_store_dict", "_edge_store_dict")
+_needs_release = rows_since("torch_geometric", "2.5")
 
 
 @register_collection("torch_geometric.data.storage.BaseStorage")
@@ -108,9 +115,13 @@ class _Stores(Handler[Any]):
 
 
 @register_collection("torch_geometric.data.temporal.TemporalData")
+@_needs_release
 class Events(_Stores):
-    def batch_size(self, obj: Any) -> Any:
+    def form(self, cls: type) -> Form:
         """A temporal loader adds the ids of the nodes, which are not one for each event."""
+        return replace(super().form(cls), rules={"n_id": Keep.WHOLE})
+
+    def batch_size(self, obj: Any) -> Any:
         times: Any = obj.t if "t" in obj else None
         return len(times) if getattr(times, "ndim", 0) else _derived_batch_size(obj)
 
@@ -122,6 +133,7 @@ class Events(_Stores):
 
 @register_collection("torch_geometric.data.data.Data")
 @register_collection("torch_geometric.data.hetero_data.HeteroData")
+@_needs_release
 class Graphs(_Stores):
     """One graph is one sample, whereas the samples of a TemporalData are its events."""
 
@@ -144,11 +156,12 @@ class Graphs(_Stores):
 
 
 @register_collection("torch_geometric.data.batch.Batch")
+@_needs_release
 class Batches(Handler[Any]):
     """PyG's own operations know how edge indices shift from one graph to the next."""
 
     def batch_size(self, obj: Any) -> int:
-        return int(obj.num_graphs)
+        return batch_size(obj.to_dict()) if _is_stacked(obj) else int(obj.num_graphs)
 
     def split(self, obj: Any, sizes: Sequence[int]) -> list[Any]:
         graphs = iter(_graphs(obj))
@@ -160,10 +173,11 @@ class Batches(Handler[Any]):
 
     def put(self, obj: Any, indices: torch.Tensor, other: Any) -> None:
         """Graphs differ in size, so the batch gets new stores."""
-        graphs, device = _graphs(obj), leaves(obj)[0].device
-        for index, graph in zip(indices.tolist(), _graphs(other), strict=True):
-            graphs[index] = _in_dtypes_of(graphs[index], transfer(graph, device))
+        graphs = Rows(_graphs(obj))  # Each new graph gets the device and floats of the old one.
+        put(graphs, indices, Rows(_graphs(other)))
         new = _batch_of(graphs, like=obj)
+        if Counter(x.dtype for x in leaves(new)) != Counter(x.dtype for x in leaves(obj)):
+            raise StructureError("the new graphs would change the buffer's dtypes. Cast them.")
         for store in new.stores:
             vars(store)["_parent"] = weakref.ref(obj)
         vars(obj).update(vars(new))
@@ -173,21 +187,6 @@ class Batches(Handler[Any]):
 
     def concat(self, obj: Any, others: Sequence[Any]) -> Any:
         return _join(obj, others)
-
-
-def _in_dtypes_of(like: Any, graph: Any) -> Any:
-    """Joining would otherwise promote the other graphs to this one's dtypes."""
-    olds: dict[Path, torch.Tensor] = {}
-    apply_with_path(olds.setdefault, like)
-
-    def convert(path: Path, new: torch.Tensor) -> torch.Tensor:
-        old = olds.get(path, new)
-        is_narrowed = new.is_floating_point() and not (old.is_floating_point() or old.is_complex())
-        if is_narrowed and new.frac().any():
-            raise StructureError(f"these values have fractions, and the buffer holds {old.dtype}.")
-        return new.to(old.dtype)
-
-    return apply_with_path(convert, graph)
 
 
 def _type_label(key: Hashable) -> str:
@@ -217,11 +216,21 @@ def _adopt(store: Any, parent: Any) -> Any:
     return new
 
 
+def _is_stacked(obj: Any) -> bool:
+    """Whether it is a batch from a dense loader, whose attributes have ordinary rows."""
+    is_batch = hasattr(type(obj), "num_graphs")
+    return is_batch and not (hasattr(obj, "_num_graphs") or {"ptr", "batch"} & set(obj.keys()))
+
+
 def _graphs(obj: Any) -> list[Any]:
-    from torch_geometric.data import Batch
+    from torch_geometric.data import Batch, Data
 
     if not isinstance(obj, Batch):
         return [obj]
+    if _is_stacked(obj):
+        return [Data.from_dict(sample) for sample in uncollate(obj.to_dict())]
+    if not hasattr(obj, "_slice_dict"):
+        raise StructureError("PyG takes apart only a batch that Batch.from_data_list has made.")
     # PyG holds the graphs' own arrays in a list, and would take this one's rows for graphs.
     if any(type(x).__name__ == "ndarray" for store in obj.stores for x in store.values()):
         raise StructureError(
@@ -267,17 +276,24 @@ def _followed(batch: Any) -> list[str]:
 
 
 def _join(obj: Any, others: Sequence[Any]) -> Any:
+    if any(_is_stacked(each) != _is_stacked(obj) for each in others):
+        raise StructureError("a dense loader's batch joins only with its like. Use one loader.")
     return _batch_of([graph for each in (obj, *others) for graph in _graphs(each)], like=obj)
 
 
 def _batch_of(graphs: list[Any], like: Any) -> Any:
     from torch_geometric.data import Batch
 
+    if _is_stacked(like):
+        samples = [graph.to_dict() for graph in graphs]
+        return ops.rebuild(like, collate(samples) if samples else take(like.to_dict(), []))
     if not graphs:
         raise StructureError("a batch of graphs cannot be empty. Give each part at least one row.")
+    first = _contents(graphs[0]).keys()
     for graph in graphs:
-        if odd := set(graph.keys()) ^ set(graphs[0].keys()):
+        if odd := _contents(graph).keys() ^ first:
+            names = sorted(name if kind is None else f"{kind}.{name}" for kind, name in odd)
             raise StructureError(
-                f"only some of the graphs have {sorted(odd)}. Set them on all or on none."
+                f"only some of the graphs have {names}. Set them on all, if need be with no rows."
             )
     return Batch.from_data_list(graphs, follow_batch=None if like is None else _followed(like))
