@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 import transformers as hf
-from transformers.cache_utils import Fp8QuantizedLayer
 
 import transferable as tr
 from tests.support import same
@@ -97,7 +96,45 @@ def test_a_static_copy_counts_by_itself():
 
 
 def test_quantized_storage_is_not_cast():
-    layer, states = Fp8QuantizedLayer(), torch.rand(2, 2, 1, 4)
+    layer, states = hf.cache_utils.Fp8QuantizedLayer(), torch.rand(2, 2, 1, 4)
     layer.update(states, states)
     keys, _ = tr.transfer(tr.take(layer, [1]), torch.bfloat16).update(*[states[:1].bfloat16()] * 2)
     assert (keys.shape, keys.dtype) == ((1, 2, 2, 4), torch.bfloat16)
+
+
+@torch.no_grad()
+def test_an_xlstm_goes_on_from_its_cache():
+    config = hf.xLSTMConfig(hidden_size=128, num_hidden_layers=1, num_heads=2, **SMALL)
+    model = hf.xLSTMForCausalLM(config).eval()
+    cache = model(IDS[:, :4], use_cache=True).cache
+    check_collection(cache)
+    moved = tr.transfer(cache, "meta", torch.double, strict=True)
+    assert (moved.dtype, moved.rnn_state[0][0].is_meta) == (torch.double, True)
+    longer = copy.deepcopy(cache)
+    expected = model(IDS[:, 4:], cache=longer, use_cache=True).logits
+    joined = tr.concat(tr.split(cache, 2)[::-1])
+    found = model(IDS[[2, 0, 1], 4:], cache=joined, use_cache=True).logits
+    torch.testing.assert_close(found, expected[[2, 0, 1]])
+    assert cache.seqlen_offset.item() == 4
+    with pytest.raises(tr.StructureError, match="differ in their length"):
+        tr.concat([cache, longer])
+
+
+def test_a_models_own_cache_moves_and_has_no_known_rows():
+    from transformers.models.reformer.modeling_reformer import ReformerDynamicCache
+
+    cache = ReformerDynamicCache([(torch.zeros(2, 1, 1, 3).long(), torch.rand(2, 3, 4))])
+    moved = tr.transfer(cache, "meta", strict=True)
+    assert (moved.states_cache[0].is_meta, cache.states_cache[0].is_meta) == (True, False)
+    for call in (tr.uncollate, lambda x: tr.concat([x, x]), lambda x: tr.collate([x, x])):
+        with pytest.raises(tr.StructureError, match="ReformerDynamicCache are unknown"):
+            call(cache)
+
+
+def test_a_static_cache_that_does_not_count_does_not_join():
+    """Those of transformers 5.2 and before have no counter."""
+    cache, states = hf.StaticCache(config=GPT2, max_cache_len=8), torch.rand(1, 2, 1, 4)
+    cache.update(states, states, 0)
+    vars(cache.layers[0]).pop("cumulative_length", None)
+    with pytest.raises(tr.StructureError, match="upgrade transformers"):
+        tr.concat([cache, cache])

@@ -5,9 +5,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import accumulate, pairwise
 from operator import itemgetter
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -25,9 +24,11 @@ from transferable import (
 )
 from transferable.forms import Form
 
+from .releases import rows_since
+
 Children = dict[Any, Any]
 
-_COUNTERS = ("cumulative_length", "cumulative_length_linear")
+_COUNTERS = ("cumulative_length", "cumulative_length_linear", "seqlen_offset")
 _HALVES = ("self_attention_cache", "cross_attention_cache")
 
 
@@ -39,10 +40,7 @@ class Encodings(Handler[Any]):
         return replace(forms.mapping(cls), row_state=("_encodings",))
 
 
-@register_collection("transformers.cache_utils.Cache")
-@register_collection("transformers.cache_utils.CacheLayerMixin")
-@register_collection("transformers.cache_utils.LinearAttentionCacheLayerMixin")
-class Caches(Handler[Any]):
+class _Caches(Handler[Any]):
     """A layer notes the device and dtype of its tensors, and makes new tensors from the notes."""
 
     def form(self, cls: type) -> Form:
@@ -77,6 +75,31 @@ class Caches(Handler[Any]):
             needs_tensors=True,
         )
 
+
+def _is_a_models_own_cache(cls: type) -> bool:
+    is_named = cls.__name__.endswith(("Cache", "CacheLayer"))
+    return is_named and cls.__module__.startswith("transformers.models.") and not hasattr(cls, "to")
+
+
+@register_collection(when=_is_a_models_own_cache)
+class OtherCaches(_Caches):
+    """They are no `Cache`, and each lays its tensors out in its own way."""
+
+    def batch_size(self, obj: object, _: object = None, /) -> NoReturn:
+        raise StructureError(
+            f"the rows of a {type(obj).__qualname__} are unknown. Register its batching "
+            "operations, or mark its field Keep.WHOLE or Keep.LIST."
+        )
+
+    concat = take = batch_size
+
+
+@register_collection("transformers.cache_utils.Cache")
+@register_collection("transformers.cache_utils.CacheLayerMixin")
+@register_collection("transformers.cache_utils.LinearAttentionCacheLayerMixin")
+@register_collection("transformers.models.xlstm.modeling_xlstm.xLSTMCache")
+@rows_since("transformers", "4.57")
+class Caches(_Caches):
     def batch_size(self, obj: object) -> Any:
         """An empty cache fits a batch of any size."""
         return next((len(state) for state in leaves(obj) if state.ndim > 1), NotImplemented)
@@ -84,18 +107,16 @@ class Caches(Handler[Any]):
     def take(self, obj: object, indices: Tensor) -> object:
         return _by_rows(lambda state: ops.take(state, indices), obj)
 
-    def split(self, obj: object, sizes: Sequence[int]) -> list[object]:
-        """The parts are copies, since a model may update a cache in place."""
-        edges = pairwise([0, *accumulate(sizes)])
-        return [self.take(obj, torch.arange(start, stop)) for start, stop in edges]
-
     def concat(self, obj: object, others: Sequence[Any]) -> object:
+        for state in map(vars, _layers_of(obj)):
+            if "max_cache_len" in state and "cumulative_length" not in state:
+                raise StructureError("this cache hides its length. To join, upgrade transformers.")
         # What is left of a cache without its rows says how far it has got.
         first, *rest = (_by_rows(itemgetter(slice(0)), each) for each in (obj, *others))
         if any(_outline(each) != _outline(first) for each in rest):
             raise StructureError(
                 "the caches differ in their length or their layers. Join those of equal length, or "
-                "mark the field Keep.WHOLE to take the first."
+                "mark the field Keep.AS_IS to take the first."
             )
         return _by_rows(lambda *states: torch.cat(states), obj, *others)
 
@@ -124,12 +145,13 @@ def _layers_of(cache: Any) -> list[Any]:
 
 def _outline(cache: object) -> object:
     found, structure = flatten(cache)
-    return [x.shape if x.ndim or x.is_meta else x.item() for x in found], structure
+    return [x.shape if x.ndim > 1 or x.is_meta else x.tolist() for x in found], structure
 
 
 def _first_state(children: Children) -> Tensor | None:
-    for child in children.values():
+    for child in (child for name, child in children.items() if name not in _COUNTERS):
         for value in child.values() if isinstance(child, dict) else (child,):
-            if isinstance(value, Tensor) and value.ndim > 0:
-                return value
+            state = value[0] if isinstance(value, tuple | list) and value else value
+            if isinstance(state, Tensor) and state.ndim > 0:
+                return state
     return None
