@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import accumulate, pairwise
 from operator import itemgetter
 from typing import Any, NoReturn
 
 import torch
 from torch import Size, Tensor
 from torch.distributions import CatTransform, Distribution, StackTransform, Transform
+from torch.distributions.relaxed_bernoulli import LogitRelaxedBernoulli
 from torch.distributions.utils import lazy_property
 
 from transferable import (
@@ -22,7 +22,6 @@ from transferable import (
     leaves,
     ops,
     register_collection,
-    transfer,
 )
 from transferable.forms import Attr, Form
 
@@ -64,6 +63,8 @@ class Distributions(Handler[Any]):
                 state["_param"] = state[given]
             if source is not None and (shape := _shape(state[source[0]])) is not None:
                 state["_batch_shape"] = shape[: max(len(shape) - source[1], 0)]
+            if "_batch_dims" in state:  # A Wishart's.
+                state["_batch_dims"] = [-1 - dim for dim in range(len(state["_batch_shape"]))]
             return attributes.close(state, None)
 
         return replace(attributes, open=open_, close=close, needs_tensors=True)
@@ -78,18 +79,14 @@ class Distributions(Handler[Any]):
 
     def put(self, obj: Distribution, indices: Tensor, other: Distribution) -> None:
         """It gets new parameters, since the old ones may be broadcast, or have cached values."""
-        size, like = self.batch_size(obj), leaves(obj)[0]
-        order = list(range(size))
-        for source, index in enumerate(indices.tolist(), size):
-            order[index] = source
-        other = transfer(other, like.device, like.dtype if like.is_floating_point() else None)
-        new = ops.take(self.concat(obj, [other]), order)
-        vars(obj).clear()
-        vars(obj).update(vars(new))
 
-    def split(self, obj: Distribution, sizes: Sequence[int]) -> list[Distribution]:
-        edges = pairwise([0, *accumulate(sizes)])
-        return [_by_rows(itemgetter(slice(a, b)), [obj], (b - a,)) for a, b in edges]
+        def written(old: Tensor, rows: Tensor) -> Tensor:
+            ops.put(new := old.clone(), indices, rows)
+            return new
+
+        state = vars(_by_rows(written, _of_one_class([obj, other]), obj.batch_shape[:1]))
+        vars(obj).clear()
+        vars(obj).update(state)
 
     def uncollate(self, obj: Distribution) -> list[Distribution]:
         return [_by_rows(itemgetter(row), [obj], ()) for row in range(self.batch_size(obj))]
@@ -133,7 +130,7 @@ class Transforms(Handler[Any]):
 def _by_rows(fn: Callable[..., Tensor], objs: list[Any], leading: tuple[int, ...]) -> Distribution:
     """Call `fn` on the parameters that have rows. It turns the first dimension into `leading`."""
     first, *others = map(_broadcast, objs)
-    rows = first.batch_shape[:1]
+    rows, is_elementwise = first.batch_shape[:1], _is_relaxed_bernoulli(first)
     if any(other.batch_shape[1:] != first.batch_shape[1:] for other in others):
         raise StructureError("the distributions differ in their batch shape. Expand them to one.")
     if any(_settings(other) != _settings(first) for other in others):
@@ -143,9 +140,10 @@ def _by_rows(fn: Callable[..., Tensor], objs: list[Any], leading: tuple[int, ...
         )
 
     def at_parameter(path: Path, parameter: Tensor, *twins: Tensor) -> Tensor:
-        if path[-1] != "temperature" and parameter.shape[: len(rows)] == rows:
+        is_shared = path[-1] == "temperature" and parameter.numel() == 1 and not is_elementwise
+        if not is_shared and parameter.shape[: len(rows)] == rows:
             return fn(parameter, *twins)
-        if not all(parameter.equal(twin) for twin in twins):
+        if not all(parameter.equal(twin.to(parameter)) for twin in twins):
             raise StructureError("this has no rows, and differs. Mark the field Keep.LIST.")
         return parameter
 
@@ -156,6 +154,12 @@ def _by_rows(fn: Callable[..., Tensor], objs: list[Any], leading: tuple[int, ...
             "Register its batching operations, or mark its field Keep.WHOLE."
         )
     return new
+
+
+def _is_relaxed_bernoulli(obj: Any) -> bool:
+    """Each element may have its own temperature. A relaxed categorical's `log_prob` needs one."""
+    inner = vars(obj).get("base_dist")
+    return isinstance(obj, LogitRelaxedBernoulli) if inner is None else _is_relaxed_bernoulli(inner)
 
 
 def _of_one_class(objs: list[Any]) -> list[Any]:
@@ -187,6 +191,8 @@ def _broadcast(obj: Distribution) -> Any:
     def at_attribute(name: str, value: Any) -> object:
         if isinstance(value, Distribution):
             return _broadcast(value.expand(batch) if len(value.batch_shape) < len(batch) else value)
+        if name == "temperature" and _is_relaxed_bernoulli(obj) and isinstance(value, Tensor):
+            return (value.reshape(()) if value.numel() == 1 else value).expand(batch)
         if name.startswith(("_unbroadcasted", "_capacitance")):
             return value.expand(*batch, *value.shape[-1 if name.endswith("diag") else -2 :])
         return apply_with_path(in_transform, value) if leaves(value, on=Transform) else value
@@ -229,6 +235,6 @@ def _shape_source(state: Children) -> tuple[str, int] | None:
     batch_shape = state.get("_batch_shape", ())
     for name, value in state.items():
         shape = _shape(value)
-        if shape is not None and shape[: len(batch_shape)] == batch_shape:
+        if name != "temperature" and shape is not None and shape[: len(batch_shape)] == batch_shape:
             return name, len(shape) - len(batch_shape)
     return None
