@@ -83,7 +83,7 @@ def _pin(tensor: Tensor, memo: Memo, depth: Depth) -> object:
     source = tensor
     # Pinning keeps the strides, and cannot write to an element twice.
     if tensor.layout is torch.strided and not (tensor.is_contiguous() or tensor.is_nested):
-        source = tensor.contiguous() if 0 in tensor.stride() else tensor
+        source = tensor.clone() if 0 in tensor.stride() else tensor
     pinned = source.pin_memory()
     memo[key] = (tensor, pinned)
     return pinned

@@ -186,7 +186,7 @@ class Own(Column):
             writes.claim(self.value, source, picks)
             check_detached(batch, self.value)
             if "put" in operations:
-                self._add_own_put(picks, apply(torch.clone, batch), writes)
+                self._add_own_put(picks, apply(Tensor.clone, batch), writes)
             else:
                 writes.add_whole(
                     self.value, self._replaced(picks, batch), may_differ=True, has_rows=True
@@ -309,7 +309,7 @@ class Own(Column):
     def _add_own_put(self, picks: Picks, batch: object, writes: Writes) -> None:
         if writes.own:  # Only the first can refuse while nothing is written, so this rehearses.
             with_one_more = Picks(pad(picks.indices(), (0, 1)), picks.total)
-            rows, new = apply(torch.clone, self.take(with_one_more)), Span(0, picks.count, 1, 0)
+            rows, new = apply(Tensor.clone, self.take(with_one_more)), Span(0, picks.count, 1, 0)
             self._call("put", with_one_more.count, new.indices(), batch, on=rows)
         writes.own.append(partial(self._put, picks.total, picks.indices(), batch))
 

@@ -257,7 +257,7 @@ def _broken_put(sample: Any, other: Any) -> str | None:
     last = len(rows) - 1
     # The row's own twin comes first, since a type may refuse a row of another shape.
     for targets, sources in [([last], [last]), ([last, 0], [0, last])][: len(rows)]:
-        buffer, expected = apply(torch.clone, take(sample, list(range(len(rows))))), list(rows)
+        buffer, expected = apply(Tensor.clone, take(sample, list(range(len(rows))))), list(rows)
         put(buffer, targets, take(other, sources))
         for target, source in zip(targets, sources, strict=True):
             expected[target] = new[source]

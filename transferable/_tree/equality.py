@@ -67,6 +67,6 @@ def _equal(first: Any, second: Any) -> bool:
             return True
         if hasattr(verdict, "all"):
             verdict = verdict | ((first != first) & (second != second))
-        return bool(verdict.all() if hasattr(verdict, "all") else verdict)
+        return bool(verdict.all(axis=None) if hasattr(verdict, "all") else verdict)
     except (RuntimeError, ValueError):  # An unknown object compared the tensors inside it.
         return False

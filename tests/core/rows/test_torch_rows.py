@@ -73,7 +73,7 @@ def scaled(scale):
         (d.Bernoulli(t(0.5)), d.Bernoulli(logits=t(0.5))),
         (scaled(1.0), scaled(2.0)),
         [d.TransformedDistribution(normal(), d.StackTransform([d.ExpTransform()] * B).inv)] * 2,
-        (d.RelaxedBernoulli(t(1.0), t(0.5)), d.RelaxedBernoulli(t(2.0), t(0.5))),
+        [d.RelaxedOneHotCategorical(t(heat), torch.ones(B, B)) for heat in (1.0, 2.0)],
         (d.Normal(0.0, 1.0), d.Normal(0.0, 1.0)),
     ],
 )
