@@ -249,3 +249,16 @@ def test_the_node_ids_of_a_temporal_loader_are_no_rows():
     taken = tr.take(batch, [2, 0])
     assert (taken.src.tolist(), taken.n_id.tolist()) == ([2, 0], [0, 1, 2])
     assert same(tr.concat(tr.split(batch, 2)), batch)
+
+
+def test_a_batch_of_graphs_refuses_a_second_dimension():
+    batch = {"graphs": tr.collate([Data(x=torch.ones(n, 1)) for n in (1, 2)])}
+    for call in (
+        lambda: tr.stack([batch, batch]),
+        lambda: tr.reshape(batch, (2, 1)),
+        lambda: tr.take(batch, (0, 0)),
+    ):
+        with pytest.raises(tr.StructureError, match=r"\['graphs'\]: .*has one batch dimension"):
+            call()
+    picked = tr.where([True, False], batch, tr.take(batch, [1, 0]))
+    assert picked["graphs"].ptr.tolist() == [0, 1, 2]

@@ -384,3 +384,49 @@ def test_unbatched_tensors_join_only_if_they_are_equal(join):
     assert join([batch(1), batch(1)])["inner", "shared"].tolist() == [1] * 5
     with pytest.raises(tr.StructureError, match=r"\['inner'\]\['shared'\]: .*differ"):
         join([batch(1), batch(1), batch(2)])
+
+
+def cells(ids):
+    def names(ids):
+        return NonTensorData(f"s{ids}") if ids.ndim == 0 else NonTensorStack(*map(names, ids))
+
+    inner = {"x": ids[..., None] * torch.ones(2)}
+    return TensorDict(ids=ids.clone(), inner=inner, name=names(ids), batch_size=ids.shape)
+
+
+def check_cells(found, ids):
+    assert (type(found), found.batch_size) == (TensorDict, ids.shape)
+    assert found["ids"].tolist() == found["inner", "x"][..., 1].tolist() == ids.tolist()
+    assert found.get("name").tolist() == cells(ids).get("name").tolist()
+
+
+def test_several_batch_dimensions():
+    ids = torch.arange(6).view(3, 2)
+    rollout, mask = tr.stack(list(map(cells, ids))), ids % 3 == 0
+    check_cells(rollout, ids)
+    check_cells(tr.stack(list(map(cells, ids)), 1), ids.T)
+    check_cells(tr.reshape(rollout, -1, ndim=2), ids.flatten())
+    check_cells(tr.reshape(rollout, (1, 3)), ids[None])
+    check_cells(tr.where(mask, rollout, cells(ids + 10)), ids.where(mask, ids + 10))
+    windows = torch.tensor([[0, 1], [1, 2]])
+    for index in ((1, 0), (slice(None), 1), windows, mask, (windows, torch.tensor([[1], [0]]))):
+        batch, expected = cells(ids), ids.clone()
+        check_cells(tr.take(batch, index), ids[index])
+        expected[index] = ids[index] + 10
+        tr.put(batch, index, cells(ids[index] + 10))
+        check_cells(batch, expected)
+
+
+def test_a_buffer_is_allocated_filled_and_reset(tmp_path):
+    ids = torch.arange(6).view(3, 2)
+    named = tr.allocate(cells(ids[0, 0]), (3, 2))
+    for time in range(3):
+        tr.put(named, time, cells(ids[time]))
+    check_cells(named, ids)
+    sample = cells(ids[0, 1]).exclude("name")
+    tr.put(tr.allocate(sample, (3, 2), path=tmp_path), (2, 1), sample)
+    stored = tr.allocate(sample, (3, 2), path=tmp_path)
+    assert (stored.batch_size, stored["ids"].flatten().tolist()) == ((3, 2), [0, 0, 0, 0, 0, 1])
+    assert not tr.where(stored["ids"] > 0, 0, stored)["inner", "x"].any()
+    with pytest.raises(tr.StructureError, match="a buffer on disk holds plain tensors"):
+        tr.allocate(cells(ids[0, 0]), 2, path=tmp_path / "names")

@@ -121,3 +121,12 @@ def test_image_list():
     assert not tr.detach(images).tensors.requires_grad
     assert tr.concat([tr.take(images, [1]), images]).image_sizes == [(2, 3), (4, 4), (2, 3)]
     assert same(tr.collate(tr.uncollate(images)), images)
+
+
+def test_boxes_behind_a_plain_tensor_do_not_lose_their_class():
+    boxes = tv_tensors.BoundingBoxes(torch.ones(1, 4), format="XYXY", canvas_size=(4, 4))
+    assert type(tr.concat([torch.zeros(0, 4), boxes])) is type(boxes)
+    with pytest.raises(tr.StructureError, match="one class"):
+        tr.concat([torch.zeros(1, 4), boxes])
+    with pytest.raises(tr.StructureError, match="one class"):
+        tr.collate([torch.zeros(0, 4), boxes], pad=0)

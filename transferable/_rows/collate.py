@@ -22,7 +22,7 @@ from transferable._messages.errors import StructureError
 from transferable._messages.formatting import instance_of
 from transferable._private_torch import COLLATE_FUNCTIONS, shared_empty
 from transferable._rows.counted import counts_in, join, join_counted, within_counts
-from transferable._rows.dense import with_attributes
+from transferable._rows.dense import check_classes, with_attributes
 from transferable._rows.items import checked_items, joined_notes, stacked_rows
 from transferable._rows.numbers import (
     as_tensor,
@@ -57,6 +57,7 @@ from transferable._rules.keep import (
     WHOLE,
     KeepRules,
 )
+from transferable._rules.rules import NO_RULES
 from transferable._tree.apply import apply, leaves
 from transferable._types.rows import Rows
 from transferable._walk.depth import Depth
@@ -99,12 +100,12 @@ def collate(
 
 
 def derived_collate(obj: object, others: Sequence[Any]) -> Any:
-    call, run = enclosing(obj), _Gathering(obj)
-    if call is None:
-        return _PLAIN.derived_step(type(obj))(obj, [obj, *others], run, 0)
-    run.memo = call.top.shared
-    step = _Collate.of(None, call.rules).derived_step(type(obj))
-    return step(obj, [obj, *others], run, call.top.depth)
+    operations, run = plan_of(type(obj)).operations, _Gathering(obj)
+    call = enclosing(obj) or Call(obj, operations, NO_RULES, Top())
+    walk, run.memo = _Collate.of(None, call.rules), call.top.shared
+    if _collates_by_concat(operations):
+        return walk.batches_of_one([obj, *others], run, call.top.depth)
+    return walk.derived_step(type(obj))(obj, [obj, *others], run, call.top.depth)
 
 
 def listed(objs: Iterable[Any], function: str, noun: str) -> Sequence[Any]:
@@ -152,7 +153,7 @@ class _Collate(RowWalk):
             return partial(self._counted, rules.axis.counts)
         if rules.flags & LIST:
             return self._listed
-        is_own = "concat" in plan.operations and is_batch_of_one(plan.operations)
+        is_own = _collates_by_concat(plan.operations)
         step = self._own(plan) if is_own or "collate" in plan.operations else self.derive(plan)
 
         def general(first: object, values: Values, run: _Gathering, depth: Depth) -> object:
@@ -189,6 +190,7 @@ class _Collate(RowWalk):
         rules, tensors = self.rules, values
         if countOf(map(type, values), Tensor) < len(values):
             tensors = _in_one_dtype([as_tensor(value, like=first) for value in values])
+            check_classes(tensors)
         try:
             stacked = self._stack(tensors, run)
         except (RuntimeError, IndexError):
@@ -318,7 +320,7 @@ class _Collate(RowWalk):
             if any(value is None for value in values):
                 raise different_kinds(plan.cls, None)
             if "collate" not in plan.operations:
-                return self._batches_of_one(values, run, depth)
+                return self.batches_of_one(values, run, depth)
             first, *others = evened_out(values, self.rules, None, run.memo)
             batch = Call(first, plan.operations, self.rules, run.top(depth)).run("collate", others)
             # A batch may well have a class of its own.
@@ -326,7 +328,7 @@ class _Collate(RowWalk):
 
         return step
 
-    def _batches_of_one(self, values: Values, run: _Gathering, depth: Depth) -> object:
+    def batches_of_one(self, values: Values, run: _Gathering, depth: Depth) -> object:
         batch, sizes = join(values, Reader.of(None, self.rules).read, run.top(depth))
         if set(sizes or ()) - {1}:
             raise StructureError(
@@ -350,6 +352,10 @@ class _Collate(RowWalk):
 
 
 _PLAIN = _Collate.of(None)
+
+
+def _collates_by_concat(operations: Mapping[str, object]) -> bool:
+    return "concat" in operations and is_batch_of_one(operations)
 
 
 def _columns_of_lists(plan: Plan, children: Children, values: Values) -> Mapping[Any, Values]:

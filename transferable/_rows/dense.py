@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from operator import countOf
 from typing import Any
 
 import torch
@@ -9,7 +10,9 @@ from torch import Tensor
 
 from transferable._arrays import is_array
 from transferable._devices.accelerator import HOST
+from transferable._dispatch.cache import plan_of
 from transferable._messages.errors import StructureError
+from transferable._messages.formatting import instance_of
 from transferable._rows.grid import Choice
 from transferable._rows.index import Cuts, Picks, Shape
 from transferable._rows.items import copy_like, flat_items, is_blank
@@ -84,6 +87,8 @@ class Dense(Column):
             check_shapes([_check_like(self.value, each) for each in tensors], rules.dim, rules)
             raise
         dtype = joined.dtype
+        if countOf(map(type, tensors), Tensor) < len(tensors):
+            check_classes(tensors)
         for each in tensors if dtype.is_floating_point else ():
             is_promoted = each.dtype is not dtype and not each.is_floating_point()
             if is_promoted and each.is_cpu and not survives(each, each.to(dtype)):
@@ -242,6 +247,16 @@ def with_rows(values: Sequence[Any], counts: Counts) -> Sequence[Any]:
     if counts is None or all(counts) or not any(counts):
         return values
     return [value for value, count in zip(values, counts, strict=True) if count]
+
+
+def check_classes(tensors: Sequence[Tensor]) -> None:
+    """The first tensor's class chose this join, which would drop what another's class adds."""
+    for cls in {type(each) for each in tensors} - {type(tensors[0])}:
+        if "concat" in plan_of(cls).operations:
+            raise StructureError(
+                f"{instance_of(type(tensors[0]))} cannot be joined with {instance_of(cls)}. Give "
+                "them one class, or mark the field Keep.LIST."
+            )
 
 
 def with_attributes(result: Tensor, sources: Sequence[Any]) -> Tensor:

@@ -98,7 +98,7 @@ def without(name: str, operations: Operations) -> Operations:
     return {each: operations[each] for each in BATCHING if each in operations and each != name}
 
 
-def is_batch_of_one(operations: Operations) -> bool:
+def is_batch_of_one(operations: Mapping[str, object]) -> bool:
     """Whether a sample is a batch of one, since the type's rows need not be a dimension."""
     is_cut = "take" in operations or "split" in operations
     return is_cut and "batch_size" in operations and "uncollate" not in operations

@@ -101,6 +101,10 @@ def test_rules_state_caches_and_own_to(use):
         lambda b: tr.uncollate(b),
         lambda b: tr.concat([b, b]),
         lambda b: tr.take(b["x"], b["x"][0].argsort()),
+        lambda b: tr.take(b["x"], b["x"][0].argsort().repeat(2, 1)),
+        lambda b: tr.take(tr.stack([b["x"]] * 3), (b["x"][0].argsort(), b["x"][0].argsort())),
+        lambda b: tr.reshape(b["x"], (1, -1)),
+        lambda b: tr.where(b["x"][0] > 0.5, 0, b["x"]),
         lambda b: tr.take(b, slice(tr.batch_size(b) - 1)),
     ],
 )
