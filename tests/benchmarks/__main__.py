@@ -50,6 +50,7 @@ def main():
         *accelerator.on_cuda(),
     ]
     data += [*rows.against_tensordict(), *rows.long_buffers(), *rows.costs()]
+    data += [*rows.several_dimensions(), *rows.on_disk()]
     data += [*sequences.unpadding(), *replay.replay_buffer()]
     data += [*collectives.gathering(), *scaling.growth(), *scaling.fixed_costs()]
     from tests.benchmarks import chart, engine, walks

@@ -1,5 +1,7 @@
 """The row functions against TensorDict, and how they grow."""
 
+import tempfile
+
 import torch
 from tensordict import TensorDict
 
@@ -100,3 +102,53 @@ def costs():
         rows.append([*names, f"{times['ours'] / times['least']:.1f}x"])
     yield "### What a `take` costs beside lists and counts"
     yield table(["`take` of", "against", "time"], rows)
+
+
+def several_dimensions():
+    steps, buffer, a, b = (
+        tr.reshape(rollout(2048), (128, 16)),
+        rollout(100_000),
+        *map(rollout, [256] * 2),
+    )
+    windows, mask = torch.randint(100_000, (32, 16)), torch.rand(256) < 0.5
+    their_steps, their_buffer = TensorDict(steps, [128, 16]), TensorDict(buffer, [100_000])
+    their_a, their_b = TensorDict(a, [256]), TensorDict(b, [256])
+    jobs = {
+        "`reshape` of `[128, 16]` to one dimension": (
+            lambda: tr.reshape(steps, -1, ndim=2),
+            lambda: their_steps.reshape(-1),
+        ),
+        "`take` with a `[32, 16]` index, from 100,000 rows": (
+            lambda: tr.take(buffer, windows),
+            lambda: their_buffer[windows],
+        ),
+        "`where` on 256 rows": (lambda: tr.where(mask, a, b), lambda: their_a.where(mask, their_b)),
+    }
+    rows = []
+    for name, (ours, theirs) in jobs.items():
+        times = race({"ours": ours, "theirs": theirs}, rounds=45)
+        rows.append([name, micros(times["ours"]), f"{times['theirs'] / times['ours']:.1f}x"])
+    yield "### Several batch dimensions, on the same dict"
+    yield table(["call", "microseconds", "speed against TensorDict"], rows)
+
+
+def on_disk():
+    def times_at(size, folder):
+        filling = rollout(size)
+        ours = tr.allocate(tr.take(filling, 0), size, path=f"{folder}/ours")
+        tr.put(ours, slice(None), filling)
+        theirs = TensorDict(filling, [size]).memmap(f"{folder}/theirs")
+        return race(
+            {
+                "ours": lambda: tr.take(ours, torch.randint(size, (256,))),
+                "theirs": lambda: theirs[torch.randint(size, (256,))],
+            }
+        )
+
+    rows = []
+    for size in (200_000, 2_000_000):
+        with tempfile.TemporaryDirectory() as folder:
+            times = times_at(size, folder)
+        rows.append([f"{size:,}", micros(times["ours"]), f"{times['theirs'] / times['ours']:.1f}x"])
+    yield "### 256 random rows from a buffer on disk, whose pages are in memory"
+    yield table(["rows", "microseconds", "speed against TensorDict's memory map"], rows)

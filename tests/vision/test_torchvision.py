@@ -124,9 +124,9 @@ def test_image_list():
 
 
 def test_boxes_behind_a_plain_tensor_do_not_lose_their_class():
-    boxes = tv_tensors.BoundingBoxes(torch.ones(1, 4), format="XYXY", canvas_size=(4, 4))
-    assert type(tr.concat([torch.zeros(0, 4), boxes])) is type(boxes)
+    one = boxes(1)
+    assert type(tr.concat([torch.zeros(0, 4), one])) is type(one)
     with pytest.raises(tr.StructureError, match="one class"):
-        tr.concat([torch.zeros(1, 4), boxes])
+        tr.concat([torch.zeros(1, 4), one])
     with pytest.raises(tr.StructureError, match="one class"):
-        tr.collate([torch.zeros(0, 4), boxes], pad=0)
+        tr.collate([torch.zeros(0, 4), one], pad=0)

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from transferable._devices.accelerator import HOST, has_streams
 from transferable._rows.index import INDEXABLE, Index, Picks, Shape, as_index, indexable, picks_for
@@ -67,7 +68,8 @@ def picks_in(index: Index, shape_of: Callable[[int], Shape]) -> Picks:
     ranks = [each.ndim if _is_mask(each) else 1 for each in entries]  # type: ignore[union-attr]
     if len(entries) == 1 and getattr(entries[0], "ndim", 1) <= 1:
         return picks_for(entries[0], shape_of(1)[0])
-    shape, parts = shape_of(sum(ranks)), list[_Part]()
+    shape = shape_of(sum(ranks))
+    parts: list[_Part] = []
     for entry, rank in zip(entries, ranks, strict=True):
         parts += _parts_for(entry, shape[len(parts) : len(parts) + rank], prod(shape))
     return Grid(parts, shape)
@@ -122,7 +124,8 @@ def _parts_for(entry: Any, sizes: Shape, total: int) -> Sequence[_Part]:
     if not picks.shape:
         return [picks.positions()[0]]
     indices = picks.indices()
-    if not picks.is_on_host:  # It is unchecked, and must not spill over into the next row.
+    # Then it is unchecked, and must not spill over into the next row.
+    if not picks.is_on_host or is_dynamo_compiling():
         indices = indices.masked_fill((indices < 0) | (indices >= sizes[0]), total)
     return [indices.view(entry.shape) if is_deep else indices]
 
@@ -132,7 +135,8 @@ def _cells(parts: Sequence[_Part], shape: Shape) -> Tensor:
     if len(parts) == 1:
         return tensors[0]
     device = next((each.device for each in tensors if not each.is_cpu), HOST)
-    picked, spans = torch.zeros((), dtype=torch.long, device=device), list[Tensor]()
+    picked = torch.zeros((), dtype=torch.long, device=device)
+    spans: list[Tensor] = []
     for dim, part in enumerate(parts):
         stride = prod(shape[dim + 1 :])
         if isinstance(part, slice):
