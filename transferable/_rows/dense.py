@@ -1,12 +1,12 @@
 """Tensors and arrays, as columns."""
 
 import sys
-from collections.abc import Sequence
-from operator import countOf
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function
 
 from transferable._arrays import is_array
 from transferable._devices.accelerator import HOST
@@ -29,7 +29,7 @@ from transferable._rows.numbers import (
 )
 from transferable._rows.padding import Padder, check_shapes, row_count
 from transferable._rows.rule import has_rows
-from transferable._rows.table import Column, Counts, Memory, Twins
+from transferable._rows.table import Branch, Column, Counts, Memory, Twins
 from transferable._rows.writes import Writes, wrong_shape
 from transferable._rules.keep import Axis
 from transferable._rules.rules import Rules
@@ -40,20 +40,31 @@ from transferable._walk.pairing import different_kinds
 class Dense(Column):
     """A tensor with a dimension."""
 
-    __slots__ = ()
+    __slots__ = ("dim",)
+
+    has_dimensions = True
+
+    def __init__(
+        self, value: Any, parent: Branch, key: Hashable, rules: Rules, count: int | None = None
+    ) -> None:
+        self.value = value
+        self.parent = parent
+        self.key = key
+        self.rules = rules
+        self.count = count
+        self.dim = 0 if rules.axis is None else rules.axis.dim % value.ndim
 
     def take(self, picks: Picks) -> Any:
-        axis = self.rules.axis  # `rules.dim` would cost a call.
-        return picks.of_tensor(self.value, 0 if axis is None else axis.dim)
+        return picks.of_tensor(self.value, self.dim)
 
     def split(self, cuts: Cuts) -> Sequence[Any]:
-        return self.value.split_with_sizes(cuts.sizes, self.rules.dim)  # type: ignore[no-any-return]
+        return self.value.split_with_sizes(cuts.sizes, self.dim)  # type: ignore[no-any-return]
 
     def unbind(self, total: int) -> Sequence[Any]:
-        return self.value.unbind(self.rules.dim)  # type: ignore[no-any-return]
+        return self.value.unbind(self.dim)  # type: ignore[no-any-return]
 
     def counts(self, twins: Twins) -> Counts:
-        values, dim = twins[self.key], self.rules.dim
+        values, dim = twins[self.key], self.dim
         try:
             return [value.shape[dim] for value in values]
         except (AttributeError, IndexError, RuntimeError):
@@ -80,27 +91,27 @@ class Dense(Column):
         rules = self.rules
         try:
             if rules.fill is None:
-                joined = torch.cat(tuple(tensors), rules.dim)
+                joined = torch.cat(tensors, self.dim)  # type: ignore[arg-type]
             else:
                 joined = Padder(tensors, rules.fill, rules, rules.dim, self.memo).cat()
         except (RuntimeError, IndexError, TypeError, AttributeError):
             check_shapes([_check_like(self.value, each) for each in tensors], rules.dim, rules)
             raise
-        dtype = joined.dtype
-        if countOf(map(type, tensors), Tensor) < len(tensors):
+        if has_torch_function(tensors):
             check_classes(tensors)
+        dtype = joined.dtype
         for each in tensors if dtype.is_floating_point else ():
-            is_promoted = each.dtype is not dtype and not each.is_floating_point()
-            if is_promoted and each.is_cpu and not survives(each, each.to(dtype)):
+            if each.dtype is not dtype and not _survives_promotion(each, dtype):
                 raise mixed_dtypes(tensors)
         return joined
 
     def put(self, picks: Picks, twins: Twins, writes: Writes) -> None:
-        axis = self.rules.axis
-        writes.add_rows(self.value, 0 if axis is None else axis.dim, picks, twins[self.key])
+        writes.add_rows(self.value, self.dim, picks, twins[self.key])
 
     def where(self, choice: Choice, twins: Twins) -> Any:
-        value, other = self.value, _check_like(self.value, twins[self.key])
+        value, other = self.value, twins[self.key]
+        if type(other) is not type(value):
+            _check_like(value, other)
         if other.shape != value.shape:
             raise _other_shape(value, other)
         return self.choose(choice, other)
@@ -109,7 +120,7 @@ class Dense(Column):
         value, device = self.value, self.value.device
         if isinstance(other, Tensor) and (other.dtype is not value.dtype or other.device != device):
             other = tensor_like(value, other)
-        return torch.where(choice.beside(device, value.ndim - self._start()), value, other)
+        return torch.where(choice.beside(device, value.ndim - self.dim), value, other)
 
     def fill(self, choice: Choice, number: complex) -> Any:
         return self.choose(choice, number_like(number, self.value.dtype))
@@ -117,12 +128,8 @@ class Dense(Column):
     def allocate(self, shape: Shape, memory: Memory) -> Any:
         return memory.tensor(self, self._shape_with(shape, len(shape)))
 
-    def check_dimensions(self) -> None:
-        pass
-
     def shape(self, ndim: int) -> Shape | None:
-        start = self._start()
-        shape = tuple(self.value.shape)[start : start + ndim]
+        shape = tuple(self.value.shape)[self.dim : self.dim + ndim]
         if len(shape) < ndim:
             raise StructureError(
                 f"this has the shape {list(self.value.shape)}, so it lacks {ndim} batch "
@@ -131,23 +138,21 @@ class Dense(Column):
         return shape
 
     def reshape(self, old: Shape, new: Shape) -> Any:
+        if len(new) == 1 and type(self.value) is Tensor:  # It saves working out the shape.
+            return self.value.flatten(self.dim, self.dim + len(old) - 1)
         return self.value.reshape(self._shape_with(new, len(old)))
 
     def stack(self, twins: Twins, dim: int) -> Any:
-        values, at = twins[self.key], self._start() + dim
+        values, at = twins[self.key], self.dim + dim
         for value in values:
             if _check_like(self.value, value).shape != self.value.shape:
                 raise _other_shape(self.value, value)
-        along = type(self)(self.value, self.parent, self.key, Rules(axis=Axis(at)))
-        return along.concatenate([value[(*[slice(None)] * at, None)] for value in values])
-
-    def _start(self) -> int:
-        axis = self.rules.axis
-        return 0 if axis is None else axis.dim % self.value.ndim
+        wider = [value[(*[slice(None)] * at, None)] for value in values]
+        return type(self)(wider[0], self.parent, self.key, Rules(axis=Axis(at))).concatenate(wider)
 
     def _shape_with(self, sizes: Shape, ndim: int) -> Shape:
         """Its shape, with `sizes` in place of its first `ndim` batch dimensions."""
-        shape, start = list(self.value.shape), self._start()
+        shape, start = list(self.value.shape), self.dim
         shape[start : start + ndim] = sizes
         return tuple(shape)
 
@@ -230,7 +235,7 @@ class Array(Dense):
             # Strings of two widths have a dtype that holds both.
             is_text = is_array(other) and value.dtype.kind == other.dtype.kind == "U"
             other = other if is_text else array_like(value, other)
-        mask = choice.beside(HOST, value.ndim - self._start()).numpy()
+        mask = choice.beside(HOST, value.ndim - self.dim).numpy()
         return (numpy.ma if is_masked(value) or is_masked(other) else numpy).where(
             mask, value, other
         )
@@ -239,7 +244,7 @@ class Array(Dense):
         return self.choose(choice, number)
 
     def _at(self, picks: Picks) -> tuple[Any, ...]:
-        return (*[slice(None)] * self._start(), *picks.for_numpy())
+        return (*[slice(None)] * self.dim, *picks.for_numpy())
 
 
 def with_rows(values: Sequence[Any], counts: Counts) -> Sequence[Any]:
@@ -247,6 +252,10 @@ def with_rows(values: Sequence[Any], counts: Counts) -> Sequence[Any]:
     if counts is None or all(counts) or not any(counts):
         return values
     return [value for value, count in zip(values, counts, strict=True) if count]
+
+
+def _survives_promotion(tensor: Tensor, dtype: torch.dtype) -> bool:
+    return tensor.is_floating_point() or not tensor.is_cpu or survives(tensor, tensor.to(dtype))
 
 
 def check_classes(tensors: Sequence[Tensor]) -> None:

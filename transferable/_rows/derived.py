@@ -28,8 +28,8 @@ def derived_take(obj: object, indices: Index) -> Any:
 def derived_put(obj: object, indices: Index, other: object) -> None:
     column, writes = _column(obj, "put"), Writes(collate)
     writes.place = column
-    column.put(picks_for(indices, _total(column)), {None: other}, writes)
-    writes.commit()
+    column.put(picks := picks_for(indices, _total(column)), {None: other}, writes)
+    writes.commit(picks)
 
 
 def derived_split(obj: object, sizes: Sequence[int]) -> list[Any]:

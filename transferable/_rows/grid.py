@@ -20,7 +20,7 @@ class Grid(Picks):
 
     def __init__(self, parts: Sequence[_Part], batch_shape: Shape) -> None:
         self.batch_shape, self.ndim = batch_shape, len(batch_shape)
-        self.is_basic = not any([isinstance(part, Tensor) for part in parts])  # noqa: C419
+        self.is_basic = all(type(part) in (int, slice) for part in parts)
         self._parts = tuple(parts)
         cells = _cells(parts, batch_shape)
         super().__init__(cells.reshape(-1), prod(batch_shape))
@@ -29,12 +29,13 @@ class Grid(Picks):
 
     def of_tensor(self, tensor: Tensor, dim: int) -> Tensor:
         if self.ndim == 1:
-            return torch.unflatten(super().of_tensor(tensor, dim), dim, self.shape)
+            return torch.unflatten(Picks.of_tensor(self, tensor, dim), dim, self.shape)
         if self.is_basic:
-            return tensor[_after(dim % tensor.ndim, self._parts)]
+            return tensor[_after(dim, self._parts)]
         if (device := tensor.device) not in self._coordinates:
             self._coordinates[device] = self._unravelled(self.on(device).view(self.shape))
-        return self._index(tensor, _after(dim % tensor.ndim, self._coordinates[device]))
+        at = _after(dim, self._coordinates[device])
+        return tensor[at] if tensor.dtype in INDEXABLE else indexable(tensor)[at].view(tensor.dtype)
 
     def view_of(self, tensor: Tensor, dim: int) -> Tensor | None:
         return self.of_tensor(tensor, dim) if self.is_basic else None
@@ -53,12 +54,6 @@ class Grid(Picks):
             coordinates.append(cells % max(size, 1))
             cells = cells // max(size, 1)
         return cells, *coordinates[::-1]
-
-    @staticmethod
-    def _index(tensor: Tensor, at: tuple[Any, ...]) -> Tensor:
-        if tensor.dtype in INDEXABLE:
-            return tensor[at]
-        return indexable(tensor)[at].view(tensor.dtype)
 
 
 def picks_in(index: Index, shape_of: Callable[[int], Shape]) -> Picks:

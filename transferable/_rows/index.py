@@ -76,6 +76,20 @@ class Picks:
                 self._on[device] = indices.to(device, non_blocking=overlaps)
         return self._on[device]
 
+    def keep_apart(self) -> None:
+        """Make sure that the indices do not lie in what is about to be written."""
+        if not self.is_basic:
+            self._indices = self.indices().clone()
+
+    def last_of_each(self) -> "Picks | None":
+        """If a row is picked twice, the places at which each row is picked last."""
+        if not hasattr(self, "_lasts"):
+            lasts = dict(zip(self.positions(), range(self.count), strict=True))
+            is_repeated = len(lasts) < self.count
+            places = torch.tensor([*lasts.values()], device=HOST) if is_repeated else None
+            self._lasts = None if places is None else Picks(places, self.count)
+        return self._lasts
+
     def covers_all(self) -> bool:
         return self.count >= self.total and len(set(self.positions())) == self.total
 
@@ -153,7 +167,7 @@ class Span(Picks):
 
     def of_tensor(self, tensor: Tensor, dim: int) -> Tensor:
         rows = slice(self.start, self.stop, self.step)
-        return tensor[rows] if dim == 0 else tensor[(*[slice(None)] * (dim % tensor.ndim), rows)]
+        return tensor[rows] if dim == 0 else tensor[(*[slice(None)] * dim, rows)]
 
     def view_of(self, tensor: Tensor, dim: int) -> Tensor:
         return tensor if self.count == self.total else self.of_tensor(tensor, dim)
@@ -230,7 +244,7 @@ def picks_for(index: Index, total: int) -> Picks:
         return Picks(torch.where(indices < 0, indices + total, indices), total)
     if indices.shape[0]:
         ends: Any = indices.aminmax()
-        _check_range(lowest := ends[0].item(), ends[1].item(), total)
+        _check_range(lowest := ends[0].tolist(), ends[1].tolist(), total)
         indices = indices % total if lowest < 0 else indices
     return Picks(indices, total)
 

@@ -87,10 +87,9 @@ def put(buffer: Any, index: Index, batch: Any, *, keep: KeepRules | None = None)
         keep: Rules, as for :func:`transfer`.
     """
     table, writes = table_of(buffer, keep), Writes(collate)
-    index = index[0] if type(index) is tuple and len(index) == 1 else index
-    index = index.clone() if isinstance(index, Tensor) else index  # It may lie in the buffer.
-    table.put(_picks(index, table), batch, writes)
-    writes.commit()
+    picks = _picks(index, table)
+    table.put(picks, batch, writes)
+    writes.commit(picks)
 
 
 @entry_point

@@ -311,7 +311,7 @@ class Own(Column):
             with_one_more = Picks(pad(picks.indices(), (0, 1)), picks.total)
             rows, new = apply(Tensor.clone, self.take(with_one_more)), Span(0, picks.count, 1, 0)
             self._call("put", with_one_more.count, new.indices(), batch, on=rows)
-        writes.own.append(partial(self._put, picks.total, picks.indices(), batch))
+        writes.own.append(partial(self._put, picks.total, picks.indices().clone(), batch))
 
     def _put(self, total: int, indices: Tensor, batch: object) -> None:
         try:

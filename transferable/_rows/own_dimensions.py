@@ -53,7 +53,7 @@ class OwnDimensions(Own):
         into_the_copy = Writes(writes.collate)
         cells = cells if picks.shape else One(cells.positions()[0], cells.total)
         self._table(flat).put(cells, source, into_the_copy)
-        into_the_copy.commit()
+        into_the_copy.commit(cells)
         if picks.count:
             written = self._nested(flat, (rows.count, *picks.batch_shape[1:]))
             super().put(rows, {self.key: written}, writes)

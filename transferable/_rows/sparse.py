@@ -17,7 +17,7 @@ from transferable._rows.writes import Writes
 class _Unusual(Dense):
     __slots__ = ()
 
-    split, check_dimensions = Column.split, Column.check_dimensions
+    split, has_dimensions = Column.split, False
     fill, allocate = Column.fill, Column.allocate
 
     def where(self, choice: Choice, twins: Twins) -> Any:

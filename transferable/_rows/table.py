@@ -160,6 +160,9 @@ class Column(Place):
 
     __slots__ = ("count",)
 
+    # Whether it can always have several batch dimensions. Otherwise `check_dimensions` says.
+    has_dimensions = False
+
     def __init__(
         self, value: Any, parent: Branch, key: Hashable, rules: Rules, count: int | None = None
     ) -> None:
@@ -268,7 +271,7 @@ class Table:
         size = self.size()
         if ndim == 1:
             return (size,)
-        self._each(lambda column: column.check_dimensions())
+        self._check_dimensions()
         first, agreed = None, (size,) * ndim
         for column, shape in zip(self.columns, self._each(lambda x: x.shape(ndim)), strict=True):
             if first is None and shape is not None:
@@ -287,7 +290,7 @@ class Table:
 
     def take(self, picks: Picks) -> Any:
         if len(picks.shape) > 1:
-            self._each(lambda column: column.check_dimensions())
+            self._check_dimensions()
         return self.build(self._each(lambda column: column.take(picks)), is_sample=not picks.shape)
 
     def split(self, cuts: Cuts) -> list[Any]:
@@ -300,7 +303,7 @@ class Table:
 
     def put(self, picks: Picks, batch: object, writes: Writes) -> None:
         if len(picks.shape) > 1:
-            self._each(lambda column: column.check_dimensions())
+            self._check_dimensions()
         twins = self._pair(batch, _children_opposite)
         try:
             for column in self.columns:
@@ -325,7 +328,7 @@ class Table:
         return self.build(joined), sizes
 
     def stack(self, batches: Sequence[Any], dim: int) -> Any:
-        self._each(lambda column: column.check_dimensions())
+        self._check_dimensions()
         twins, _, sizes = self._checked(batches)
         if sizes and min(sizes) != max(sizes):
             raise StructureError(
@@ -339,7 +342,7 @@ class Table:
         if len(old) == len(new) == 1:
             return self.take(Span(0, old[0], 1, old[0]))
         if len(old) == 1:
-            self._each(lambda column: column.check_dimensions())
+            self._check_dimensions()
         return self.build(self._each(lambda column: column.reshape(old, new)), is_sample=not new)
 
     def where(self, choice: Choice, other: object) -> Any:
@@ -408,6 +411,11 @@ class Table:
             branch.blame(error)
             raise
         return twins
+
+    def _check_dimensions(self) -> None:
+        for column in self.columns:
+            if not column.has_dimensions:
+                _blaming(column, column.check_dimensions)
 
     def _checked(self, batches: Sequence[Any]) -> tuple[list[Twins], list[Counts], Counts]:
         """The twins of each branch, the counts of each column, and the size of each batch."""

@@ -35,8 +35,8 @@ class Writes:
         self.others: list[Write] = []
         self._plain_rows: list[Tensor] = []
         self._plain_sources: list[Tensor] = []
-        # Each is a target, its source, the dimension, and the picks unless all of it is written.
-        self._scatters: list[tuple[Tensor, Tensor, int, Any]] = []
+        # A target, its source, the dimension, the picks unless all is written, and if it is plain.
+        self._scatters: list[tuple[Tensor, Tensor, int, Any, bool]] = []
         # The column that is adding its writes, and that an error in them is put down to.
         self.place: Any = None
         self._data: list[tuple[Any, _Claim]] = []
@@ -63,7 +63,7 @@ class Writes:
             if not rows.is_same_size(source):
                 raise wrong_shape(rows.shape, source.shape, dim, picks)
         elif picks is not None:
-            shape, dim = list(target.shape), dim % target.ndim
+            shape = list(target.shape)
             shape[dim : dim + picks.ndim] = picks.shape
             if shape != list(source.shape):
                 raise wrong_shape(shape, source.shape, dim, picks)
@@ -74,15 +74,15 @@ class Writes:
             start, origin = target.data_ptr(), source.data_ptr()
             self._extents += (start, start + target.nbytes), (origin, origin + source.nbytes)
         else:
-            self._extents += Region.of(target).extent(), Region.of(source).extent()
+            self._extents += _extent_of(target), _extent_of(source)
         self._data.append((self.place, (target, source, picks)))
         if rows is None:
-            self._scatters.append((target, source, dim, picks))
+            self._scatters.append((target, source, dim, picks, is_plain))
         elif is_plain:
             self._plain_rows.append(rows)
             self._plain_sources.append(source)
         else:
-            self._scatters.append((rows, source, dim, None))
+            self._scatters.append((rows, source, dim, None, False))
 
     def add_array(self, target: Any, at: Any, new: Any, picks: Picks | None) -> None:
         self._extents.append(Region.of(target).extent())
@@ -131,20 +131,27 @@ class Writes:
         for name in _cached_names(cls):
             self.others.append(partial(_forget, obj, name))
 
-    def commit(self) -> None:
+    def commit(self, index: Picks) -> None:
         sources, scatters = self._plain_sources, self._scatters
+        if not index.is_basic:
+            self._extents.append(_extent_of(index.indices()))
         if is_tangled := any_overlap(self._extents):
             self._check_shared_memory()
-        if self.own or is_tangled:  # A source could change before it is read.
+        if self.own or is_tangled:  # A source or the index could change before it is read.
+            index.keep_apart()
             sources = [source.clone() for source in sources]
-            scatters = [(rows, new.clone(), dim, picks) for rows, new, dim, picks in scatters]
+            scatters = [(x, new.clone(), dim, at, plain) for x, new, dim, at, plain in scatters]
         for write in self.own:
             write()
         if sources:
             copy_all(self._plain_rows, sources)
-        for target, source, dim, picks in scatters:
+        # Of two writes to one row, torch lets the last win only on one thread of the host.
+        is_in_order = type(index) is Picks and index.is_on_host and torch.get_num_threads() == 1
+        for target, source, dim, picks, is_plain in scatters:
             if picks is None:
                 target.copy_(source)
+            elif is_plain and is_in_order and picks is index:
+                target.index_copy_(dim, index.indices(), source)
             else:
                 _scatter(target, source, dim, picks)
         for write in self.others:
@@ -223,20 +230,16 @@ def check_detached(source: object, target: object) -> None:
 
 
 def _scatter(target: Tensor, source: Tensor, dim: int, picks: Picks) -> None:
-    """Of two writes to one row, torch lets the last win only on one thread of the host."""
+    """If a row is picked twice, the last source wins."""
     if len(picks.shape) > 1:
         source = source.flatten(dim, dim + len(picks.shape) - 1)
-    is_on_host = target.is_cpu
-    indices = picks.indices() if is_on_host and picks.is_on_host else picks.on(target.device)
+    indices = picks.on(target.device)
     if not picks.is_on_host:  # Without a wait: each repeat gets the last one's values.
         ordered, order = indices.sort(stable=True)
         last = order[torch.searchsorted(ordered, indices, right=True) - 1]
         source = indexable(source).index_select(dim, last).view(source.dtype)
-    elif not is_on_host or torch.get_num_threads() > 1 or source.requires_grad:
-        lasts = dict(zip(picks.positions(), range(picks.count), strict=True))
-        if len(lasts) < picks.count:
-            kept = Picks(torch.tensor(list(lasts.values()), device="cpu"), picks.count)
-            indices, source = kept.of_tensor(indices, 0), kept.of_tensor(source, dim)
+    elif (kept := picks.last_of_each()) is not None:
+        indices, source = kept.of_tensor(indices, 0), kept.of_tensor(source, dim)
     if target.dtype not in INDEXABLE:
         target, source = indexable(target), indexable(source)
     picks.write(target, dim, indices, source)
@@ -260,6 +263,12 @@ def _prepared(source: Any, target: Tensor) -> Tensor:
     if problem is not None:
         raise StructureError(f"this tensor cannot be written in place: it {problem}.")
     return tensor_like(target, source)
+
+
+def _extent_of(tensor: Tensor) -> tuple[int, int]:
+    if tensor.is_contiguous():
+        return (start := tensor.data_ptr()), start + tensor.nbytes
+    return Region.of(tensor).extent()
 
 
 def _can_take_whole(array: Any, source: object) -> bool:
