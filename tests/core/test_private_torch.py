@@ -62,3 +62,9 @@ def test_collate_functions():
     stack = private.COLLATE_FUNCTIONS[torch.Tensor]
     assert stack([t()], collate_fn_map=private.COLLATE_FUNCTIONS).shape == (1, 2)
     assert stack.__module__.startswith("torch.utils.")
+
+
+def test_copy_all():
+    buffer = torch.zeros(2, 2)
+    private.copy_all([buffer[0], buffer[1, :1]], [t(1.0, 2.0), t(3.0)])
+    assert buffer.tolist() == [[1, 2], [3, 0]]

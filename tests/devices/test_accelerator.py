@@ -172,6 +172,36 @@ def test_take_and_put_across_devices(device, index, is_there):
     assert_close(buffer, expected, check_device=False)
 
 
+@pytest.mark.parametrize("is_index_there", [False, True])
+@pytest.mark.parametrize(("rows", "writes"), [(64, 20_000), (1000, 256)])
+def test_the_last_sample_wins_in_every_field(device, rows, writes, is_index_there):
+    def fields(values):
+        return {"flat": values.clone(), "wide": values[:, None].repeat(1, 300)}
+
+    index = torch.randint(-rows, rows, (writes,), generator=torch.Generator().manual_seed(0))
+    expected = [-1.0] * rows
+    for sample, row in enumerate(index.tolist()):
+        expected[row] = float(sample)
+    buffer = transfer(fields(torch.full((rows,), -1.0)), device)
+    samples = transfer(fields(torch.arange(writes).float()), device)
+    tr.put(buffer, index.to(device) if is_index_there else index, samples)
+    assert same(transfer(buffer, "cpu"), fields(torch.tensor(expected)))
+
+
+def test_a_write_to_all_rows_refills_a_scalar(device):
+    static = transfer({"x": t(), "step": torch.tensor(1.0)}, device)
+    step = static["step"]
+    tr.put(static, slice(None), {"x": t(), "step": torch.tensor(2.0)})
+    assert step.item() == 2
+
+
+def test_a_pageable_source_may_be_refilled_at_once(device):
+    source = torch.ones(1 << 20)
+    (moved,) = transfer([source], device, non_blocking=True)
+    source.zero_()
+    assert moved.min().item() == 1
+
+
 @pytest.mark.parametrize("outside", [2, -3])
 @pytest.mark.parametrize("last", [t(), ["a", "b"]], ids=["tensor", "list"])
 def test_an_index_that_is_read_is_checked(device, outside, last):

@@ -24,6 +24,13 @@ def test_the_simulation_exposes_a_missing_wait(device):
     assert t().to(device).to("cpu", non_blocking=True).isnan().all()
 
 
+def test_the_simulation_exposes_a_write_to_a_repeated_row(device):
+    index, values = transfer([t(0, 0), t(1.0, 2.0)], device)
+    flat = torch.zeros(1).to(device).index_copy_(0, index, values)
+    wide = torch.zeros(1, 1).to(device).index_copy_(0, index, values[:, None])
+    assert flat.item() != wide.item()
+
+
 @pytest.mark.parametrize("keep", [None, {"x": Keep.DTYPE}])
 def test_copies_to_the_host_share_one_wait(device, keep):
     batch = Frozen([t(), (t(),)], UserDict(a=t()))

@@ -31,6 +31,22 @@ def test_a_graph_replays_on_what_was_put_into_its_inputs():
         torch.testing.assert_close(output.cpu(), step(batch))
 
 
+def test_a_graph_captures_take_and_put():
+    buffer, samples = tr.transfer([{"x": torch.zeros(n, 2)} for n in (8, 4)], "cuda")
+    index, graph = torch.arange(4, device="cuda"), torch.cuda.CUDAGraph()
+
+    def step():
+        tr.put(buffer, index, samples)
+        return tr.take(buffer, index)
+
+    step()
+    with torch.cuda.graph(graph):
+        taken = step()
+    samples["x"].fill_(7)
+    graph.replay()
+    assert taken["x"].tolist() == [[7, 7]] * 4
+
+
 def test_later_epochs_reserve_no_more_memory():
     loader, reserved = DataLoader(torch.rand(8, 1 << 20), pin_memory=True), []
     for _ in range(10):
