@@ -4,10 +4,11 @@ from typing import Any, Self, TypeVar
 
 import torch
 
+from transferable._devices.detaching import detach
 from transferable._devices.move import Move
 from transferable._devices.overlap import pin_structure, record_structure
 from transferable._devices.pytree import register_pytree, require_structure
-from transferable._devices.transfer import Device, checked, detach, move_for, transfer
+from transferable._devices.transfer import Device, checked, move_for, transfer
 from transferable._dispatch.cache import plan_of
 from transferable._dispatch.precedence import delegates
 from transferable._rules.keep import KeepRules
@@ -84,7 +85,7 @@ class BatchMixin:
 @entry_point
 def _for_override(batch: T, walk: Move) -> T:
     walk = walk.under(check_keys(batch, walk.rules))
-    moved: T = walk.move(batch, {}, derived=True)
+    moved: T = walk.run(walk.derived_step(type(batch)), batch, {})
     return checked(walk, moved)
 
 

@@ -12,12 +12,11 @@ from torch.optim import Optimizer
 
 from transferable._arrays import is_numpy
 from transferable._devices.accelerator import HOST
-from transferable._devices.move import Move, Order, Run
+from transferable._devices.move import BoundMover, Move, Order
 from transferable._devices.tensors import Memo, Mover
 from transferable._dispatch.form import Target
 from transferable._dispatch.plan import Plan
 from transferable._dispatch.search import UNLIMITED, is_searchable, search
-from transferable._rules.keep import AS_IS
 from transferable._rules.rules import Rules
 from transferable._tree.apply import apply
 from transferable._walk.depth import Depth
@@ -46,17 +45,9 @@ class Copy(Move):
         mover = self.mover
         if plan.is_tensor and not plan.moves_itself:
             return lambda obj, run, depth: mover(run.__self__, obj)
-        if plan.is_leaf and not (plan.moves_itself or plan.is_users_choice):
-            return self.unless_left_behind(plan, self.copy_of_leaf(plan.cls))
         return super().derive(plan)
 
-    def inert(self) -> Step:
-        def step(obj: object, run: Run, depth: Depth) -> object:
-            return self.copy_of_leaf(type(obj))(obj, run, depth)
-
-        return leave if self.rules.flags & AS_IS else self.unless_left_behind(None, step)
-
-    def copy_of_leaf(self, cls: type) -> Step:
+    def passing_on(self, cls: type) -> Step:
         return _array if is_numpy(cls, "ndarray") else leave
 
 
@@ -65,15 +56,13 @@ class DeepCopy(Copy):
 
     copies = True
 
-    def choose(self, plan: Plan) -> Step:
-        if self.rules.flags & AS_IS or not plan.moves_itself:
-            return super().choose(plan)
+    def by_itself(self, plan: Plan) -> Step:
         move, own_to = Move.of(self.setting, self.rules), plan.own_to
         # A module or an optimizer goes straight to the host, since its device may be full.
         is_direct = "transfer" in plan.operations and not plan.is_users_choice
         first = Order(Target(HOST if is_direct and self.target.device is HOST else None))
 
-        def copied_first(obj: object, run: Run, depth: Depth) -> object:
+        def copied_first(obj: object, run: BoundMover, depth: Depth) -> object:
             if depth == 0 and own_to is not None and own_to.is_running_on(obj):
                 return self.derived_step(plan.cls)(obj, run, depth)
             memo = run.__self__
@@ -84,11 +73,11 @@ class DeepCopy(Copy):
                 new = copy.cached(Move.enter, plan.cls)(obj, copy.bound(memo), depth)
             return move.step(type(new))(new, move.bound(memo), depth)
 
-        return copied_first if is_dynamo_compiling() else self.only_once(copied_first)
+        return self.only_once(copied_first)
 
-    def copy_of_leaf(self, cls: type) -> Step:
+    def passing_on(self, cls: type) -> Step:
         if is_dynamo_compiling():
-            return super().copy_of_leaf(cls)
+            return super().passing_on(cls)
         return _unknown if is_searchable(cls) else leave
 
 
@@ -103,7 +92,7 @@ def _copied(memo: Memo, obj: Any, copy: Callable[[Any], Any]) -> Any:
     return memo[key][1]
 
 
-def _array(obj: object, run: Run, depth: Depth) -> object:
+def _array(obj: object, run: BoundMover, depth: Depth) -> object:
     return _copied(run.__self__, obj, _copy_array)
 
 
@@ -115,7 +104,7 @@ def _copy_array(array: Any) -> Any:
     return new
 
 
-def _unknown(obj: Any, run: Run, depth: Depth) -> object:
+def _unknown(obj: Any, run: BoundMover, depth: Depth) -> object:
     """What holds no tensor or array, such as a lock, is shared, unless it is a container."""
     memo = run.__self__
     if is_numpy(type(obj), "ndarray") and not obj.dtype.hasobject:

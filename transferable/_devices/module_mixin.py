@@ -7,7 +7,6 @@ from typing import Any, ClassVar, Self, cast
 import torch
 from torch import Tensor, nn
 
-from transferable._devices.foresight import Foresight, Goal
 from transferable._devices.move import Move, Order
 from transferable._devices.tensors import Memo
 from transferable._devices.transfer import transfer
@@ -25,7 +24,7 @@ _CONVERT = "convert"
 @entry_point
 def check_module_move(batch: dict[str, Any], convert: Convert, device: torch.device) -> None:
     """Refuse a batch that could not follow the module to `device`."""
-    Foresight.of(Goal(_target_of(convert, device))).check(batch, {})
+    Move.of(Order(_target_of(convert, device))).rehearse(batch, {})
 
 
 @entry_point

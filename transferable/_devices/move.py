@@ -1,36 +1,40 @@
-"""The walk that moves and casts.
-
-Its `run` is a mover that is bound to the transfer's memo: a loop calls it on a plain tensor, and
-any other step finds the memo in `run.__self__`.
-"""
+"""The walk that moves and casts, and its rehearsal, which finds what it would have to refuse."""
 
 from collections.abc import Callable
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from transferable._arrays import is_numpy
 from transferable._devices.accelerator import HOST
-from transferable._devices.foresight import Foresight, Goal
-from transferable._devices.tensors import Memo, changes, masked, mover_for, settle
+from transferable._devices.tensors import Memo, changes, has_arrived, masked, mover_for, settle
+from transferable._devices.training import check_optimizers, check_own_cast, is_training_state
 from transferable._dispatch.cache import plan_of
 from transferable._dispatch.derive import check_rebuilt
 from transferable._dispatch.form import Target
 from transferable._dispatch.own_to import OwnTo
 from transferable._dispatch.plan import Plan
+from transferable._dispatch.search import QUICK, UNLIMITED, may_hide_tensors
+from transferable._inspect.unreached import Lookout, is_unknown
 from transferable._messages.errors import TransferableError, locate
 from transferable._rules.arguments import keeping
 from transferable._rules.keep import AS_IS, DEVICE, DTYPE, Keep
 from transferable._rules.rules import Rules
 from transferable._walk.depth import Depth
-from transferable._walk.map_loops import rebuilding
+from transferable._walk.keys import refuse_keys_inside
+from transferable._walk.map_loops import folding, rebuilding
 from transferable._walk.walk import Step, Walk, leave
 
-Run = Any
+# A step's `run`: a mover that is bound to the transfer's memo. A loop calls it on a plain tensor,
+# and any other step finds the memo in `run.__self__`.
+BoundMover: TypeAlias = Any
 
-# The memo's keys for the batch and its walk, until it has been checked, and for the check's notes.
-UNCHECKED, _NOTES = "unchecked", "notes"
+# The memo's key for the walk and its batch, until they have been rehearsed.
+UNREHEARSED = "unrehearsed"
+# Its keys for a lookout's notes, and for whether a rehearsal has met an optimizer.
+_NOTES, _TRAINS = "notes", "trains"
 
 
 class Order(NamedTuple):
@@ -59,21 +63,27 @@ class _Traced:
 class Move(Walk[Order]):
     copies = False
 
-    def __init__(self, setting: Order, rules: Rules) -> None:
-        super().__init__(setting, rules)
-        self.obeys = AS_IS | changes(setting.target.device, setting.target.dtype)
-        self.target = masked(setting.target, rules.flags)
+    def __init__(self, order: Order, rules: Rules) -> None:
+        super().__init__(order, rules)
+        self.obeys = AS_IS | changes(order.target.device, order.target.dtype)
+        self.target = masked(order.target, rules.flags)
         self.is_whole = not rules.flags & (DEVICE | DTYPE)
-        self.mover = mover_for(self.target, may_overlap=setting.may_overlap)
-        self._foresight: Foresight | None = None
+        self.mover = mover_for(self.target, may_overlap=order.may_overlap)
+        # A strict transfer names all the tensors that it left behind at its end.
+        self.refuses_at_once = order.refuses and not order.is_strict
+        self._lookout = Lookout(
+            lambda tensor, flags: has_arrived(order.target, tensor, flags),
+            "it would stay as it is",
+            rules,
+            UNLIMITED if order.is_strict else QUICK,
+        )
+        self._rehearsal: _Rehearsal | None = None
 
-    def move(self, batch: object, memo: Memo, *, derived: bool = False) -> Any:
-        """With `derived`, the batch's own `.to` is not called."""
-        step = self.derived_step(type(batch)) if derived else self.step(type(batch))
-        return self.run(step, batch, memo)
+    def move(self, batch: object, memo: Memo) -> Any:
+        return self.run(self.step(type(batch)), batch, memo)
 
     def run(self, step: Step, batch: object, memo: Memo) -> Any:
-        memo[UNCHECKED] = (self, batch)
+        memo[UNREHEARSED] = (self, batch)
         try:
             result = step(batch, self.bound(memo), 0)
         except Foreseen as foreseen:
@@ -81,21 +91,24 @@ class Move(Walk[Order]):
         settle(memo)
         return result
 
-    def bound(self, memo: Memo) -> Run:
+    def rehearse(self, batch: object, memo: Memo, *, is_entered: bool = False) -> None:
+        """Raise what a move would, but change nothing. `is_entered` bypasses the batch's `.to`."""
+        if (walk := self._rehearsal) is None:
+            walk = self._rehearsal = _Rehearsal.of(self.setting, self.rules)
+        step = walk.derived_step(type(batch)) if is_entered else walk.step(type(batch))
+        step(batch, MethodType(walk.mover, memo), 0)
+        if _TRAINS in memo:
+            check_optimizers(batch, self.setting.target, self.rules, copies=self.copies)
+
+    def bound(self, memo: Memo) -> BoundMover:
         return _Traced(memo) if is_dynamo_compiling() else MethodType(self.mover, memo)
 
     def usual(self) -> type | None:
         return Tensor if self.is_whole and plan_of(Tensor).is_tensor else None
 
     def choose(self, plan: Plan) -> Step:
-        step = super().choose(plan)
-        if self.rules.flags & AS_IS or not plan.moves_itself:
-            return step
-        if plan.own_to is not None:
-            step = self._by_own_to(plan, plan.own_to, step)
-        else:
-            step = self._once_it_is_safe(plan, step)
-        return step if is_dynamo_compiling() else self.only_once(step)
+        is_own = plan.moves_itself and not self.rules.flags & AS_IS
+        return self.by_itself(plan) if is_own else super().choose(plan)
 
     def derive(self, plan: Plan) -> Step:
         target, mover, transfer = self.target, self.mover, plan.operations.get("transfer")
@@ -104,46 +117,9 @@ class Move(Walk[Order]):
         if plan.is_tensor and (self.is_whole or changes(target.device, target.dtype)):
             return lambda obj, run, depth: mover(run.__self__, obj)
         if plan.is_leaf:
-            return self.unless_left_behind(plan, leave)
+            return self._at_other_leaf(plan)
         own_keep = plan.form.own_keep
         return self.enter(plan) if own_keep is None else self._under_own_keep(plan, own_keep)
-
-    def inert(self) -> Step:
-        return self.unless_left_behind(None, leave)
-
-    def foresight(self) -> Foresight:
-        if self._foresight is None:
-            goal = Goal(self.setting.target, self.setting.is_strict)
-            self._foresight = Foresight.of(goal, self.rules)
-        return self._foresight
-
-    def unless_left_behind(self, plan: Plan | None, step: Step) -> Step:
-        """Refuse a leaf, or with no plan inert state, that hides a tensor which has to move."""
-        # A strict transfer names all such tensors at its end.
-        if not self.setting.refuses or self.setting.is_strict:
-            return step
-        check = self.foresight().inert() if plan is None else self.foresight().derive(plan)
-
-        def checked(obj: object, run: Run, depth: Depth) -> object:
-            check(obj, run.__self__.setdefault(_NOTES, {}), depth)
-            return obj if step is leave else step(obj, run, depth)
-
-        return step if check is leave else checked
-
-    def _once_it_is_safe(self, plan: Plan, step: Step) -> Step:
-        """An object may move itself in place, so the whole batch is checked before the first."""
-        if not self.setting.refuses:
-            return step
-        check = self.foresight().choose(plan)
-
-        def checked(obj: object, run: Run, depth: Depth) -> object:
-            if depth == 0 or is_dynamo_compiling():
-                check(obj, {}, depth)
-            elif UNCHECKED in run.__self__:
-                _foresee(run.__self__)
-            return step(obj, run, depth)
-
-        return checked
 
     def enter(self, plan: Plan) -> Step:
         lanes = self.lanes(plan)
@@ -152,54 +128,131 @@ class Move(Walk[Order]):
             lanes = lanes.wrapped(_settling)
         return rebuilding(plan, lanes, self.target)
 
-    def _under_own_keep(self, plan: Plan, own_keep: Callable[..., Any]) -> Step:
-        given = {entry.key: Keep(entry.value.flags) for entry in self.rules.keep}
+    def passing_on(self, cls: type) -> Step:
+        """The step for a value with nothing in it to move."""
+        return leave
 
-        def step(obj: object, run: Run, depth: Depth) -> object:
-            walk = self.under(keeping(self.rules, own_keep(obj, given)))
-            return walk.cached(type(walk).enter, plan.cls)(obj, run, depth)
+    def inert(self) -> Step:
+        return self._at_state
 
-        return step
+    def by_itself(self, plan: Plan) -> Step:
+        """The step for an object that has its own `.to`, or a registered transfer."""
+        own_to, derived = plan.own_to, self.derive(plan)
+        move = derived if own_to is None else self._by_own_to(own_to)
+        rehearses = self.setting.refuses and not is_dynamo_compiling()
+
+        def step(obj: object, run: BoundMover, depth: Depth) -> object:
+            if depth == 0 and own_to is not None and own_to.is_running_on(obj):
+                return derived(obj, run, depth)
+            # It may move in place, so the whole batch is checked before the first of its kind.
+            if rehearses and UNREHEARSED in run.__self__:
+                _rehearse_batch(run.__self__, depth)
+            return move(obj, run, depth)
+
+        return self.only_once(step)
 
     def only_once(self, step: Step) -> Step:
         change = changes(self.target.device, self.target.dtype)
 
-        def once(obj: object, run: Run, depth: Depth) -> object:
+        def once(obj: object, run: BoundMover, depth: Depth) -> object:
             memo, key = run.__self__, id(obj) + change
             if key not in memo:
                 memo[key] = (obj, step(obj, run, depth))
             return memo[key][1]
 
-        return once
+        return step if is_dynamo_compiling() else once
 
-    def _by_own_to(self, plan: Plan, own_to: OwnTo, without_it: Step) -> Step:
+    def _at_other_leaf(self, plan: Plan) -> Step:
+        step = leave if plan.moves_itself or plan.is_users_choice else self.passing_on(plan.cls)
+        is_array = not is_dynamo_compiling() and is_numpy(plan.cls, "ndarray")
+
+        def checked(obj: Any, run: BoundMover, depth: Depth) -> object:
+            if not is_array or obj.dtype.hasobject:
+                self._lookout.check(obj, plan, run.__self__.setdefault(_NOTES, {}), depth)
+            return step(obj, run, depth)
+
+        return checked if self.refuses_at_once and is_unknown(plan) else step
+
+    def _at_state(self, obj: object, run: BoundMover, depth: Depth) -> object:
+        """Other instance state may have cycles, so it is entered only if it hides a stray."""
+        is_searched = self.refuses_at_once and may_hide_tensors(type(obj))
+        if is_searched and self._lookout.stray_in(obj, None, run.__self__.setdefault(_NOTES, {})):
+            return self.step(type(obj))(obj, run, depth)
+        return self.passing_on(type(obj))(obj, run, depth)
+
+    def _under_own_keep(self, plan: Plan, own_keep: Callable[..., Any]) -> Step:
+        given = {entry.key: Keep(entry.value.flags) for entry in self.rules.keep}
+
+        def step(obj: object, run: BoundMover, depth: Depth) -> object:
+            walk = self.under(keeping(self.rules, own_keep(obj, given)))
+            return walk.cached(type(walk).enter, plan.cls)(obj, run, depth)
+
+        return step
+
+    def _by_own_to(self, own_to: OwnTo) -> Step:
         """What the method does not take, such as a dtype, is done to its result."""
         target, rest = self.target, masked(self.target, own_to.takes)
         is_called = (self.is_whole and not self.setting.is_partial) or rest != target
 
-        def with_it(obj: object, run: Run, depth: Depth) -> object:
+        def step(obj: object, run: BoundMover, depth: Depth) -> object:
             moved = own_to.call(obj, target) if is_called else obj
             if own_to.is_inherited:
                 check_rebuilt(obj, moved)
             if rest.device is None and rest.dtype is None:
                 return moved
-            order = Order(rest, self.setting.may_overlap, is_partial=True)
+            order = self.setting._replace(target=rest, is_partial=True)
             walk = self.of(order, self.rules._replace(flags=0))
             return walk.derived_step(type(moved))(moved, walk.bound(run.__self__), depth)
-
-        safely = self._once_it_is_safe(plan, with_it)
-
-        def step(obj: object, run: Run, depth: Depth) -> object:
-            is_running = depth == 0 and own_to.is_running_on(obj)
-            return (without_it if is_running else safely)(obj, run, depth)
 
         return step
 
 
-def _foresee(memo: Memo) -> None:
-    walk, batch = memo.pop(UNCHECKED)
+class _Rehearsal(Move):
+    """A move that touches no tensor, builds no container and calls no object's own transfer."""
+
+    def __init__(self, order: Order, rules: Rules) -> None:
+        super().__init__(order, rules)
+        self.refuses_at_once = True
+
+    def usual(self) -> None:
+        return None
+
+    def derive(self, plan: Plan) -> Step:
+        return leave if plan.is_tensor or "transfer" in plan.operations else super().derive(plan)
+
+    def enter(self, plan: Plan) -> Step:
+        lanes, contents = self.lanes(plan), plan.contents()
+        loop, is_harmless = folding(plan, lanes), lanes.skipped.issuperset
+        return lambda obj, run, depth: (
+            is_harmless(map(type, contents(obj))) or loop(obj, run, depth)
+        )
+
+    def by_itself(self, plan: Plan) -> Step:
+        own_to, asked = plan.own_to, changes(self.target.device, self.target.dtype)
+        # What the object does itself, where no rule reaches. The rest goes through its structure.
+        taken = asked if own_to is None or "transfer" in plan.operations else asked & own_to.takes
+        checks: list[Step] = []
+        if taken != asked:
+            rest = self.under(self.rules._replace(flags=self.rules.flags | taken))
+            checks.append(rest.derived_step(plan.cls))
+        if lost := tuple(entry for entry in self.rules.keep if entry.value.flags & (taken | AS_IS)):
+            checks.append(lambda obj, *_: refuse_keys_inside("keep", obj, lost))
+        if is_training_state(plan.cls):
+            checks.append(lambda obj, run, depth: run.__self__.setdefault(_TRAINS))
+        if own_to is not None and own_to.takes & taken & DTYPE:
+            checks.append(lambda obj, *_: check_own_cast(obj, self.target.dtype))
+
+        def step(obj: object, run: BoundMover, depth: Depth) -> None:
+            for check in checks:
+                check(obj, run, depth)
+
+        return step if checks else leave
+
+
+def _rehearse_batch(memo: Memo, depth: Depth) -> None:
+    walk, batch = memo.pop(UNREHEARSED)
     try:
-        walk.foresight().check(batch, memo.setdefault(_NOTES, {}), copies=walk.copies)
+        walk.rehearse(batch, memo, is_entered=depth != 0)
     except TransferableError as error:
         locate(error)
         raise Foreseen(error) from None
@@ -208,7 +261,7 @@ def _foresee(memo: Memo) -> None:
 def _settling(step: Step) -> Step:
     """User code must not see a child before its copies are complete."""
 
-    def settled(obj: object, run: Run, depth: Depth) -> object:
+    def settled(obj: object, run: BoundMover, depth: Depth) -> object:
         new = step(obj, run, depth)
         settle(run.__self__)
         return new

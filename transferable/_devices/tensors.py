@@ -31,19 +31,15 @@ def is_castable(source: torch.dtype, dtype: torch.dtype) -> bool:
     return source.is_complex if dtype.is_complex else source.is_floating_point
 
 
-def arrival_test(target: Target) -> Callable[[Tensor], bool]:
-    """A test of whether a tensor is as a transfer to `target` would leave it."""
-    device, dtype, _ = target
-
-    def has_arrived(tensor: Tensor) -> bool:
-        if dtype is not None and tensor.dtype is not dtype and is_castable(tensor.dtype, dtype):
-            return False
-        if device is None or device is HOST:
-            return device is None or tensor.is_cpu
-        found = tensor.device
-        return found == device or (device.index is None and found.type == device.type)
-
-    return has_arrived
+def has_arrived(target: Target, tensor: Tensor, flags: int = 0) -> bool:
+    """Whether a tensor under those Keep flags is as a transfer to `target` would leave it."""
+    device, dtype, _ = masked(target, flags) if flags else target
+    if dtype is not None and tensor.dtype is not dtype and is_castable(tensor.dtype, dtype):
+        return False
+    if device is None or device is HOST:
+        return device is None or tensor.is_cpu
+    found = tensor.device
+    return found == device or (device.index is None and found.type == device.type)
 
 
 def masked(target: Target, flags: int) -> Target:

@@ -7,12 +7,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from transferable._devices.tensors import arrival_test, is_castable, masked
+from transferable._devices.tensors import has_arrived, is_castable, masked
 from transferable._dispatch.form import Target
 from transferable._dispatch.search import UNLIMITED, search
 from transferable._inspect.survey import Place, Survey
 from transferable._messages.errors import LeftBehindError
-from transferable._rules.keep import AS_IS
 from transferable._rules.rules import Rules
 
 
@@ -33,15 +32,14 @@ def check_own_cast(obj: object, dtype: Any) -> None:
 
 def check_optimizers(batch: object, target: Target, rules: Rules, *, copies: bool) -> None:
     """Refuse to change a parameter so that an optimizer in the batch could no longer train it."""
-    root: Any = Survey.of(None).under(rules).survey(batch)
-    places = [p for p in root.everything() if not (p.is_hidden or p.flags & AS_IS)]
+    places = Survey(ignores=lambda tensor: not tensor.requires_grad, budget=0).places(batch, rules)
     owners = [place.value for place in places if is_training_state(place.plan.cls)]
     optimizers = search(owners, budget=UNLIMITED, besides=(Optimizer,)).others
     trained = {id(p) for each in optimizers for g in each.param_groups for p in g["params"]}
     with_state = {id(p) for each in optimizers for p, state in each.state.items() if state}
     for place in places:
-        device, dtype, _ = goal = masked(target, place.flags)
-        if id(place.value) in trained and (copies or not arrival_test(goal)(place.value)):
+        device, dtype, _ = goal = masked(target, place.rules.flags)
+        if id(place.value) in trained and (copies or not has_arrived(goal, place.value)):
             raise _refusal(
                 place,
                 "this parameter would become a new tensor, and the optimizer would go on training "
@@ -56,8 +54,7 @@ def check_optimizers(batch: object, target: Target, rules: Rules, *, copies: boo
                 f"on {device}, torch gives a module new parameters, and the optimizer would go on "
                 "training the old ones. Move the module first, and then make the optimizer.",
             )
-        keeps_dtype = arrival_test(Target(None, dtype))
-        if any(id(p) in with_state and not keeps_dtype(p) for p in parameters):
+        if any(id(p) in with_state and not has_arrived(Target(None, dtype), p) for p in parameters):
             raise _refusal(
                 place,
                 "the optimizer's state would not be cast with these parameters. Cast the module "

@@ -1,4 +1,4 @@
-"""`transfer` and `detach`."""
+"""`transfer`, and the drop-in for Lightning's."""
 
 from types import MethodType
 from typing import Any, TypeAlias, TypeVar
@@ -8,8 +8,8 @@ from torch.compiler import is_dynamo_compiling
 
 from transferable._devices.accelerator import is_fixed, is_host, names_a_target, target_for
 from transferable._devices.copying import DeepCopy
-from transferable._devices.detaching import Detach
-from transferable._devices.move import UNCHECKED, Foreseen, Move, Order
+from transferable._devices.detaching import detach as detach
+from transferable._devices.move import UNREHEARSED, Foreseen, Move, Order
 from transferable._devices.strict import check_arrival
 from transferable._devices.tensors import IN_FLIGHT, Memo, settle
 from transferable._dispatch.cache import refresh
@@ -18,8 +18,6 @@ from transferable._messages.formatting import instance_of
 from transferable._rules.arguments import rules_for
 from transferable._rules.keep import KeepRules
 from transferable._walk.keys import check_keys
-from transferable._walk.selector import TENSORS
-from transferable._walk.walk import entry_point
 
 T = TypeVar("T")
 Device: TypeAlias = torch.device | str | int
@@ -29,7 +27,6 @@ _known: dict[tuple[object, ...], Move] = {}
 _MAX_KNOWN = 256
 _UNHASHABLE = object()
 _NAMES = (torch.device, str)
-_DETACH = Detach.of(TENSORS)
 
 
 def transfer(
@@ -86,7 +83,7 @@ def transfer(
     try:
         if keep is not None and (named := check_keys(batch, walk.rules)) is not walk.rules:
             walk = walk.under(named)
-        memo: Memo = {UNCHECKED: (walk, batch)}
+        memo: Memo = {UNREHEARSED: (walk, batch)}
         step = walk.steps.get(type(batch)) or walk.step(type(batch))
         result: T = step(batch, MethodType(walk.mover, memo), 0)
         if non_blocking and IN_FLIGHT in memo:
@@ -157,22 +154,3 @@ def checked(walk: Move, result: T) -> T:
     if walk.setting.is_strict:
         check_arrival(result, walk.setting.target, walk.rules)
     return result
-
-
-@entry_point
-def detach(batch: T) -> T:
-    """Return the batch with every tensor detached from the autograd graph.
-
-    An unknown object is detached by its own ``.detach()``. Modules and optimizers stay as they are.
-
-    Raises:
-        LeftBehindError: A tensor that requires grad is inside an unknown object with no such
-            method.
-    """
-
-    def run(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.detach()
-
-    run.notes = {}  # type: ignore[attr-defined]
-    detached: T = (Detach.of(TENSORS) if is_dynamo_compiling() else _DETACH).walk(batch, run)
-    return detached

@@ -18,6 +18,7 @@ from transferable._walk.walk import entry_point
 # Siblings that are alike are folded in containers longer than these.
 _LONG_SEQUENCE, _LONG_MAPPING = 6, 32
 _SHOWN_OF_EACH_KIND = 2
+_SHOWN_RULES = sum(rule.value for rule in Keep)
 
 
 class _Row(NamedTuple):
@@ -35,8 +36,11 @@ def describe(batch: Any) -> str:
 
     It points out tensors on an unusual device, and tensors that no walk reaches.
     """
-    root = Survey.of(None).survey(batch)
+    survey = Survey()
+    root = survey.of(batch)
     assert root is not None
+    for place in reversed(list(root.everything())):
+        place.inside += survey.hidden_in(place)
     tensors = _tensors_in([root])
     devices = Counter(tensor.device for tensor in tensors)
     usual = devices.most_common(1)[0][0] if devices else None
@@ -103,17 +107,17 @@ def _summary(place: Place) -> str:
 def _note(place: Place, parent: Place | None, usual: Any) -> str:
     notes = []
     if place.is_tensor and place.value.device != usual:
-        notes.append("other device" if place.flags & (DEVICE | AS_IS) else "<-- OTHER DEVICE")
-    if place.is_hidden and parent is not None and not place.flags & AS_IS:
+        notes.append("other device" if place.rules.flags & (DEVICE | AS_IS) else "<-- OTHER DEVICE")
+    if place.hidden_at and parent is not None and not place.rules.flags & AS_IS:
         notes.append("moved only by its owner" if parent.plan.moves_itself else "<-- NOT REACHED")
-    if own_flags := place.flags & ~(parent.flags if parent else 0):
+    if own_flags := _SHOWN_RULES & place.rules.flags & ~(parent.rules.flags if parent else 0):
         notes.append(f"Keep.{Keep(own_flags).name}")
     return ", ".join(notes)
 
 
 def _has_unreached(place: Place) -> bool:
     return not place.plan.moves_itself and any(
-        each.is_hidden and not each.flags & AS_IS for each in place.inside
+        each.hidden_at and not each.rules.flags & AS_IS for each in place.inside
     )
 
 
@@ -126,7 +130,8 @@ def _fold(place: Place) -> tuple[list[Place], list[Place]]:
     counts: Counter[Hashable] = Counter()
     for child in place.inside:
         likeness = frozenset(
-            (p.plan.cls, p.is_hidden, p.flags, _kind_of_data(p)) for p in child.everything()
+            (p.plan.cls, bool(p.hidden_at), p.rules.flags, _kind_of_data(p))
+            for p in child.everything()
         )
         counts[likeness] += 1
         (shown if counts[likeness] <= _SHOWN_OF_EACH_KIND else folded).append(child)

@@ -7,19 +7,16 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.utils.data import DataLoader
 
-from transferable._arrays import is_numpy
 from transferable._dispatch.cache import plan_of
 from transferable._dispatch.plan import Plan
 from transferable._dispatch.search import QUICK, Steps, is_searchable, may_hide_tensors, search
+from transferable._inspect.survey import Survey, path_of, rules_at
 from transferable._messages.errors import LeftBehindError
 from transferable._messages.formatting import brief, instance_of
-from transferable._messages.paths import extend, field_label
-from transferable._rules.arguments import keeping
-from transferable._rules.keep import AS_IS
+from transferable._messages.paths import TOP, field_label, join
+from transferable._rules.keep import AS_IS, DEVICE, DTYPE
 from transferable._rules.rules import NO_RULES, Rules
 from transferable._walk.depth import Depth
-from transferable._walk.map_loops import folding
-from transferable._walk.walk import Setting, Step, Walk, leave
 
 # What the searches of one call have seen already.
 Notes: TypeAlias = dict[Any, Any]
@@ -28,97 +25,93 @@ Notes: TypeAlias = dict[Any, Any]
 STREAMS = (Iterator, DataLoader)
 
 
-def refuse_unreached(batch: object, fate: str, rules: Rules = NO_RULES) -> None:
-    """Refuse any tensor that no walk reaches. `fate` says what would become of it."""
-    Unreached.of(fate).under(rules).walk(batch, {})
+def is_unknown(plan: Plan) -> bool:
+    """Whether it is a leaf that could hide tensors, and not one that the user declared a leaf."""
+    is_declared = plan.is_users_choice and not plan.moves_itself
+    if not plan.is_leaf or is_declared or issubclass(plan.cls, Tensor):
+        return False
+    if is_dynamo_compiling():
+        return may_hide_tensors(plan.cls)
+    return is_searchable(plan.cls) or issubclass(plan.cls, STREAMS)
 
 
-class Unreached(Walk[Setting]):
-    """Its steps change nothing, so another walk can borrow those for leaves. `run` is `Notes`."""
+class Lookout:
+    """Looks into unknown objects for strays: tensors that one operation would have to change.
 
-    def fate(self) -> str:
-        return str(self.setting)
+    `may_stay` is given a tensor and its Keep flags. `fate` says what would become of a stray.
+    """
 
-    def budget(self) -> int:
-        return QUICK
+    def __init__(
+        self, may_stay: Callable[[Tensor, int], bool], fate: str, rules: Rules, budget: int = QUICK
+    ) -> None:
+        self._may_stay, self._fate, self._rules, self._budget = may_stay, fate, rules, budget
 
-    def may_stay(self, flags: int) -> Callable[[Tensor], bool]:
-        """A test for the tensors that need no change under these rules."""
-        return lambda tensor: bool(flags & AS_IS)
-
-    def derive(self, plan: Plan) -> Step:
-        if not plan.is_leaf:
-            return self._enter(plan) if plan.form.own_keep is None else self._under_own_keep(plan)
-        if issubclass(plan.cls, Tensor) or (plan.is_users_choice and not plan.moves_itself):
-            return leave
+    def stray_in(self, obj: Any, plan: Plan | None, notes: Notes) -> tuple[Steps, Tensor] | None:
+        """The first stray, and the way to it."""
         if is_dynamo_compiling():
-            return self._unknown(plan) if may_hide_tensors(plan.cls) else leave
-        if is_numpy(plan.cls, "ndarray"):
-            step = self._unknown(plan)
-            return lambda obj, notes, depth: obj.dtype.hasobject and step(obj, notes, depth)
-        is_unknown = is_searchable(plan.cls) or issubclass(plan.cls, STREAMS)
-        return self._unknown(plan) if is_unknown else leave
-
-    def inert(self) -> Step:
-        return leave if self.rules.flags & AS_IS else self._in_state
-
-    def _in_state(self, obj: object, notes: Notes, depth: Depth) -> None:
-        """State that has no tensor for a walk may have cycles, so a search goes first."""
-        if may_hide_tensors(type(obj)) and self.stray_in(obj, None, notes):
-            self.step(type(obj))(obj, notes, depth)
-
-    def _enter(self, plan: Plan) -> Step:
-        return folding(plan, self.lanes(plan))
-
-    def _under_own_keep(self, plan: Plan) -> Step:
-        own_keep: Any = plan.form.own_keep
-
-        def step(obj: object, notes: Notes, depth: Depth) -> None:
-            walk = self.under(keeping(self.rules, own_keep(obj, {})))
-            walk.cached(Unreached._enter, plan.cls)(obj, notes, depth)
-
-        return step
-
-    def _unknown(self, plan: Plan) -> Step:
-        is_stream = not is_dynamo_compiling() and issubclass(plan.cls, STREAMS)
-
-        def step(obj: object, notes: Notes, depth: Depth) -> None:
-            if is_stream and depth == 0:
-                raise LeftBehindError(
-                    f"no walk enters {instance_of(plan.cls)}. Pass a list of its items, or one "
-                    "batch at a time. To move a stream of batches, use prefetch."
-                )
-            if stray := self.stray_in(obj, plan, notes):
-                raise self._refusal(plan, *stray)
-
-        return step
-
-    def stray_in(self, obj: object, plan: Plan | None, notes: Notes) -> tuple[Steps, Tensor] | None:
-        """The first tensor inside `obj` that would have to change."""
-        if is_dynamo_compiling():
-            found = _tensor_attributes(obj)
-        elif (id(obj), self) in notes:
+            return self._first_stray(_tensor_attributes(obj), plan)
+        if (id(obj), self) in notes:
             return None
-        else:
-            found = search(obj, (), notes, budget=self.budget()).tensors
-        for steps, tensor in found:
-            if not self.may_stay(flags_at(steps, plan, self.rules))(tensor):
-                return steps, tensor
-        if not is_dynamo_compiling():
+        stray = self._first_stray(search(obj, (), notes, budget=self._budget).tensors, plan)
+        if stray is None:
             notes[id(obj), self] = obj
+        return stray
+
+    def check(self, obj: object, plan: Plan, notes: Notes, depth: Depth) -> None:
+        """Refuse an unknown object that holds a stray."""
+        if depth == 0 and not is_dynamo_compiling() and issubclass(plan.cls, STREAMS):
+            raise LeftBehindError(
+                f"no walk enters {instance_of(plan.cls)}. Pass a list of its items, or one "
+                "batch at a time. To move a stream of batches, use prefetch."
+            )
+        if stray := self.stray_in(obj, plan, notes):
+            raise self._refusal(plan, *stray)
+
+    def _first_stray(
+        self, found: list[tuple[Steps, Tensor]], plan: Plan | None
+    ) -> tuple[Steps, Tensor] | None:
+        for steps, tensor in found:
+            flags = rules_at(steps, plan, self._rules).flags
+            if not (flags & AS_IS or self._may_stay(tensor, flags)):
+                return steps, tensor
         return None
 
     def _refusal(self, plan: Plan, steps: Steps, tensor: Tensor) -> LeftBehindError:
         error = LeftBehindError(
             f"this tensor, {brief(tensor)} on {tensor.device}, is inside {instance_of(plan.cls)}, "
-            f"which no walk enters, so {self.fate()}. {self.remedy(plan)}"
+            f"which no walk enters, so {self._fate}. {remedy_for(plan)}"
         )
-        for key, label in steps:
-            error.path = extend(error.path, key, label)
+        error.path = path_of(steps)
         return error
 
-    def remedy(self, plan: Plan) -> str:
-        return remedy_for(plan.cls)
+
+def refuse_unreached(batch: object, fate: str, rules: Rules = NO_RULES) -> None:
+    """Refuse any tensor that no walk reaches. `fate` says what would become of it."""
+    notes: Notes = {}
+    places = Survey(ignores=lambda tensor: True, budget=QUICK).places(batch, rules)
+    for place in {(id(each.value), each.rules): each for each in places}.values():
+        if is_unknown(place.plan):
+            lookout, is_inside = Lookout(lambda *_: False, fate, place.rules), place.link is not TOP
+            try:
+                lookout.check(place.value, place.plan, notes, int(is_inside))
+            except LeftBehindError as error:
+                error.path = join(place.path, error.path)
+                raise
+
+
+def remedy_for(plan: Plan) -> str:
+    """What to do about the tensors inside an unknown class."""
+    if plan.cls.__module__ in ("builtins", "numpy") or plan.is_sealed:
+        return "Hold the tensors in a list or a dict, or mark the field Keep.AS_IS."
+    name = plan.cls.__qualname__
+    remedy = (
+        f"Call register_attributes({name}), or describe it with register_collection. If its "
+        f"tensors are meant to stay, call register_leaf({name}) or mark its field Keep.AS_IS."
+    )
+    if plan.own_to is None or plan.own_to.takes == DEVICE | DTYPE:
+        return remedy
+    missing = "dtype" if plan.own_to.takes & DEVICE else "device"
+    return f"{remedy} For a transfer, its .to has no argument {missing}, which you could add."
 
 
 def _tensor_attributes(obj: object) -> list[tuple[Steps, Tensor]]:
@@ -127,21 +120,3 @@ def _tensor_attributes(obj: object) -> list[tuple[Steps, Tensor]]:
     is_plain = plan.is_leaf and not plan.is_sealed and plan.cls.__dictoffset__ != 0
     attributes = obj.__dict__.items() if is_plain else ()
     return [(((key, field_label(key)),), x) for key, x in attributes if isinstance(x, Tensor)]
-
-
-def remedy_for(cls: type) -> str:
-    """What to do about the tensors inside an unknown class."""
-    if cls.__module__ in ("builtins", "numpy") or plan_of(cls).is_sealed:
-        return "Hold the tensors in a list or a dict, or mark the field Keep.AS_IS."
-    name = cls.__qualname__
-    return (
-        f"Call register_attributes({name}), or describe it with register_collection. If its "
-        f"tensors are meant to stay, call register_leaf({name}) or mark its field Keep.AS_IS."
-    )
-
-
-def flags_at(steps: Steps, plan: Plan | None, rules: Rules) -> int:
-    """The rules on a tensor that a search has found."""
-    for key, _ in steps:
-        rules, plan = rules.below(plan, key), None
-    return rules.flags

@@ -7,8 +7,8 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from transferable._devices.module_mixin import dtype_of
-from transferable._devices.move import Move, Order, Run
-from transferable._devices.tensors import arrival_test
+from transferable._devices.move import BoundMover, Move, Order
+from transferable._devices.tensors import has_arrived
 from transferable._dispatch.form import Target
 from transferable._dispatch.inlining import inline_only
 from transferable._dispatch.plan import Plan
@@ -58,7 +58,7 @@ class ArgumentCast(Cast):
         is_opaque = plan.is_leaf or plan.moves_itself
         may_be_spared = plan.own_to is not None and not (plan.is_leaf or is_dynamo_compiling())
 
-        def sparing(obj: object, run: Run, depth: Depth) -> object:
+        def sparing(obj: object, run: BoundMover, depth: Depth) -> object:
             if may_be_spared and self._is_at_target(obj):
                 return obj
             memo = run.__self__
@@ -77,8 +77,8 @@ class ArgumentCast(Cast):
 
     def _is_at_target(self, obj: object) -> bool:
         """An own `.to` copies regardless, and can reach tensors that no walk does."""
-        has_arrived, finds = arrival_test(self.target), search(obj)
-        return finds.is_complete and all(has_arrived(tensor) for _, tensor in finds.tensors)
+        finds = search(obj)
+        return finds.is_complete and all(has_arrived(self.target, x) for _, x in finds.tensors)
 
 
 class AutocastArgumentCast(ArgumentCast):

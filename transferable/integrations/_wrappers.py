@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils.rnn import PackedSequence
 
 from transferable._devices.move import Order
-from transferable._devices.tensors import arrival_test
+from transferable._devices.tensors import has_arrived
 from transferable._dispatch.cache import plan_of
 from transferable._dispatch.form import Target
 from transferable._dispatch.inlining import inline_only
@@ -131,7 +131,7 @@ def _steps_to_ruled(
     """The way to a tensor that a wrapper would change, in an object that has a say of its own."""
     plan = plan_of(type(obj))
     if plan.is_tensor:
-        return [] if is_ruled and not arrival_test(target)(obj) else None
+        return [] if is_ruled and not has_arrived(target, obj) else None
     if _is_entered(plan, target):
         is_ruled = is_ruled or has_rules(plan) or plan.moves_itself
         for key, child in plan.form.open(obj)[0].items():
