@@ -1,12 +1,13 @@
 """`pack` and `Packed`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
 from torch import Tensor
 
 from transferable._arrays import byte_count
 from transferable._devices.batch_mixin import BatchMixin
+from transferable._dispatch.cache import plan_of
 from transferable._dispatch.form import Children, Form, Handler, Kind, Visitor
 from transferable._dispatch.plan import Plan
 from transferable._dispatch.register import register_collection
@@ -14,22 +15,30 @@ from transferable._dispatch.search import QUICK, may_hide_tensors, search
 from transferable._loading.buffers import Grouping, fuse, is_dense, unfuse
 from transferable._messages.errors import StructureError
 from transferable._messages.formatting import plural, size_text
+from transferable._messages.paths import TOP, Link, item_label, path_at
 from transferable._rows.operations import batch_size
 from transferable._rules.arguments import rules_for
 from transferable._rules.keep import AS_IS, DEVICE, DTYPE, Keep, KeepRules, Rule
 from transferable._rules.rules import NO_RULES, Rules
 from transferable._tree.apply import Leaves, Map, leaves
-from transferable._tree.nodes import NEXT_LEAF
-from transferable._tree.structure import Flatten, Structure, check_format, keys_of_leaves, unflatten
+from transferable._tree.nodes import CUSTOM, NEXT_LEAF, PARTS, Node
+from transferable._tree.structure import (
+    Flatten,
+    Structure,
+    check_format,
+    class_in,
+    keys_of_leaves,
+    unflatten,
+)
 from transferable._walk.depth import Depth
-from transferable._walk.keys import check_keys
+from transferable._walk.keys import check_keys, refuse_keys_inside
 from transferable._walk.selector import TENSORS
 from transferable._walk.walk import Step, entry_point
 
 T = TypeVar("T")
 
 _FORMAT = 1
-_BESIDE, _HELD = "beside ", "held object"
+_BESIDE = "beside "
 # From here on, copying a tensor into a buffer costs about what sending it alone does.
 _LARGE = 1 << 20
 
@@ -41,23 +50,10 @@ class _Manifest(NamedTuple):
     grouping: Grouping
     # Each leaf's index among the fused tensors, or ~index among those beside.
     places: list[int]
-    # The Keep flags of those beside, by key.
-    flags: dict[str, int]
+    # The Keep flags of the names in `keep=`, and then those of each value beside, by its key.
+    flags: dict[Any, int]
     # As it was given to `pack`.
     keep: KeepRules | None = None
-
-
-class _Ruled(NamedTuple):
-    """An object beside the buffers, with the keys of `keep=` that may yet match inside it."""
-
-    held: Any
-    keep: dict[str | int, Keep]
-
-
-class _RuledItem(_Ruled):
-    """One beneath a sequence, which is where a position in `keep=` has had its say."""
-
-    __slots__ = ()
 
 
 class Packed(BatchMixin, Generic[T]):
@@ -76,8 +72,7 @@ class Packed(BatchMixin, Generic[T]):
     def unpack(self) -> T:
         """The batch again. Each tensor that was in a buffer gets memory of its own."""
         manifest = self._manifest
-        beside = [each.held if isinstance(each, _Ruled) else each for each in self._beside]
-        pool = unfuse(self._buffers, manifest.grouping) + beside[::-1]
+        pool = unfuse(self._buffers, manifest.grouping) + self._beside[::-1]
         batch: T = unflatten(manifest.structure, [pool[place] for place in manifest.places])
         return batch
 
@@ -118,10 +113,13 @@ def pack(batch: T, *, keep: KeepRules | None = None) -> Packed[T]:
     walk, found = _Movables.of(TENSORS).under(check_keys(batch, rules_for(keep))), _Found()
     _, structure = walk.flatten(batch, found)
     buffers, grouping = fuse(found.fused)
+    # A name holds at any depth, so it may yet match inside a value that travels beside.
+    positions = {entry.key for entry in walk.rules.keep if entry.is_position}
+    flags = {e.key: e.value.flags & walk.obeys for e in walk.rules.keep if e.key not in positions}
+    if found.beside:
+        flags.update(zip(_keys_of_beside(structure, found.places), found.flags, strict=True))
     given = dict(keep) if isinstance(keep, Mapping) else keep
-    return Packed(
-        buffers, found.beside, _Manifest(structure, grouping, found.places, found.flags, given)
-    )
+    return Packed(buffers, found.beside, _Manifest(structure, grouping, found.places, flags, given))
 
 
 @entry_point
@@ -132,30 +130,38 @@ def unpacked(batch: object, rules: Rules = NO_RULES) -> Any:
     return Map.of(_PACKED).under(rules).walk(batch, Packed.unpack) if found else batch
 
 
-def _with_keys(leaf: object, rules: Rules) -> object:
-    if not rules.keep or isinstance(leaf, Tensor):
-        return leaf
-    keep: dict[str | int, Keep] = {}
-    for entry in rules.keep:
-        # What is left of a dotted key goes on from the object itself, and from nowhere deeper.
-        key = ".".join(map(str, (_HELD, *entry.path))) if entry.has_begun else entry.key
-        keep[key] = keep.get(key, Keep(0)) | Keep(entry.value.flags)
-    awaits_a_sequence = any(entry.is_position and not entry.has_begun for entry in rules.keep)
-    return (_Ruled if awaits_a_sequence else _RuledItem)(leaf, keep)
+def _keys_of_beside(structure: Structure, places: list[int]) -> list[str]:
+    """Each ends in the path of its value, which is what an error shows."""
+
+    def links(node: Node, link: Link) -> Iterator[Link]:
+        if node[0] == NEXT_LEAF:
+            yield link
+        elif node[0] in (PARTS, CUSTOM):
+            label = plan_of(class_in(node)).label
+            for key, child in node[-1].items():
+                yield from links(child, (link, key, label))
+
+    pairs = zip(places, links(structure._root, TOP), strict=True)
+    return [f"{_BESIDE}{~place}:{path_at(link)}" for place, link in pairs if place < 0]
 
 
-def _beside_key(index: int) -> str:
-    return f"{_BESIDE}{index}"
+def _label(key: Any) -> str:
+    _, has_path, path = key.partition(":")
+    return f".unpack(){path}" if has_path else item_label(key)
 
 
 class _Found(list[Any]):
-    """All leaves in order, and how they travel. `places` and `flags` are as in `_Manifest`."""
+    """All leaves in order, and how they travel. `places` is as in `_Manifest`."""
 
     __slots__ = ("beside", "flags", "fused", "place_by_id", "places")
 
     def __init__(self) -> None:
-        self.fused, self.beside, self.places = list[Tensor](), list[Any](), list[int]()
-        self.flags, self.place_by_id = dict[str, int](), dict[int, int]()
+        self.fused: list[Tensor] = []
+        self.beside: list[Any] = []
+        # The Keep flags of each value beside.
+        self.flags: list[int] = []
+        self.places: list[int] = []
+        self.place_by_id: dict[int, int] = {}
 
 
 class _Movables(Flatten):
@@ -170,19 +176,26 @@ class _Movables(Flatten):
 
     def inert(self) -> Step:
         beside, kept = self.at_leaf(), super().inert()
-        return lambda obj, *rest: (beside if search(obj, budget=QUICK).tensors else kept)(
-            obj, *rest
-        )
+
+        def step(obj: object, found: _Found, depth: Depth) -> object:
+            return (beside if search(obj, budget=QUICK).tensors else kept)(obj, found, depth)
+
+        return step
 
     def at_leaf(self) -> Step:
-        rules, flags, node = self.rules, self.rules.flags, (NEXT_LEAF,)
+        flags, node = self.rules.flags, (NEXT_LEAF,)
+        # These keys mean something only from here, and a later transfer starts from the top.
+        local = [entry for entry in self.rules.keep if entry.has_begun or entry.is_position]
+        lost = tuple(entry for entry in local if entry.value.flags & self.obeys)
 
         def step(leaf: Any, found: _Found, depth: Depth) -> object:
             found.append(leaf)
             if flags or not is_dense(leaf) or leaf.requires_grad or leaf.nbytes >= _LARGE:
-                found.flags[_beside_key(len(found.beside))] = flags
+                if lost:
+                    refuse_keys_inside("keep", leaf, lost)
                 place = ~len(found.beside)
-                found.beside.append(_with_keys(leaf, rules))
+                found.beside.append(leaf)
+                found.flags.append(flags)
             else:
                 count = len(found.fused)
                 place = found.place_by_id.setdefault(id(leaf), count)
@@ -194,23 +207,17 @@ class _Movables(Flatten):
         return step
 
 
-@register_collection(_Ruled)
-class _Ruleds(Handler[_Ruled]):
-    def form(self, cls: type) -> Form:
-        return Form(
-            Kind.RECORD if cls is _Ruled else Kind.SEQUENCE,
-            lambda ruled: ({_HELD: ruled.held}, ruled.keep),
-            lambda children, keep: cls(children[_HELD], keep),
-            label=lambda key: "",
-            is_transparent=True,
-            own_keep=lambda ruled, _: ruled.keep,
-        )
-
-
 @register_collection(Packed)
 class _Packeds(Handler[Packed[Any]]):
     def form(self, cls: type) -> Form:
-        return Form(Kind.RECORD, _open, _close, is_transparent=True, own_keep=_rules_given_to_pack)
+        return Form(
+            Kind.RECORD,
+            _open,
+            _close,
+            label=_label,
+            is_transparent=True,
+            own_keep=_rules_given_to_pack,
+        )
 
     def zip(self, obj: Packed[Any], others: Sequence[Any], visit: Visitor) -> Packed[Any]:
         if any(
@@ -222,8 +229,8 @@ class _Packeds(Handler[Packed[Any]]):
                 "on both first."
             )
         children, frame = _open(obj)
-        twins = [_open(other)[0] for other in others]
-        return _close({k: visit(k, x, *[t[k] for t in twins]) for k, x in children.items()}, frame)
+        twins = zip(*[_open(other)[0].values() for other in (obj, *others)], strict=True)
+        return _close({k: visit(k, *each) for k, each in zip(children, twins, strict=True)}, frame)
 
     def batch_size(self, obj: Packed[Any]) -> int:
         return batch_size(obj.unpack(), keep=obj._manifest.keep)
@@ -241,7 +248,8 @@ def _arrangement(packed: Packed[Any]) -> object:
 
 def _open(packed: Packed[Any]) -> tuple[Children, tuple[Any, ...]]:
     children = {f"buffer {index}": buffer for index, buffer in enumerate(packed._buffers)}
-    children.update({_beside_key(index): leaf for index, leaf in enumerate(packed._beside)})
+    keys = [key for key in packed._manifest.flags if key.startswith(_BESIDE)]
+    children.update(zip(keys, packed._beside, strict=True))
     return children, tuple(packed._manifest)
 
 

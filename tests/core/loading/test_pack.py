@@ -92,12 +92,35 @@ class Aware(Box):
         return Aware(visit("x", self.x), visit.target)
 
 
-@pytest.mark.parametrize("key", [1, -1, 0, "w", "a.x", "a.x.1", "b.0.x.-1", "1.w", "x.1.w"])
-def test_rules_reach_into_a_type_that_reads_the_target(key):
+def with_aware_objects():
     def aware():
         return Aware([t(), {"w": t(), "x": t()}], None)
 
-    batch, keep = {"a": aware(), "b": [aware(), t()], "c": aware()}, {key: Keep.DTYPE}
+    return {"a": aware(), "b": [aware(), t()], "c": aware()}
+
+
+@pytest.mark.parametrize("key", [1, -1, 0, "a.x", "a.x.1", "b.0.x.-1", "1.w"])
+def test_a_position_or_a_dotted_key_that_leads_into_such_a_type_is_refused(key):
+    with pytest.raises(StructureError, match=r"^At batch\['[ab]'\].*a field of an Aware"):
+        pack(with_aware_objects(), keep={key: Keep.DTYPE})
+
+
+def test_a_position_holds_in_the_outermost_sequence_only():
+    batch, keep = [Aware([t(), t()], None), t()], {1: Keep.DTYPE}
+    result = pack(batch, keep=keep).to(torch.half).unpack()
+    assert [leaf.dtype for leaf in leaves(result)] == [torch.half, torch.half, torch.float]
+
+
+def test_an_error_shows_the_path_in_the_batch():
+    packed = pack({"x": t(), "big": t().requires_grad_(), "more": Frozen(t(), [0, Box(t(), 0)])})
+    for strict in (False, True):
+        with pytest.raises(LeftBehindError, match=r"batch\[0\]\.unpack\(\)\['more'\]\.y\[1\]\.x:"):
+            transfer([packed], "meta", strict=strict)
+
+
+@pytest.mark.parametrize("key", ["w", "w?", "x.1.w", "b.0"])
+def test_rules_reach_into_a_type_that_reads_the_target(key):
+    batch, keep = with_aware_objects(), {key: Keep.DTYPE}
     packed = pickle.loads(pickle.dumps(pack(batch, keep=keep)))
     expected = [leaf.dtype for leaf in leaves(transfer(batch, torch.half, keep=keep))]
     assert set(expected) == {torch.half, torch.float}
