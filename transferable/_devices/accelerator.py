@@ -83,17 +83,8 @@ def names_a_target(value: object) -> bool:
     return isinstance(value, torch.device | torch.dtype)
 
 
-def is_host(device: object) -> bool:
-    """Without parsing, which costs more than moving a small batch."""
-    if isinstance(device, torch.device):
-        return device == HOST or device.type == "cpu"
-    return device[:3] == "cpu" if isinstance(device, str) else getattr(device, "is_cpu", False)
-
-
 def is_fixed(device: Any) -> bool:
-    """Whether `device` means the same at every call, unlike "cuda" or a tensor."""
-    if isinstance(device, torch.Tensor):
-        return False
+    """Whether `device` means the same at every call, unlike "cuda"."""
     if device is None or isinstance(device, torch.dtype):
         return True
     parsed = torch.device(device)

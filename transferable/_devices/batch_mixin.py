@@ -8,7 +8,7 @@ from transferable._devices.detaching import detach
 from transferable._devices.move import Move
 from transferable._devices.overlap import pin_structure, record_structure
 from transferable._devices.pytree import register_pytree, require_structure
-from transferable._devices.transfer import Device, checked, move_for, transfer
+from transferable._devices.transfer import Device, move_for, run_checked, transfer
 from transferable._dispatch.cache import plan_of
 from transferable._dispatch.precedence import delegates
 from transferable._rules.keep import KeepRules
@@ -50,7 +50,7 @@ class BatchMixin:
             return transfer(
                 self, device, dtype, non_blocking=non_blocking, copy=copy, keep=keep, strict=strict
             )
-        return _for_override(self, move_for(device, dtype, non_blocking, copy, keep, strict))
+        return _for_override(self, move_for(device, dtype, non_blocking, copy, strict, keep))
 
     def cpu(self) -> Self:
         """The batch on the host."""
@@ -84,9 +84,9 @@ class BatchMixin:
 
 @entry_point
 def _for_override(batch: T, walk: Move) -> T:
+    """Traced code cannot see that the override is running, so the structure is asked for."""
     walk = walk.under(check_keys(batch, walk.rules))
-    moved: T = walk.run(walk.derived_step(type(batch)), batch, {})
-    return checked(walk, moved)
+    return run_checked(walk, batch, walk.derived_step(type(batch)))
 
 
 def _move(batch: T, device: Device, *, non_blocking: bool) -> T:

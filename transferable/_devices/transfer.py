@@ -1,12 +1,13 @@
 """`transfer`, and the drop-in for Lightning's."""
 
+from functools import lru_cache
 from types import MethodType
 from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from transferable._devices.accelerator import is_fixed, is_host, names_a_target, target_for
+from transferable._devices.accelerator import HOST, is_fixed, names_a_target, target_for
 from transferable._devices.copying import DeepCopy
 from transferable._devices.detaching import detach as detach
 from transferable._devices.move import UNREHEARSED, Foreseen, Move, Order
@@ -18,15 +19,13 @@ from transferable._messages.formatting import instance_of
 from transferable._rules.arguments import rules_for
 from transferable._rules.keep import KeepRules
 from transferable._walk.keys import check_keys
+from transferable._walk.walk import Step
 
 T = TypeVar("T")
 Device: TypeAlias = torch.device | str | int
 
-# The walk for some arguments, since parsing them costs more than walking a small batch.
-_known: dict[tuple[object, ...], Move] = {}
-_MAX_KNOWN = 256
-_UNHASHABLE = object()
-_NAMES = (torch.device, str)
+# The classes of targets that never change, unlike a tensor.
+_NAMES = frozenset([torch.device, torch.dtype, str, int, type(None)])
 
 
 def transfer(
@@ -63,22 +62,20 @@ def transfer(
             did not arrive.
         StructureError: A key of `keep` names no field, or one in an object that moves itself.
     """
-    try:
-        rules: object = tuple(keep.items()) if type(keep) is dict else keep
-        key = (device, dtype, non_blocking, copy, rules, strict)
-        walk = None if is_dynamo_compiling() else _known.get(key)
-    except TypeError:  # An argument that is not hashable.
-        rules = _UNHASHABLE
-        walk = None
+    is_traced, walk = is_dynamo_compiling(), None
+    if not is_traced and type(device) in _NAMES:
+        is_dict = type(keep) is dict
+        frozen = tuple(keep.items()) if is_dict else keep  # type: ignore[union-attr]
+        try:  # noqa: SIM105 (`suppress` is slow)
+            walk = _known_move(device, dtype, non_blocking, copy, strict, frozen, is_dict)
+        except TypeError:  # An argument is wrong, or not hashable.
+            pass
     if walk is None:
         _check_order(batch, device)
-        walk = move_for(device, dtype, non_blocking, copy, keep, strict)
-        if is_dynamo_compiling():
-            traced: T = walk.move(batch, {})
-            return checked(walk, traced)
-        if rules is not _UNHASHABLE:
-            _remember(key, walk, device)
-    # What `entry_point` and `Move.move` do, without the calls.
+        walk = move_for(device, dtype, non_blocking, copy, strict, keep)
+    if is_traced:
+        return run_checked(walk, batch)
+    # What `entry_point` and `run_checked` do, without the calls.
     refresh()
     try:
         if keep is not None and (named := check_keys(batch, walk.rules)) is not walk.rules:
@@ -88,7 +85,9 @@ def transfer(
         result: T = step(batch, MethodType(walk.mover, memo), 0)
         if non_blocking and IN_FLIGHT in memo:
             settle(memo)
-        return checked(walk, result) if strict else result
+        if strict:
+            check_arrival(result, walk.setting.target, walk.rules)
+        return result
     except Foreseen as foreseen:
         raise foreseen.args[0] from None
     except Exception as error:
@@ -101,9 +100,13 @@ def move_data_to_device(batch: T, device: Device) -> T:
 
     Copies overlap, except to the host, where results would be page-locked.
     """
-    walk = _lenient_move_for(batch, device)
+    walk = None
     if not is_dynamo_compiling():
         refresh()
+        walk = _known_lenient_move(device) if type(device) in _NAMES else None
+    if walk is None:
+        _check_order(batch, device)
+        walk = _lenient_move_for(device)
     try:
         # No copy to the host is left running, so there is none to wait for.
         moved: T = walk.walk(batch, walk.bound({}))
@@ -111,26 +114,6 @@ def move_data_to_device(batch: T, device: Device) -> T:
     except Exception as error:
         locate(error)
         raise
-
-
-def _lenient_move_for(batch: object, device: Any) -> Move:
-    """The walk of `move_data_to_device`. It passes unknown objects on, as Lightning does."""
-    key = (device,) if isinstance(device, _NAMES) and not is_dynamo_compiling() else None
-    walk = None if key is None else _known.get(key)
-    if walk is None:
-        _check_order(batch, device)
-        overlaps = not is_host(device)
-        walk = Move.of(Order(target_for(device, None, overlaps), overlaps))
-        if key is not None:
-            _remember(key, walk, device)
-    return walk
-
-
-def _remember(key: tuple[object, ...], walk: Move, device: object) -> None:
-    if len(_known) >= _MAX_KNOWN:
-        _known.clear()
-    if is_fixed(device):
-        _known[key] = walk
 
 
 def _check_order(batch: object, device: object) -> None:
@@ -143,14 +126,33 @@ def _check_order(batch: object, device: object) -> None:
 
 
 def move_for(
-    device: Any, dtype: Any, non_blocking: bool, copy: bool, keep: KeepRules | None, strict: bool
+    device: Any, dtype: Any, non_blocking: bool, copy: bool, strict: bool, keep: KeepRules | None
 ) -> Move:
     target = target_for(device, dtype, non_blocking)
     order = Order(target, bool(non_blocking), refuses=True, is_strict=bool(strict))
     return (DeepCopy if copy else Move).of(order).under(rules_for(keep))
 
 
-def checked(walk: Move, result: T) -> T:
+def _lenient_move_for(device: Any) -> Move:
+    target = target_for(device, None, non_blocking=True)
+    return Move.of(Order(target, may_overlap=target.device is not HOST))
+
+
+# Parsing the arguments costs more than walking a small batch.
+@lru_cache(256)
+def _known_move(device: Any, *arguments: Any) -> Move | None:
+    dtype, non_blocking, copy, strict, frozen, is_dict = arguments
+    keep = dict(frozen) if is_dict else frozen
+    return move_for(device, dtype, non_blocking, copy, strict, keep) if is_fixed(device) else None
+
+
+@lru_cache(256)
+def _known_lenient_move(device: Any) -> Move | None:
+    return _lenient_move_for(device) if is_fixed(device) else None
+
+
+def run_checked(walk: Move, batch: T, step: Step | None = None) -> T:
+    result: T = walk.run(step or walk.step(type(batch)), batch, {})
     if walk.setting.is_strict:
         check_arrival(result, walk.setting.target, walk.rules)
     return result
