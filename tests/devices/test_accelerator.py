@@ -76,6 +76,25 @@ def test_own_methods_are_honoured_and_may_call_back(device):
 
 
 @needs_streams
+def test_an_override_of_the_mixin_runs_once(device):
+    calls = []
+
+    class Own(MIXED_IN[0]):
+        def pin_memory(self):
+            calls.append("pin")
+            return super().pin_memory()
+
+        def record_stream(self, stream):
+            calls.append("record")
+            super().record_stream(stream)
+
+    own = make(Own)
+    assert (own.pin_memory().x.is_pinned(), pin_memory([own])[0].x.is_pinned()) == (True, True)
+    own.to(device).record_stream(torch.Stream(device))
+    assert calls == ["pin", "pin", "record"]
+
+
+@needs_streams
 @pytest.mark.parametrize("cls", MIXED_IN)
 def test_dataloader_pins_a_mixin(device, cls):
     (batch,) = DataLoader([make(cls)] * 2, 2, collate_fn=tr.collate, pin_memory=True)

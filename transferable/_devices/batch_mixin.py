@@ -6,7 +6,7 @@ import torch
 
 from transferable._devices.detaching import detach
 from transferable._devices.move import Move
-from transferable._devices.overlap import pin_structure, record_structure
+from transferable._devices.overlap import pin_memory, record_stream
 from transferable._devices.pytree import register_pytree, require_structure
 from transferable._devices.transfer import Device, move_for, run_checked, transfer
 from transferable._dispatch.cache import plan_of
@@ -73,13 +73,13 @@ class BatchMixin:
     def pin_memory(self) -> Self:
         """See :func:`transferable.pin_memory`."""
         require_structure(self)
-        return pin_structure(self)
+        return pin_memory(self)
 
     @delegates
     def record_stream(self, stream: torch.Stream) -> None:
         """See :func:`transferable.record_stream`."""
         require_structure(self)
-        record_structure(self, stream)
+        record_stream(self, stream)
 
 
 @entry_point

@@ -17,8 +17,10 @@ from transferable._walk.depth import Depth
 from transferable._walk.map_loops import folding, rebuilding
 from transferable._walk.walk import Step, Walk, entry_point, leave
 
+T = TypeVar("T")
 
-class ByOwnMethod(Walk[str]):
+
+class _ByOwnMethod(Walk[str]):
     """A walk that stops at tensors, and at objects that have the method that it is set to."""
 
     def at_end(self, plan: Plan) -> Step:
@@ -37,9 +39,6 @@ class ByOwnMethod(Walk[str]):
         return step
 
 
-T = TypeVar("T")
-
-
 @entry_point
 def pin_memory(batch: T) -> T:
     """Return the batch with its host tensors in pinned memory, ready for overlapped copies.
@@ -53,13 +52,7 @@ def pin_memory(batch: T) -> T:
     return pinned
 
 
-@entry_point
-def pin_structure(batch: T) -> T:
-    pinned: T = _Pin.of("pin_memory").derived_step(type(batch))(batch, {}, 0)
-    return pinned
-
-
-class _Pin(ByOwnMethod):
+class _Pin(_ByOwnMethod):
     def at_end(self, plan: Plan) -> Step:
         def step(obj: Any, memo: Memo, depth: Depth) -> object:
             if id(obj) not in memo:
@@ -98,13 +91,6 @@ def record_stream(batch: Any, stream: torch.Stream) -> None:
     record(users_in(batch), stream)
 
 
-@entry_point
-def record_structure(batch: Any, stream: torch.Stream) -> None:
-    users: list[Any] = []
-    _Users.of("record_stream").derived_step(type(batch))(batch, users, 0)
-    record(users, stream)
-
-
 def users_in(batch: Any, rules: Rules = NO_RULES) -> list[Any]:
     """Tensors, those in objects that move themselves too, and objects that record themselves."""
     users: list[Any] = []
@@ -134,7 +120,7 @@ def record(users: list[Any], stream: torch.Stream) -> None:
             tensor.record_stream(stream)
 
 
-class _Users(ByOwnMethod):
+class _Users(_ByOwnMethod):
     def at_end(self, plan: Plan) -> Step:
         return lambda obj, users, depth: users.append(obj)
 
