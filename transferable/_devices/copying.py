@@ -18,7 +18,6 @@ from transferable._dispatch.form import Target
 from transferable._dispatch.plan import Plan
 from transferable._dispatch.search import UNLIMITED, is_searchable, search
 from transferable._rules.rules import Rules
-from transferable._tree.apply import apply
 from transferable._walk.depth import Depth
 from transferable._walk.walk import Step, leave
 
@@ -37,7 +36,7 @@ class Copy(Move):
             moved = move(memo, tensor)
             # A cast of a sparse tensor can keep the old indices.
             is_new = moved is not tensor and moved.layout is strided
-            return moved if is_new else _copied(memo, moved, _clone)
+            return moved if is_new else _copied(memo, moved, lambda x: x.clone())
 
         self.mover = mover
 
@@ -81,10 +80,6 @@ class DeepCopy(Copy):
         return _unknown if is_searchable(cls) else leave
 
 
-def _clone(tensor: Tensor) -> Tensor:
-    return tensor.clone()
-
-
 def _copied(memo: Memo, obj: Any, copy: Callable[[Any], Any]) -> Any:
     key = (obj, 0) if is_dynamo_compiling() else id(obj)
     if key not in memo:
@@ -93,15 +88,8 @@ def _copied(memo: Memo, obj: Any, copy: Callable[[Any], Any]) -> Any:
 
 
 def _array(obj: object, run: BoundMover, depth: Depth) -> object:
-    return _copied(run.__self__, obj, _copy_array)
-
-
-def _copy_array(array: Any) -> Any:
-    """An array of objects is how NumPy holds ragged arrays, which `copy` alone would share."""
-    numpy, new = sys.modules["numpy"], array.copy()
-    for at, item in numpy.ndenumerate(array) if array.dtype.kind == "O" else ():
-        new[at] = apply(_copy_array, item, on=numpy.ndarray)
-    return new
+    """An array of objects is how NumPy holds ragged arrays, which its `copy` would share."""
+    return _copied(run.__self__, obj, deepcopy)
 
 
 def _unknown(obj: Any, run: BoundMover, depth: Depth) -> object:
@@ -110,8 +98,6 @@ def _unknown(obj: Any, run: BoundMover, depth: Depth) -> object:
     if is_numpy(type(obj), "ndarray") and not obj.dtype.hasobject:
         return _array(obj, run, depth)
     finds = search(obj, (), memo.setdefault(_BARREN, {}), budget=UNLIMITED, besides=_arrays())
-    if is_numpy(type(obj), "ndarray") and not finds.tensors:
-        return _array(obj, run, depth)
     if finds.tensors or finds.others:
         return _deep_copy(obj, memo, Copy.of(Order(Target())).mover)
     return _copy_containers(obj, memo)
@@ -144,7 +130,7 @@ def _deep_copy(obj: object, memo: Memo, copy: Mover) -> object:
             deep[id(tensor)] = copy(memo, tensor)
     for other in finds.others:
         if is_numpy(type(other), "ndarray") and not other.dtype.hasobject:
-            deep[id(other)] = _copied(memo, other, _copy_array)
+            deep[id(other)] = _copied(memo, other, deepcopy)
     _copy_optimizers([x for x in finds.others if issubclass(type(x), Optimizer)], deep)
     return deepcopy(obj, deep)
 
