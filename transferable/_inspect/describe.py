@@ -3,8 +3,9 @@
 import reprlib
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
+import attrs
 import torch
 
 from transferable._arrays import byte_count, is_numpy
@@ -21,7 +22,8 @@ _SHOWN_OF_EACH_KIND = 2
 _SHOWN_RULES = sum(rule.value for rule in Keep)
 
 
-class _Row(NamedTuple):
+@attrs.frozen
+class _Row:
     path: str
     cls: str = ""
     summary: str = ""
@@ -150,12 +152,9 @@ def _tensors_in(places: Iterable[Place]) -> list[torch.Tensor]:
 
 
 def _aligned(rows: list[_Row]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join(
-            cell.rjust(width) if name == "size" else cell.ljust(width)
-            for name, cell, width in zip(_Row._fields, row, widths, strict=True)
-            if width
-        ).rstrip()
-        for row in rows
-    ]
+    columns = []
+    for name in attrs.fields_dict(_Row):
+        cells: list[str] = [getattr(row, name) for row in rows]
+        if width := max(map(len, cells)):
+            columns.append([x.rjust(width) if name == "size" else x.ljust(width) for x in cells])
+    return ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]

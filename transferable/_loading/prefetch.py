@@ -5,12 +5,13 @@ is copied, and the source is not asked while a copy still reads memory that it h
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from functools import cache
 from itertools import islice
-from typing import Any, Generic, NamedTuple, TypeVar, overload
+from typing import Any, Generic, TypeVar, overload
 from weakref import ref
 
+import attrs
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
@@ -82,22 +83,20 @@ def prefetch(
     return cls(batches, Target(*parse_target(device, dtype)), depth, keep)
 
 
+@attrs.define(eq=False, repr=False, slots=False)
 class Prefetcher(Generic[T]):
-    def __init__(
-        self, batches: Iterable[Any], target: Target, depth: int, keep: KeepRules | None
-    ) -> None:
-        self._batches = batches
-        self._target = target
-        self._depth = depth
-        self._keep = keep
+    _batches: Iterable[Any]
+    _target: Target
+    _depth: int
+    _keep: KeepRules | None
 
     def __iter__(self) -> Iterator[T]:
         # Only now, since a process may choose its device after it has made its loaders.
-        target = target_for(*self._target[:2], non_blocking=True)
+        target = target_for(self._target.device, self._target.dtype, non_blocking=True)
         device = target.device
         # Before torch 2.8, a stream cannot be entered without naming its backend.
         if device is not None and has_streams(device) and hasattr(torch.Stream, "__enter__"):
-            yield from self._overlapped(Route(self._batches, device, target, self._keep))
+            yield from self._overlapped(_Route(self._batches, device, target, self._keep))
             return
         # Not `map`, which would take a StopIteration from a user's `.to` for the end.
         source = iter(self._batches)
@@ -109,8 +108,8 @@ class Prefetcher(Generic[T]):
         moved = transfer(batch, device, dtype, non_blocking=is_overlapped, keep=self._keep)
         return unpacked(moved, rules_for(self._keep))
 
-    def _overlapped(self, route: "Route") -> Iterator[T]:
-        source, ahead = iter(self._batches), deque[Flight]()
+    def _overlapped(self, route: "_Route") -> Iterator[T]:
+        source, ahead = iter(self._batches), deque[_Flight]()
         try:
             while True:
                 try:
@@ -121,7 +120,8 @@ class Prefetcher(Generic[T]):
                     while ahead:
                         yield route.arrive(ahead.popleft())
                     raise
-                last = ahead[-1].hold
+                # Without its batch, which the consumer may let go of before the source is asked.
+                last = attrs.evolve(ahead[-1], batch=None, users=[])
                 while len(ahead) > (0 if last.is_shared else self._depth):
                     yield route.arrive(ahead.popleft())
                 route.release(last)
@@ -136,24 +136,21 @@ class _SizedPrefetcher(Prefetcher[T]):
         return len(self._batches)  # type: ignore[arg-type]
 
 
-class Hold(NamedTuple):
-    """What a copy needs of the source's memory."""
+@attrs.frozen
+class _Flight:
+    """A batch on its way, and what its copy needs of the source's memory."""
 
-    done: torch.Event
-    # For each piece of pinned memory that is read: whether the source may still hold it.
-    pinned: list[Callable[[], object]]
-    reads_the_device: bool
-    # Whether the result still has some of the source's tensors, in an object that moves itself.
-    is_shared: bool
-
-
-class Flight(NamedTuple):
     batch: Any
     users: list[Any]
-    hold: Hold
+    done: torch.Event
+    # For each piece of pinned memory that is read: whether the source may still hold it.
+    pinned: Sequence[Callable[[], object]] = ()
+    reads_the_device: bool = False
+    # Whether the result still has some of the source's tensors, in an object that moves itself.
+    is_shared: bool = False
 
 
-class Route:
+class _Route:
     """The way from one source to one device."""
 
     def __init__(
@@ -166,7 +163,7 @@ class Route:
         self._order = Order(target, may_overlap=True, refuses=True)
 
     @entry_point
-    def start(self, batch: Any) -> Flight:
+    def start(self, batch: Any) -> _Flight:
         rules = check_keys(batch, self._rules)
         walk = (Copy if self._may_refill else Move).of(self._order).under(rules)
         users = users_in(batch, rules)
@@ -180,9 +177,9 @@ class Route:
             moved = walk.move(batch, {})
         done, users = self._side.record_event(), users_in(moved, rules)
         if not self._may_refill:
-            return Flight(moved, users, Hold(done, [], False, False))
+            return _Flight(moved, users, done)
         is_shared = not set(map(id, read)).isdisjoint(map(id, tensors_of(users)))
-        return Flight(moved, users, Hold(done, self._pinned(read), reads_the_device, is_shared))
+        return _Flight(moved, users, done, self._pinned(read), reads_the_device, is_shared)
 
     def _pinned(self, read: list[Tensor]) -> list[Callable[[], object]]:
         pinned = (tensor for tensor in read if tensor.is_cpu and tensor.is_pinned())
@@ -190,16 +187,16 @@ class Route:
             return [ref(tensor.untyped_storage()) for tensor in pinned]
         return [] if next(pinned, None) is None else [lambda: True]
 
-    def release(self, hold: Hold) -> None:
+    def release(self, flight: _Flight) -> None:
         """Make it safe to ask the source for more."""
-        if hold.reads_the_device:
-            torch.accelerator.current_stream(self._device).wait_event(hold.done)
-        if any(held() is not None for held in hold.pinned):
-            hold.done.synchronize()
+        if flight.reads_the_device:
+            torch.accelerator.current_stream(self._device).wait_event(flight.done)
+        if any(held() is not None for held in flight.pinned):
+            flight.done.synchronize()
 
-    def arrive(self, flight: Flight) -> Any:
+    def arrive(self, flight: _Flight) -> Any:
         consumer = torch.accelerator.current_stream(self._device)
-        consumer.wait_event(flight.hold.done)
+        consumer.wait_event(flight.done)
         _record(flight.users, consumer)
         return unpacked(flight.batch, self._rules)
 
