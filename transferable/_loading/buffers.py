@@ -4,6 +4,7 @@ Tensors that share their trailing shape form a group, which takes one `cat` to j
 split to part. Stored pickles hold the groups, so all that a release wrote must stay readable.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from math import prod
 from typing import Any, TypeAlias
@@ -18,8 +19,6 @@ Dims: TypeAlias = tuple[int, ...]
 Group: TypeAlias = tuple[Dims, Dims | None, list[int], list[int], *tuple[Dims, ...]]
 # The groups of each buffer.
 Grouping: TypeAlias = list[list[Group]]
-# A group while it is filled: its tensors, and the rows and the index of each.
-_Members: TypeAlias = tuple[list[Tensor], list[int], list[int]]
 
 # In a stored group, the index of a piece that is only padding.
 _GAP = -1
@@ -32,38 +31,31 @@ def is_dense(obj: Any) -> bool:
 
 
 def fuse(tensors: Sequence[Tensor]) -> tuple[list[Tensor], Grouping]:
-    # By device and dtype, and then by trailing shape and order.
-    kinds: dict[Any, dict[Any, _Members]] = {}
-    # A tensor's group and rows by its whole shape, since slicing each shape would be slow.
-    known: dict[Any, tuple[list[Tensor], list[int], list[int], int]] = {}
+    # The indices by whole shape first, since slicing each tensor's shape would be slow.
+    pieces, alike = list(tensors), defaultdict[Any, list[int]](list)
     for index, tensor in enumerate(tensors):
         shape, order = tensor.shape, None
-        if not (shape and tensor.is_contiguous()):
-            order = _memory_order(tensor)
-            if order is not None:
-                tensor = tensor.permute(order) if order else tensor.view(1)
-                shape = tensor.shape
-        key = (tensor.is_cpu or tensor.device, tensor.dtype, shape, order)
-        if (home := known.get(key)) is None:
-            groups = kinds.setdefault((tensor.device, tensor.dtype), {})
-            members = groups.setdefault((tuple(shape)[1:], order), ([], [], []))
-            home = known[key] = (*members, shape[0])
-        pieces, rows, indices, count = home
-        pieces.append(tensor)
-        rows.append(count)
-        indices.append(index)
+        if not (shape and tensor.is_contiguous()) and (order := _memory_order(tensor)) is not None:
+            pieces[index] = tensor.permute(order) if order else tensor.view(1)
+            shape = pieces[index].shape
+        alike[tensor.is_cpu or tensor.device, tensor.dtype, shape, order].append(index)
+
+    # By device and dtype, and then by trailing shape and order.
+    kinds: dict[Any, dict[Any, tuple[list[int], list[int]]]] = {}
+    for (_, dtype, shape, order), members in alike.items():
+        kind = kinds.setdefault((pieces[members[0]].device, dtype), {})
+        rows, indices = kind.setdefault((tuple(shape)[1:], order), ([], []))
+        rows += [shape[0]] * len(members)
+        indices += members
 
     buffers, grouping = [], []
-    for (device, dtype), groups in kinds.items():
-        described: list[Group] = [
-            (trailing, order, rows, indices)
-            for (trailing, order), (_, rows, indices) in groups.items()
-        ]
-        buffer = torch.empty(element_count(described), device=device, dtype=dtype)
-        for block, (pieces, _, _) in zip(_blocks(buffer, described), groups.values(), strict=True):
-            torch.cat(pieces, out=block)
+    for (device, dtype), kind in kinds.items():
+        groups: list[Group] = [(*key, rows, indices) for key, (rows, indices) in kind.items()]
+        buffer = torch.empty(element_count(groups), device=device, dtype=dtype)
+        for block, (_, indices) in zip(_blocks(buffer, groups), kind.values(), strict=True):
+            torch.cat([pieces[index] for index in indices], out=block)
         buffers.append(buffer)
-        grouping.append(described)
+        grouping.append(groups)
     return buffers, grouping
 
 
@@ -83,7 +75,7 @@ def unfuse(buffers: Sequence[Tensor], grouping: Grouping) -> list[Tensor]:
                         piece = piece.view(flattened[0] if flattened else ())
                     found[index] = (piece.permute(undo) if undo else piece).clone()
     found.pop(_GAP, None)
-    return [found[index] for index in range(len(found))]
+    return list(map(found.__getitem__, range(len(found))))
 
 
 def unfuse_to(

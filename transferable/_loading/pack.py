@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
-from torch import Tensor
+from torch import Tensor, strided
 
 from transferable._arrays import byte_count
 from transferable._devices.batch_mixin import BatchMixin
@@ -12,7 +12,7 @@ from transferable._dispatch.form import Children, Form, Handler, Kind, Visitor
 from transferable._dispatch.plan import Plan
 from transferable._dispatch.register import register_collection
 from transferable._dispatch.search import QUICK, may_hide_tensors, search
-from transferable._loading.buffers import Grouping, fuse, is_dense, unfuse
+from transferable._loading.buffers import Grouping, fuse, unfuse
 from transferable._messages.errors import StructureError
 from transferable._messages.formatting import plural, size_text
 from transferable._messages.paths import TOP, Link, item_label, path_at
@@ -112,14 +112,16 @@ def pack(batch: T, *, keep: KeepRules | None = None) -> Packed[T]:
     """
     walk, found = _Movables.of(TENSORS).under(check_keys(batch, rules_for(keep))), _Found()
     _, structure = walk.flatten(batch, found)
-    buffers, grouping = fuse(found.fused)
+    by_place = dict(zip(found.places, found, strict=True))
+    beside = [by_place.pop(~index) for index in range(len(found.flags))]
+    buffers, grouping = fuse(list(by_place.values()))
     # A name holds at any depth, so it may yet match inside a value that travels beside.
     positions = {entry.key for entry in walk.rules.keep if entry.is_position}
     flags = {e.key: e.value.flags & walk.obeys for e in walk.rules.keep if e.key not in positions}
-    if found.beside:
+    if beside:
         flags.update(zip(_keys_of_beside(structure, found.places), found.flags, strict=True))
     given = dict(keep) if isinstance(keep, Mapping) else keep
-    return Packed(buffers, found.beside, _Manifest(structure, grouping, found.places, flags, given))
+    return Packed(buffers, beside, _Manifest(structure, grouping, found.places, flags, given))
 
 
 @entry_point
@@ -153,11 +155,9 @@ def _label(key: Any) -> str:
 class _Found(list[Any]):
     """All leaves in order, and how they travel. `places` is as in `_Manifest`."""
 
-    __slots__ = ("beside", "flags", "fused", "place_by_id", "places")
+    __slots__ = ("flags", "place_by_id", "places")
 
     def __init__(self) -> None:
-        self.fused: list[Tensor] = []
-        self.beside: list[Any] = []
         # The Keep flags of each value beside.
         self.flags: list[int] = []
         self.places: list[int] = []
@@ -190,17 +190,20 @@ class _Movables(Flatten):
 
         def step(leaf: Any, found: _Found, depth: Depth) -> object:
             found.append(leaf)
-            if flags or not is_dense(leaf) or leaf.requires_grad or leaf.nbytes >= _LARGE:
+            # What `is_dense` tests is spelt out, since a call for each tensor would cost too much.
+            if (
+                not flags
+                and type(leaf) is Tensor
+                and leaf.layout is strided
+                and not (leaf.is_nested or leaf.is_quantized or leaf.requires_grad)
+                and leaf.nbytes < _LARGE
+            ):
+                place = found.place_by_id.setdefault(id(leaf), len(found.place_by_id))
+            else:
                 if lost:
                     refuse_keys_inside("keep", leaf, lost)
-                place = ~len(found.beside)
-                found.beside.append(leaf)
+                place = ~len(found.flags)
                 found.flags.append(flags)
-            else:
-                count = len(found.fused)
-                place = found.place_by_id.setdefault(id(leaf), count)
-                if place == count:
-                    found.fused.append(leaf)
             found.places.append(place)
             return node
 
