@@ -176,6 +176,8 @@ class Move(Walk[Order]):
     def _at_state(self, obj: object, run: BoundMover, depth: Depth) -> object:
         """Other instance state may have cycles, so it is entered only if it hides a stray."""
         is_searched = self.refuses_at_once and may_hide_tensors(type(obj))
+        if is_searched and type(obj) is list and not is_dynamo_compiling():
+            is_searched = any(self.step(cls) is not leave for cls in set(map(type, obj)))
         if is_searched and self._lookout.stray_in(obj, None, run.__self__.setdefault(_NOTES, {})):
             return self.step(type(obj))(obj, run, depth)
         return self.passing_on(type(obj))(obj, run, depth)
