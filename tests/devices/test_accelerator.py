@@ -158,8 +158,8 @@ def test_attention_takes_unpacked_tensors(device, dtype):
 def test_training_goes_on_after_a_move(device, optimizer_class):
     model, optimizer = trained(getattr(torch.optim, optimizer_class))
     twin = transfer((model, optimizer), copy=True)
-    gc.collect()  # Where torch swaps parameters, no garbage may hold them.
     for target in (device, "cpu"):
+        gc.collect()  # Where torch swaps parameters, no garbage may hold them.
         transfer((model, optimizer), target, strict=True)
         assert optimizer.state[model.weight]["step"].is_cpu
         train(model, optimizer)
