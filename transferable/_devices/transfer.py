@@ -1,6 +1,5 @@
 """`transfer`, and the drop-in for Lightning's."""
 
-from functools import lru_cache
 from types import MethodType
 from typing import Any, TypeAlias, TypeVar
 
@@ -24,8 +23,10 @@ from transferable._walk.walk import Step
 T = TypeVar("T")
 Device: TypeAlias = torch.device | str | int
 
-# The classes of targets that never change, unlike a tensor.
-_NAMES = frozenset([torch.device, torch.dtype, str, int, type(None)])
+# The walks for the first arguments seen, since parsing those costs more than walking a small batch.
+_known: dict[object, Move] = {}
+_MAX_KNOWN = 256
+_NAMES = (torch.device, str)
 
 
 def transfer(
@@ -62,19 +63,19 @@ def transfer(
             did not arrive.
         StructureError: A key of `keep` names no field, or one in an object that moves itself.
     """
-    is_traced, walk = is_dynamo_compiling(), None
-    if not is_traced and type(device) in _NAMES:
-        is_dict = type(keep) is dict
-        frozen = tuple(keep.items()) if is_dict else keep  # type: ignore[union-attr]
-        try:  # noqa: SIM105 (`suppress` is slow)
-            walk = _known_move(device, dtype, non_blocking, copy, strict, frozen, is_dict)
-        except TypeError:  # An argument is wrong, or not hashable.
-            pass
+    if is_dynamo_compiling():
+        _check_order(batch, device)
+        return run_checked(move_for(device, dtype, non_blocking, copy, strict, keep), batch)
+    rules = tuple(keep.items()) if type(keep) is dict else keep
+    key: object = (device, dtype, non_blocking, copy, strict, rules)
+    try:
+        walk = _known.get(key)
+    except TypeError:  # An argument is not hashable.
+        walk = key = None
     if walk is None:
         _check_order(batch, device)
         walk = move_for(device, dtype, non_blocking, copy, strict, keep)
-    if is_traced:
-        return run_checked(walk, batch)
+        _remember(key, device, walk)
     # What `entry_point` and `run_checked` do, without the calls.
     refresh()
     try:
@@ -100,13 +101,16 @@ def move_data_to_device(batch: T, device: Device) -> T:
 
     Copies overlap, except to the host, where results would be page-locked.
     """
-    walk = None
+    key = walk = None
     if not is_dynamo_compiling():
         refresh()
-        walk = _known_lenient_move(device) if type(device) in _NAMES else None
+        key = device if isinstance(device, _NAMES) else None
+        walk = _known.get(key)
     if walk is None:
         _check_order(batch, device)
-        walk = _lenient_move_for(device)
+        target = target_for(device, None, non_blocking=True)
+        walk = Move.of(Order(target, may_overlap=target.device is not HOST))
+        _remember(key, device, walk)
     try:
         # No copy to the host is left running, so there is none to wait for.
         moved: T = walk.walk(batch, walk.bound({}))
@@ -133,22 +137,9 @@ def move_for(
     return (DeepCopy if copy else Move).of(order).under(rules_for(keep))
 
 
-def _lenient_move_for(device: Any) -> Move:
-    target = target_for(device, None, non_blocking=True)
-    return Move.of(Order(target, may_overlap=target.device is not HOST))
-
-
-# Parsing the arguments costs more than walking a small batch.
-@lru_cache(256)
-def _known_move(device: Any, *arguments: Any) -> Move | None:
-    dtype, non_blocking, copy, strict, frozen, is_dict = arguments
-    keep = dict(frozen) if is_dict else frozen
-    return move_for(device, dtype, non_blocking, copy, strict, keep) if is_fixed(device) else None
-
-
-@lru_cache(256)
-def _known_lenient_move(device: Any) -> Move | None:
-    return _lenient_move_for(device) if is_fixed(device) else None
+def _remember(key: object, device: object, walk: Move) -> None:
+    if key is not None and len(_known) < _MAX_KNOWN and is_fixed(device):
+        _known[key] = walk
 
 
 def run_checked(walk: Move, batch: T, step: Step | None = None) -> T:
