@@ -1,6 +1,7 @@
 """The walk that moves and casts, and its rehearsal, which finds what it would have to refuse."""
 
 from collections.abc import Callable
+from functools import cached_property
 from types import MethodType
 from typing import Any, NamedTuple, TypeAlias
 
@@ -77,7 +78,6 @@ class Move(Walk[Order]):
             rules,
             UNLIMITED if order.is_strict else QUICK,
         )
-        self._rehearsal: _Rehearsal | None = None
 
     def move(self, batch: object, memo: Memo) -> Any:
         return self.run(self.step(type(batch)), batch, memo)
@@ -93,8 +93,7 @@ class Move(Walk[Order]):
 
     def rehearse(self, batch: object, memo: Memo, *, is_entered: bool = False) -> None:
         """Raise what a move would, but change nothing. `is_entered` bypasses the batch's `.to`."""
-        if (walk := self._rehearsal) is None:
-            walk = self._rehearsal = _Rehearsal.of(self.setting, self.rules)
+        walk = self._rehearsal
         step = walk.derived_step(type(batch)) if is_entered else walk.step(type(batch))
         step(batch, MethodType(walk.mover, memo), 0)
         if _TRAINS in memo:
@@ -140,12 +139,13 @@ class Move(Walk[Order]):
         own_to, derived = plan.own_to, self.derive(plan)
         move = derived if own_to is None else self._by_own_to(own_to)
         rehearses = self.setting.refuses and not is_dynamo_compiling()
+        has_checks = rehearses and self._rehearsal.step(plan.cls) is not leave
 
         def step(obj: object, run: BoundMover, depth: Depth) -> object:
             if depth == 0 and own_to is not None and own_to.is_running_on(obj):
                 return derived(obj, run, depth)
             # It may move in place, so the whole batch is checked before the first of its kind.
-            if rehearses and UNREHEARSED in run.__self__:
+            if (rehearses if depth else has_checks) and UNREHEARSED in run.__self__:
                 _rehearse_batch(run.__self__, depth)
             return move(obj, run, depth)
 
@@ -161,6 +161,10 @@ class Move(Walk[Order]):
             return memo[key][1]
 
         return step if is_dynamo_compiling() else once
+
+    @cached_property
+    def _rehearsal(self) -> "_Rehearsal":
+        return _Rehearsal.of(self.setting, self.rules)
 
     def _at_other_leaf(self, plan: Plan) -> Step:
         step = leave if plan.moves_itself or plan.is_users_choice else self.passing_on(plan.cls)

@@ -33,7 +33,9 @@ def is_castable(source: torch.dtype, dtype: torch.dtype) -> bool:
 
 def has_arrived(target: Target, tensor: Tensor, flags: int = 0) -> bool:
     """Whether a tensor under those Keep flags is as a transfer to `target` would leave it."""
-    device, dtype, _ = masked(target, flags) if flags else target
+    if flags:
+        target = masked(target, flags)
+    device, dtype = target.device, target.dtype
     if dtype is not None and tensor.dtype is not dtype and is_castable(tensor.dtype, dtype):
         return False
     if device is None or device is HOST:

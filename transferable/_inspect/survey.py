@@ -8,13 +8,15 @@ from torch import Tensor
 
 from transferable._dispatch.cache import holds_tensors, plan_of
 from transferable._dispatch.plan import Plan
-from transferable._dispatch.search import UNLIMITED, Steps, may_hide_tensors, search
+from transferable._dispatch.search import UNLIMITED, Steps, search
 from transferable._messages.errors import passed
 from transferable._messages.paths import TOP, Link, Path, is_state, join, name_of, path_at
 from transferable._rules.arguments import keeping
 from transferable._rules.keep import AS_IS
 from transferable._rules.rules import NO_RULES, Rules, length_of
 from transferable._walk.depth import SHALLOW, Depth, deeper
+
+_PLAIN = frozenset([type(None), bool, int, float, str, bytes])
 
 
 @attrs.define(eq=False)
@@ -85,7 +87,7 @@ class Survey:
         plan, ignores, inside = plan_of(type(obj)), self._ignores, []
         if plan.is_leaf or rules.flags & AS_IS:
             return Place(obj, plan, rules, link, inside)
-        if ignores and type(obj) is list and not any(map(may_hide_tensors, set(map(type, obj)))):
+        if ignores and type(obj) in (list, tuple) and _PLAIN.issuperset(map(type, obj)):
             return None
         if depth >= SHALLOW:
             depth = deeper(obj, depth)
@@ -96,7 +98,7 @@ class Survey:
             rules = rules.at_length(length_of(children))
         for key, child in children.items():
             cls = type(child)
-            if ignores and (ignores(child) if cls is Tensor else not may_hide_tensors(cls)):
+            if ignores and (ignores(child) if cls is Tensor else cls in _PLAIN):
                 continue
             below = rules.below(plan, key) if rules.keep or plan.rules else rules
             if type(key) is not str and not below.flags & AS_IS and self._is_inert(key, child):

@@ -40,7 +40,7 @@ def to_numpy(batch: Any) -> Any:
     refuse_unreached(batch, "it would stay a tensor")
     away = {id(x): x for x in leaves(batch) if not (x.is_cpu or x.is_meta)}
     detached = {key: x.detach() for key, x in away.items()}
-    arrived = transfer(detached, "cpu", non_blocking=True)
+    arrived = transfer(detached, "cpu", non_blocking=True) if away else {}
     arrays: dict[int, tuple[Tensor, Any]] = {}
 
     def convert(tensor: Tensor) -> Any:
