@@ -15,7 +15,7 @@ from transferable._rules.rules import Rules
 
 
 def check_arrival(result: object, target: Target, rules: Rules) -> None:
-    survey = Survey(ignores=partial(has_arrived, target))
+    survey = Survey(ignores=partial(has_arrived, target), trusts_transfers=True)
     root = survey.of(result, rules)
     if root is None:
         return

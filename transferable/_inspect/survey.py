@@ -43,18 +43,21 @@ class Place:
             yield from child.everything()
 
 
+@attrs.define(eq=False)
 class Survey:
     """One look at a batch.
 
-    With `ignores`, the tensors that it accepts get no place, nor do plain values, nor containers
-    that hold nothing else.
+    Attributes:
+        ignores: A test for the tensors that get no place. With one, neither do plain values, nor
+            containers that hold nothing else.
+        budget: How many values one search may look at.
+        trusts_transfers: Whether to stay out of an object for which the user registered a transfer.
     """
 
-    def __init__(
-        self, ignores: Callable[[Tensor], bool] | None = None, budget: int = UNLIMITED
-    ) -> None:
-        self._ignores, self._budget = ignores, budget
-        self._barren: dict[Any, object] = {}
+    ignores: Callable[[Tensor], bool] | None = None
+    budget: int = UNLIMITED
+    trusts_transfers: bool = False
+    _barren: dict[Any, object] = attrs.field(factory=dict, init=False)
 
     def of(self, batch: object, rules: Rules = NO_RULES) -> Place | None:
         """The place of the batch, with all that a walk reaches inside it."""
@@ -75,7 +78,7 @@ class Survey:
         reached = [id(each.value) for each in place.everything()]
         holder = obj if listing is None else listing.open(obj)[0]
         found = []
-        for steps, tensor in search(holder, reached, self._barren, budget=self._budget).tensors:
+        for steps, tensor in search(holder, reached, self._barren, budget=self.budget).tensors:
             if listing is not None:
                 (key, _), *rest = steps
                 steps = ((key, plan.label(key)), *rest)
@@ -84,8 +87,9 @@ class Survey:
         return found
 
     def _place(self, obj: Any, rules: Rules, link: Link, depth: Depth) -> Place | None:
-        plan, ignores, inside = plan_of(type(obj)), self._ignores, []
-        if plan.is_leaf or rules.flags & AS_IS:
+        plan, ignores = plan_of(type(obj)), self.ignores
+        inside: list[Place] = []
+        if plan.is_leaf or rules.flags & AS_IS or (plan.is_users_choice and self.trusts_transfers):
             return Place(obj, plan, rules, link, inside)
         if ignores and type(obj) in (list, tuple) and _PLAIN.issuperset(map(type, obj)):
             return None
@@ -116,7 +120,7 @@ class Survey:
         """Other instance state may have cycles, so it is entered only if it has a tensor."""
         if not is_state(key) or holds_tensors(child):
             return False
-        return not search(child, (), self._barren, budget=self._budget).tensors
+        return not search(child, (), self._barren, budget=self.budget).tensors
 
 
 def path_of(steps: Steps) -> Path:

@@ -50,7 +50,9 @@ def fuse(tensors: Sequence[Tensor]) -> tuple[list[Tensor], Grouping]:
 
     buffers, grouping = [], []
     for (device, dtype), kind in kinds.items():
-        groups: list[Group] = [(*key, rows, indices) for key, (rows, indices) in kind.items()]
+        groups: list[Group] = [
+            (trailing, order, rows, indices) for (trailing, order), (rows, indices) in kind.items()
+        ]
         buffer = torch.empty(element_count(groups), device=device, dtype=dtype)
         for block, (_, indices) in zip(_blocks(buffer, groups), kind.values(), strict=True):
             torch.cat([pieces[index] for index in indices], out=block)

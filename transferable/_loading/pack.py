@@ -251,8 +251,8 @@ def _arrangement(packed: Packed[Any]) -> object:
 
 def _open(packed: Packed[Any]) -> tuple[Children, tuple[Any, ...]]:
     children = {f"buffer {index}": buffer for index, buffer in enumerate(packed._buffers)}
-    keys = [key for key in packed._manifest.flags if key.startswith(_BESIDE)]
-    children.update(zip(keys, packed._beside, strict=True))
+    keys = list(packed._manifest.flags)
+    children.update(zip(keys[len(keys) - len(packed._beside) :], packed._beside, strict=True))
     return children, tuple(packed._manifest)
 
 

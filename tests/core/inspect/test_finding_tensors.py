@@ -76,6 +76,14 @@ def test_tensors_kept_on_purpose_are_exempt():
         assert (result[0].x.is_meta, result[0].y.is_meta) == (True, False)
 
 
+def test_strict_stays_out_of_a_registered_transfer():
+    cls = type("Linked", (Plain,), {})
+    ops.transfer.register(cls)(lambda linked, target: linked)
+    linked = cls(t(), [])
+    linked.y.append(linked)
+    assert transfer([linked], "meta", strict=True)[0] is linked
+
+
 def test_the_search_runs_no_code_and_survives_cycles():
     def explode(*_):
         raise AssertionError("user code ran")
