@@ -1,9 +1,9 @@
 """A batch as a tree of places, for whatever has to name the things in it."""
 
 from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
-import attrs
 from torch import Tensor
 
 from transferable._dispatch.cache import holds_tensors, plan_of
@@ -19,7 +19,8 @@ from transferable._walk.depth import SHALLOW, Depth, deeper
 _PLAIN = frozenset([type(None), bool, int, float, str, bytes])
 
 
-@attrs.define(eq=False)
+# Not attrs, since torch.compile traces parts of a strict transfer.
+@dataclass(eq=False, slots=True)
 class Place:
     value: Any
     plan: Plan
@@ -43,7 +44,7 @@ class Place:
             yield from child.everything()
 
 
-@attrs.define(eq=False)
+@dataclass(eq=False, slots=True)
 class Survey:
     """One look at a batch.
 
@@ -57,7 +58,7 @@ class Survey:
     ignores: Callable[[Tensor], bool] | None = None
     budget: int = UNLIMITED
     trusts_transfers: bool = False
-    _barren: dict[Any, object] = attrs.field(factory=dict, init=False)
+    _barren: dict[Any, object] = field(default_factory=dict, init=False)
 
     def of(self, batch: object, rules: Rules = NO_RULES) -> Place | None:
         """The place of the batch, with all that a walk reaches inside it."""
