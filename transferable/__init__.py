@@ -5,10 +5,11 @@ A type describes its structure once, and every operation follows.
 
 from transferable import forms, ops
 from transferable._devices.batch_mixin import BatchMixin
+from transferable._devices.detaching import detach
 from transferable._devices.module_mixin import DeviceDtypeModuleMixin
 from transferable._devices.overlap import pin_memory, record_stream
 from transferable._devices.pytree import register_pytree
-from transferable._devices.transfer import detach, move_data_to_device, transfer
+from transferable._devices.transfer import move_data_to_device, transfer
 from transferable._dispatch.form import Handler, Target, Transferable, Visitor
 from transferable._dispatch.inlining import inline_only as _inline_only
 from transferable._dispatch.register import register_collection, register_leaf, unregister

@@ -46,7 +46,7 @@ else:
 
     collect_ignore = ["test_counts.py"]
     if not torch.accelerator.is_available():
-        collect_ignore.append("test_accelerator.py")
+        collect_ignore.extend(["test_accelerator.py", "test_sequences.py"])
     if not torch.accelerator.is_available() or torch.backends.mps.is_available():
         collect_ignore.append("test_ordering.py")
     if not torch.cuda.is_available():

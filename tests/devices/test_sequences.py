@@ -11,8 +11,6 @@ from tests.support import same, t
 from transferable._distributed import rows
 from transferable.distributed import gather_rows
 
-pytestmark = pytest.mark.skipif(not torch.accelerator.is_available(), reason="no accelerator")
-
 MASK = t([0, 1, 1, 0, 0], [0, 0, 0, 0, 0], [0, 1, 0, 1, 0])
 aten = torch.ops.aten
 

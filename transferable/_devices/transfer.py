@@ -8,7 +8,6 @@ from torch.compiler import is_dynamo_compiling
 
 from transferable._devices.accelerator import HOST, is_fixed, names_a_target, target_for
 from transferable._devices.copying import DeepCopy
-from transferable._devices.detaching import detach as detach
 from transferable._devices.move import UNREHEARSED, Foreseen, Move, Order
 from transferable._devices.strict import check_arrival
 from transferable._devices.tensors import IN_FLIGHT, Memo, settle

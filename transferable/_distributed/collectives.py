@@ -11,10 +11,9 @@ from torch import Tensor
 
 from transferable._distributed.gradients import Needs, link, needs_of
 from transferable._distributed.world import World
-from transferable._inspect.unreached import Unreached
+from transferable._inspect.unreached import refuse_unreached
 from transferable._loading.buffers import Grouping, fuse, is_dense, unfuse_to
 from transferable._messages.errors import StructureError, TransferableError
-from transferable._rules.keep import AS_IS
 from transferable._rules.rules import NO_RULES, Rules
 from transferable._tree.apply import Map, leaves
 from transferable._tree.structure import Flatten, Structure, unflatten
@@ -107,23 +106,15 @@ def broadcast(batch: T | None, src: int = 0, *, group: "dist.ProcessGroup | None
 
 def _flatten(batch: object, rules: Rules = NO_RULES, sync_grads: bool = False) -> Flat:
     tensors, structure = Flatten.of(TENSORS).under(rules).flatten(batch, [])
-    _Pickled.of(sync_grads).under(rules).walk(batch, {})
+
+    def survives_a_pickle(tensor: Tensor, flags: int) -> bool:
+        return tensor.is_cpu and tensor.is_leaf and not (sync_grads and tensor.requires_grad)
+
+    fate = "it would arrive on the sender's device, and with no way back for its gradient"
+    refuse_unreached(batch, fate, rules, survives_a_pickle)
     if any(type(tensor) is not Tensor for tensor in tensors):
         Map.of(TENSORS).under(rules).walk(batch, _refuse_shard)
     return tensors, structure
-
-
-class _Pickled(Unreached[bool]):
-    """An unknown object travels by pickle. The setting is `sync_grads`."""
-
-    def fate(self) -> str:
-        return "it would arrive on the sender's device, and with no way back for its gradient"
-
-    def may_stay(self, flags: int) -> Callable[[Tensor], bool]:
-        def arrives_whole(tensor: Tensor) -> bool:
-            return tensor.is_cpu and tensor.is_leaf and not (self.setting and tensor.requires_grad)
-
-        return lambda tensor: bool(flags & AS_IS) or arrives_whole(tensor)
 
 
 def _refuse_shard(tensor: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from transferable._dispatch.search import QUICK, Steps, is_searchable, may_hide_
 from transferable._inspect.survey import Survey, path_of, rules_at
 from transferable._messages.errors import LeftBehindError
 from transferable._messages.formatting import brief, instance_of
-from transferable._messages.paths import TOP, field_label, join
+from transferable._messages.paths import TOP, field_label, item_label, join
 from transferable._rules.keep import AS_IS, DEVICE, DTYPE
 from transferable._rules.rules import NO_RULES, Rules
 from transferable._walk.depth import Depth
@@ -85,13 +85,18 @@ class Lookout:
         return error
 
 
-def refuse_unreached(batch: object, fate: str, rules: Rules = NO_RULES) -> None:
+def refuse_unreached(
+    batch: object,
+    fate: str,
+    rules: Rules = NO_RULES,
+    may_stay: Callable[[Tensor, int], bool] = lambda tensor, flags: False,
+) -> None:
     """Refuse any tensor that no walk reaches. `fate` says what would become of it."""
     notes: Notes = {}
     places = Survey(ignores=lambda tensor: True, budget=QUICK).places(batch, rules)
     for place in {(id(each.value), each.rules): each for each in places}.values():
         if is_unknown(place.plan):
-            lookout, is_inside = Lookout(lambda *_: False, fate, place.rules), place.link is not TOP
+            lookout, is_inside = Lookout(may_stay, fate, place.rules), place.link is not TOP
             try:
                 lookout.check(place.value, place.plan, notes, int(is_inside))
             except LeftBehindError as error:
@@ -114,9 +119,16 @@ def remedy_for(plan: Plan) -> str:
     return f"{remedy} For a transfer, its .to has no argument {missing}, which you could add."
 
 
-def _tensor_attributes(obj: object) -> list[tuple[Steps, Tensor]]:
+def _tensor_attributes(obj: Any) -> list[tuple[Steps, Tensor]]:
     """As much of a search as torch.compile can trace."""
     plan = plan_of(type(obj))
+    if plan.cls in (list, tuple, dict):
+        items = obj.items() if plan.cls is dict else enumerate(obj)
+        return [
+            (((key, item_label(key)), *steps), tensor)
+            for key, item in items
+            for steps, tensor in _tensor_attributes(item)
+        ]
     is_plain = plan.is_leaf and not plan.is_sealed and plan.cls.__dictoffset__ != 0
     attributes = obj.__dict__.items() if is_plain else ()
     return [(((key, field_label(key)),), x) for key, x in attributes if isinstance(x, Tensor)]

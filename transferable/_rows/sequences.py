@@ -13,7 +13,7 @@ from transferable._arrays import is_array, is_numpy
 from transferable._devices.transfer import transfer
 from transferable._dispatch.form import Children
 from transferable._dispatch.plan import Plan
-from transferable._inspect.unreached import Unreached
+from transferable._inspect.unreached import Lookout, is_unknown
 from transferable._messages.errors import StructureError
 from transferable._messages.formatting import brief_array, instance_of
 from transferable._messages.paths import name_of
@@ -251,13 +251,16 @@ class _Tokens(Walk[int]):
             return self._enter(plan)
         if self.setting == _ALL and (issubclass(plan.cls, Tensor) or is_numpy(plan.cls, "ndarray")):
             return lambda value, *rest: self._change(value, *rest) if value.ndim else value
-        search = _Hidden.of(self.setting).under(self.rules).step(plan.cls)
+        lookout = Lookout(self._is_spared, "it would keep its shape", self.rules)
 
         def unknown(obj: object, run: _Run, depth: Depth) -> object:
-            search(obj, {}, depth)
+            lookout.check(obj, plan, {}, depth)
             return obj
 
-        return leave if search is leave or self.setting == PADDED else unknown
+        return unknown if is_unknown(plan) and self.setting != PADDED else leave
+
+    def _is_spared(self, tensor: Tensor, flags: int) -> bool:
+        return self.setting != _ALL and not flags & self.setting
 
     def inert(self) -> Step:
         return lambda obj, *rest: self.step(type(obj))(obj, *rest) if is_array(obj) else obj
@@ -286,15 +289,3 @@ class _Tokens(Walk[int]):
 
 def _refuse_packed(obj: object, *_: object) -> NoReturn:
     raise StructureError(f"the fields of {instance_of(type(obj))} are out of reach. Unpack it.")
-
-
-class _Hidden(Unreached[int]):
-    """Refuses a tensor that `_Tokens` would change if it could reach it."""
-
-    obeys = _Tokens.obeys
-
-    def fate(self) -> str:
-        return "it would keep its shape"
-
-    def may_stay(self, flags: int) -> Callable[[Tensor], bool]:
-        return lambda tensor: self.setting != _ALL and not flags & self.setting

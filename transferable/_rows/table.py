@@ -81,6 +81,10 @@ class Place:
         for place in self._lineage(to_the_batch=to_the_batch):
             passed(error, place.parent.value, place.key, place.parent.plan.label(place.key))
 
+    def refusal(self, message: str) -> StructureError:
+        self.blame(error := StructureError(message))
+        return error
+
     def check_reading(self, other: object, expected: Reading) -> None:
         """Refuse what stands here in another batch, unless it is read in the same way."""
         reading = reading_of(other, self.rules, is_outermost=self.is_outermost)
@@ -284,9 +288,7 @@ class Table:
         """For a table within a column, whose number of rows is known."""
         for column in self.columns:
             if column.count not in (None, rows):
-                error = StructureError(f"this has {column.count} rows, but {reason}")
-                column.blame(error)
-                raise error
+                raise column.refusal(f"this has {column.count} rows, but {reason}")
 
     def take(self, picks: Picks) -> Any:
         if len(picks.shape) > 1:
@@ -314,9 +316,7 @@ class Table:
             raise
         for branch in self.branches:
             if type(branch) is Computed:
-                error = StructureError("this mapping computes its items. Make it a dict.")
-                branch.blame(error)
-                raise error
+                raise branch.refusal("this mapping computes its items. Make it a dict.")
             if branch.plan.cls is not dict:
                 writes.drop_cached(branch.value)
 

@@ -175,7 +175,7 @@ class _Builder:
             try:
                 children[key] = self.build(child)
             except Exception as error:
-                passed(error, node, key, plan_of(_class_in(node)).label(key))
+                passed(error, node, key, plan_of(class_in(node)).label(key))
                 raise
         if tag == PARTS:
             return _form_in(node).close(children, node[2])
@@ -183,9 +183,9 @@ class _Builder:
         return check_rebuilt(obj, plan_of(type(obj)).primitives.rebuild(obj, children))
 
 
-def _class_in(node: Node) -> type:
+def class_in(node: Node) -> type:
     if node[0] == CUSTOM:
-        return _class_in(node[1])
+        return class_in(node[1])
     return class_of(node[1]) if node[0] == PARTS else type(node[1])
 
 
@@ -196,7 +196,7 @@ def _form_in(node: Node) -> Form:
 def _render(node: Node) -> str:
     if node[0] not in (PARTS, CUSTOM):
         return "*" if node[0] == NEXT_LEAF else repr(node[1])
-    cls = _class_in(node)
+    cls = class_in(node)
     shown = {key: child for key, child in children_in(node).items() if child[0] != STATE}
     inside = ", ".join([f"{plan_of(cls).label(k)}={_render(child)}" for k, child in shown.items()])
     return f"{cls.__name__}({inside})"

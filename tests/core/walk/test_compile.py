@@ -161,3 +161,12 @@ def test_after_a_graph_break_the_walk_is_plain_python(name):
     frames = {code.co_name for ref in input_codes.seen if (code := ref()) is not None}
     assert "breaks_the_graph" in frames
     assert not frames & {"visit", "descend", "parts", "survey", "map_sequence", "_walk"}
+
+
+@pytest.mark.skipif(not TRACES_WHOLE, reason="needs torch 2.13")
+def test_a_hidden_tensor_in_an_attribute_is_refused_in_compiled_code_too():
+    batch = Rich(t(), t())
+    object.__setattr__(batch, "extra", [Box(t(), 0)])
+    function, _ = compiled(lambda batch: transfer(batch, torch.half), fullgraph=False)
+    with pytest.raises(tr.LeftBehindError, match="inside a Box"):
+        function(batch)
