@@ -5,6 +5,7 @@ Users' data lies in these folders, so every format that a release wrote must sta
 
 import json
 import os
+import re
 import shutil
 from math import prod
 from multiprocessing.reduction import ForkingPickler
@@ -28,6 +29,10 @@ _FORMAT = 1
 _MANIFEST = "manifest.json"
 # The attribute by which a storage knows the file that it maps.
 _FILE = "_transferable_file"
+# The part of a default `repr` that differs from run to run.
+_ADDRESS = re.compile(r" at 0x\w+")
+_AS_MADE = "Open it with the sample and the shape that made it, or choose another folder."
+_RESTORE = "Restore it from a copy, or choose a missing or empty folder."
 
 _mapped: WeakValueDictionary[tuple[str, int], UntypedStorage] = WeakValueDictionary()
 
@@ -39,6 +44,10 @@ class _Stored:
     field: str
     dtype: str
     shape: list[int]
+    axis: int
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {self.shape}" + (f" under Axis({self.axis})" if self.axis else "")
 
 
 class _Survey(Memory):
@@ -56,7 +65,7 @@ class _Survey(Memory):
             self.require_ram(column)
         if any(each.field == field for each in self.tensors):
             raise StructureError("two keys here read alike, so a file could not tell them apart.")
-        self.tensors.append(_Stored(field, str(value.dtype), list(shape)))
+        self.tensors.append(_Stored(field, str(value.dtype), list(shape), column.rules.dim))
         self.dtypes.append(value.dtype)
         return torch.empty(shape, dtype=value.dtype, device="meta")
 
@@ -69,13 +78,13 @@ class _Survey(Memory):
             return self.tensor(column, tuple(value.shape))
         if has_rows(value) or holds_data([value]):
             self.require_ram(column)
-        self.constants[_field_of(column)] = repr(value)
+        self.constants[_field_of(column)] = _ADDRESS.sub("", repr(value))
         return value
 
     def require_ram(self, column: Column) -> None:
         raise StructureError(
             f"a buffer on disk holds plain tensors, and this is {instance_of(type(column.value))}. "
-            "Store numbers in its place, or keep the field in a buffer of its own, with no path."
+            "Store a tensor in its place, or keep the field in a buffer of its own, with no path."
         )
 
 
@@ -119,7 +128,8 @@ def _create(folder: Path, shape: Shape, survey: _Survey) -> None:
     )
     disk = shutil.disk_usage(next(each for each in (folder, *folder.parents) if each.exists()))
     if needed > disk.total:
-        raise _refusal(folder, f"would need {size_text(needed)}, more than its whole disk")
+        problem = f"would need {size_text(needed)}, more than its whole disk"
+        raise _refusal(folder, problem, "Choose a smaller shape.")
     folder.mkdir(parents=True, exist_ok=True)
     draft = folder / f"{_MANIFEST}.draft"
     try:
@@ -145,19 +155,19 @@ def _checked_manifest(folder: Path, shape: Shape, survey: _Survey) -> list[_Stor
     try:
         manifest = json.loads((folder / _MANIFEST).read_bytes())
         if (found := manifest["format"]) != _FORMAT:
-            raise _refusal(folder, f"has format {found}. Upgrade transferable to read it")
+            raise _refusal(folder, f"has format {found}", "Upgrade transferable to read it.")
         stored = [_Stored(**each) for each in manifest["tensors"]]
         old_shape, constants = list(manifest["shape"]), dict(manifest["constants"])
     except StructureError:
         raise
     except (FileNotFoundError, NotADirectoryError, ValueError, LookupError, TypeError):
         raise _refusal(
-            folder, f"has no sound {_MANIFEST}: it is half made, being made, or no buffer"
+            folder, f"has no sound {_MANIFEST}: it is half made, being made, or no buffer", _RESTORE
         ) from None
     if old_shape != list(shape):
         raise _refusal(folder, f"holds a buffer of the shape {old_shape}, not {list(shape)}")
-    old = {each.field: f"{each.dtype} {each.shape}" for each in stored}
-    new = {each.field: f"{each.dtype} {each.shape}" for each in survey.tensors}
+    old = {each.field: str(each) for each in stored}
+    new = {each.field: str(each) for each in survey.tensors}
     for field in constants.keys() & survey.constants.keys():
         old[field], new[field] = constants[field], survey.constants[field]
     for field in {**old, **new}:
@@ -177,11 +187,13 @@ def _check_file(file: Path, wanted: _Stored, dtype: torch.dtype) -> None:
         array = np.lib.format.open_memmap(file, "r")
     except (FileNotFoundError, ValueError, EOFError):
         raise _refusal(
-            file.parent, f"has lost all or part of {file.name}, {wanted.field}"
+            file.parent, f"has lost all or part of {file.name}, {wanted.field}", _RESTORE
         ) from None
     found = (list(array.shape), array.dtype, array.flags.c_contiguous)
     if found != (wanted.shape, _numpy_dtype(dtype), True):
-        raise _refusal(file.parent, f"has another array in {file.name} than {wanted.field}")
+        raise _refusal(
+            file.parent, f"has another array in {file.name} than {wanted.field}", _RESTORE
+        )
 
 
 def _mapping_of(file: str) -> UntypedStorage:
@@ -192,16 +204,19 @@ def _mapping_of(file: str) -> UntypedStorage:
     if (storage := _mapped.get(key)) is None:
         array = np.lib.format.open_memmap(file, "r+").reshape(-1).view(np.uint8)
         _mapped[key] = storage = torch.from_numpy(array).untyped_storage()
-        setattr(storage, _FILE, file)
+        setattr(storage, _FILE, key)
     return storage
 
 
 def _reduce_storage(storage: UntypedStorage) -> Any:
-    file = getattr(storage, _FILE, None)
-    return reduce_storage(storage) if file is None else (_received, (file,))  # type: ignore[no-untyped-call]
+    key = getattr(storage, _FILE, None)
+    return reduce_storage(storage) if key is None else (_received, key)  # type: ignore[no-untyped-call]
 
 
-def _received(file: str) -> UntypedStorage:
+def _received(file: str, inode: int) -> UntypedStorage:
+    if not os.path.exists(file) or os.stat(file).st_ino != inode:
+        problem = "was moved or replaced while its buffer was open"
+        raise _refusal(Path(file).parent, problem, "Open the buffer again where it now lies.")
     ForkingPickler.register(UntypedStorage, _reduce_storage)
     return _mapping_of(file)
 
@@ -215,8 +230,5 @@ def _numpy_dtype(dtype: torch.dtype) -> Any:
         return empty.view(INTEGER_OF_SIZE[dtype.itemsize]).numpy().dtype
 
 
-def _refusal(folder: Path, problem: str) -> StructureError:
-    return StructureError(
-        f"{str(folder)!r} {problem}. It is left as it is. Open it with the sample and the shape "
-        "that made it, or choose another folder."
-    )
+def _refusal(folder: Path, problem: str, cure: str = _AS_MADE) -> StructureError:
+    return StructureError(f"{str(folder)!r} {problem}. It is left as it is. {cure}")

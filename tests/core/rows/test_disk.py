@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import numpy as np
@@ -59,7 +60,8 @@ def test_numpy_alone_can_read_it(tmp_path):
     filled(tmp_path)
     assert sorted(contents(tmp_path)) == [*[f"{n}.npy" for n in range(5)], "manifest.json"]
     first = json.loads((tmp_path / "manifest.json").read_text())["tensors"][0]
-    assert first == {"field": "batch.x['pixels']", "dtype": "torch.uint8", "shape": [4, 2, 2]}
+    assert first.pop("field") == "batch.x['pixels']"
+    assert first == {"dtype": "torch.uint8", "shape": [4, 2, 2], "axis": 0}
     assert np.load(tmp_path / "0.npy")[:, 0, 0].tolist() == [0, 1, 2, 3]
 
 
@@ -191,6 +193,26 @@ def test_a_changed_sample_is_refused_and_nothing_is_lost(tmp_path, shape, change
     with pytest.raises(StructureError, match=complaint):
         allocate(changed, shape, path=tmp_path, keep=KEEP)
     assert contents(tmp_path) == before
+
+
+def test_another_axis_is_refused_even_if_the_sizes_agree(tmp_path):
+    allocate(torch.ones(2, 3), 2, path=tmp_path, keep=Axis(1))
+    with pytest.raises(StructureError, match=r"under Axis\(1\)"):
+        allocate(torch.ones(2, 3), 2, path=tmp_path)
+
+
+def test_a_constant_need_not_lie_at_the_same_address(tmp_path):
+    for tool in (object(), object()):
+        buffer = allocate({"x": 0, "tool": tool}, 1, path=tmp_path, keep={"tool": Keep.WHOLE})
+        assert buffer["tool"] is tool
+
+
+def test_another_process_is_not_given_the_folder_that_took_its_place(tmp_path):
+    sent = ForkingPickler.dumps(filled(tmp_path / "now"))
+    (tmp_path / "now").rename(tmp_path / "old")
+    filled(tmp_path / "now")
+    with pytest.raises(StructureError, match="moved or replaced"):
+        ForkingPickler.loads(sent)
 
 
 def test_what_a_file_cannot_hold_is_refused_before_anything_is_made(tmp_path):
