@@ -417,6 +417,24 @@ def test_several_batch_dimensions():
         check_cells(batch, expected)
 
 
+@pytest.mark.parametrize(
+    "index",
+    [(torch.zeros(3, dtype=torch.bool), slice(None)), (slice(None), slice(0)), (slice(0), 1)],
+)
+def test_an_index_of_several_dimensions_may_pick_nothing(index):
+    ids = torch.arange(6).view(3, 2)
+    batch = cells(ids).exclude("name")
+    taken = tr.take(batch, index)
+    assert (taken.batch_size, taken["inner", "x"].shape[:-1]) == (ids[index].shape,) * 2
+    tr.put(batch, index, taken)
+    assert batch["ids"].tolist() == ids.tolist()
+
+
+def test_a_missing_batch_dimension_is_named():
+    with pytest.raises(tr.StructureError, match="fewer batch dimensions"):
+        tr.take(TensorDict(x=torch.ones(2, 3), batch_size=[2]), (0, 1))
+
+
 def test_a_buffer_is_allocated_filled_and_reset(tmp_path):
     ids = torch.arange(6).view(3, 2)
     named = tr.allocate(cells(ids[0, 0]), (3, 2))

@@ -12,7 +12,7 @@ import torch
 from transferable._dispatch.cache import plan_of
 from transferable._messages.errors import StructureError
 from transferable._rows.grid import Choice, Grid
-from transferable._rows.index import Cuts, One, Picks, Shape
+from transferable._rows.index import Cuts, One, Picks, Shape, Span
 from transferable._rows.own import Call, Own
 from transferable._rows.table import Column, Memory, Table, Twins
 from transferable._rows.writes import Writes
@@ -30,11 +30,22 @@ class OwnDimensions(Own):
     def shape(self, ndim: int) -> Shape | None:
         if self.count is None:
             return None
-        return self.count, *self._table(self._first()).shape(ndim - 1)
+        first = self._first()
+        try:
+            table = self._table(first)
+        except StructureError:
+            raise StructureError(
+                f"this {type(self.value).__qualname__} has fewer batch dimensions than the call "
+                "uses. Give it them, or mark it Keep.WHOLE."
+            ) from None
+        return self.count, *table.shape(ndim - 1)
 
     def take(self, picks: Picks) -> Any:
         if not isinstance(picks, Grid):
             return super().take(picks)
+        if self.count and not picks.count:
+            row = super().take(Span(0, 1, 1, self.count))
+            return self._empty(self._table(self._flat(row, picks.ndim)), picks.shape)
         if picks.ndim == 1:
             return self._nested(super().take(Picks(picks.indices(), picks.total)), picks.shape)
         _, flat, cells = self._touched(picks)
@@ -45,6 +56,8 @@ class OwnDimensions(Own):
             super().put(picks, twins, writes)
             return
         source = twins[self.key]
+        if picks.shape[:1] == (0,) == (self._table(source).count(),):
+            return
         if len(picks.shape) > 1:
             if (found := self._table(source).shape(len(picks.shape))) != picks.shape:
                 raise StructureError(f"the index picks {list(picks.shape)}, but got {list(found)}.")
@@ -114,6 +127,14 @@ class OwnDimensions(Own):
                 raise StructureError(f"{type(flat).__qualname__} cannot take the shape {shape}.")
             flat = self._collated(self._table(flat).split(Cuts([shape[dim]] * count)))
         return flat
+
+    def _empty(self, cells: Table, shape: Shape) -> Any:
+        """`collate` needs a row to show the later dimensions, so one is made and cut away."""
+        if not shape:
+            return cells.take(One(0, cells.size()))
+        made = max(shape[0], 1)
+        rows = self._collated([self._empty(cells, shape[1:])] * made)
+        return self._table(rows).take(Span(0, shape[0], 1, made))
 
     def _collated(self, values: Sequence[Any]) -> Any:
         first, *others = values
