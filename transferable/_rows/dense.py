@@ -25,7 +25,6 @@ from transferable._rows.numbers import (
     mixed_dtypes,
     number_like,
     survives,
-    tensor_like,
 )
 from transferable._rows.padding import Padder, check_shapes, row_count
 from transferable._rows.rule import has_rows
@@ -119,7 +118,9 @@ class Dense(Column):
     def choose(self, choice: Choice, other: Any) -> Any:
         value, device = self.value, self.value.device
         if isinstance(other, Tensor) and (other.dtype is not value.dtype or other.device != device):
-            other = tensor_like(value, other)
+            other, dtype = other.to(device), torch.promote_types(value.dtype, other.dtype)
+            if not (_survives_promotion(value, dtype) and _survives_promotion(other, dtype)):
+                raise mixed_dtypes([value, other])
         return torch.where(choice.beside(device, value.ndim - self.dim), value, other)
 
     def fill(self, choice: Choice, number: complex) -> Any:
@@ -231,10 +232,10 @@ class Array(Dense):
 
     def choose(self, choice: Choice, other: Any) -> Any:
         value, numpy = self.value, sys.modules["numpy"]
-        if not is_array(other) or other.dtype != value.dtype:
-            # Strings of two widths have a dtype that holds both.
-            is_text = is_array(other) and value.dtype.kind == other.dtype.kind == "U"
-            other = other if is_text else array_like(value, other)
+        if not is_array(other):
+            other = array_like(value, other)
+        elif other.dtype != value.dtype:
+            value, other = numpy.split(joined_arrays([value, other], 0), 2)
         mask = choice.beside(HOST, value.ndim - self.dim).numpy()
         return (numpy.ma if is_masked(value) or is_masked(other) else numpy).where(
             mask, value, other

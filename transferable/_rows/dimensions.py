@@ -32,7 +32,7 @@ def stack(batches: Iterable[T], dim: int = 0, *, keep: KeepRules | None = None) 
     """Join batches of one size along a new batch dimension, such as the steps of a rollout.
 
     Each list of samples becomes ``Rows`` of ``Rows``. 0-dim tensors are stacked, and other values
-    of the whole batch must be equal.
+    of the whole batch must be equal. To join single samples, use :func:`collate`.
 
     Args:
         batches: One or more batches of the same structure and size.
@@ -73,7 +73,7 @@ def where(mask: Any, a: Any, b: Any, *, keep: KeepRules | None = None) -> Any:
 
     Args:
         mask: A boolean tensor, array or list. It has as many dimensions as it spans.
-        a: A batch, whose devices and dtypes the result has.
+        a: A batch, whose devices the result has. Two dtypes are promoted, as in torch.
         b: A batch of the same structure. Either may be a number instead, if the other has only
             tensors and arrays: ``where(done, 0, state)``.
         keep: Rules, as for :func:`transfer`.
@@ -82,13 +82,16 @@ def where(mask: Any, a: Any, b: Any, *, keep: KeepRules | None = None) -> Any:
     if not mask.ndim or (mask.dtype is not torch.bool and mask.numel()):
         raise TypeError(
             f"the mask must be boolean and have a dimension, but is {mask.dtype} of the shape "
-            f"{list(mask.shape)}."
+            f"{list(mask.shape)}. Pass mask.bool(), or compare it."
         )
     if is_number(type(a)):
         mask, a, b = ~mask.bool(), b, a
     table, choice = table_of(a, keep), Choice(mask.bool())
     if (shape := table.shape(mask.ndim)) != choice.shape:
-        raise IndexError(f"a mask of {list(mask.shape)} does not fit a batch of {list(shape)}.")
+        raise IndexError(
+            f"a mask of {list(mask.shape)} does not fit a batch of {list(shape)}. Give the mask "
+            "the batch dimensions alone, and give an Axis to a field whose rows do not come first."
+        )
     return table.fill(choice, b) if is_number(type(b)) else table.where(choice, b)
 
 

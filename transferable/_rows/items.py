@@ -214,13 +214,13 @@ def copy_like(new: object, old: object) -> object:
     return transfer(placed_like(new, old), copy=True)
 
 
-def placed_like(new: object, old: object) -> object:
+def placed_like(new: object, old: object, *, casts: bool = True) -> object:
     """`new`, on the devices and in the floating dtypes of what it replaces, if not `tensor([])`."""
 
     def place(tensor: Tensor, like: object) -> Tensor:
         if not isinstance(like, Tensor):
             return tensor
-        return transfer(tensor, like.device if is_blank(like) else like)
+        return transfer(tensor, like if casts and not is_blank(like) else like.device)
 
     mine, theirs = leaves(new), leaves(old)
     if theirs and [(x.device, x.dtype) for x in mine] != [(x.device, x.dtype) for x in theirs]:

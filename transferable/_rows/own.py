@@ -60,7 +60,8 @@ class Call(NamedTuple):
         if self.rules.dim and not isinstance(self.obj, Tensor):
             raise StructureError(
                 f"Axis({self.rules.dim}) covers this {type(self.obj).__qualname__}, whose own "
-                "operations know where its samples lie. Give its field Axis(0)."
+                "operations know where its samples lie. Give its field Axis(0), or reach its "
+                "later batch dimensions with a tuple index."
             )
         if is_dynamo_compiling():
             return self.operations[name](self.obj, *arguments)
@@ -221,7 +222,7 @@ class Own(Column):
         picks = choice.picks()
         if theirs is None or self.read(theirs, self._top()).count() != picks.count:
             raise StructureError("the two batches differ in their number of rows here.")
-        theirs = placed_like(theirs, mine)
+        theirs = placed_like(theirs, mine, casts=False)
         both = self._concatenated([mine, theirs], [picks.count] * 2)
         return self.read(both, self._top()).take(picks)
 

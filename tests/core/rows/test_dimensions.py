@@ -224,7 +224,7 @@ def test_where_resets_finished_environments():
 @pytest.mark.parametrize(
     ("a", "b", "complaint"),
     [
-        (t(1, 2), t(0.5, 1), "cannot hold"),
+        (t(1, 2**40 + 1), t(0.5, 1), "would change some values"),
         (t(), torch.ones(2, 1), "shapes differ"),
         (t(), None, "None"),
         (["a", "b"], ["c"], "this has 1"),
@@ -234,6 +234,16 @@ def test_where_resets_finished_environments():
 def test_what_where_refuses(a, b, complaint):
     with pytest.raises(StructureError, match=rf"At batch\['it'\]: .*{complaint}"):
         where([True, False], {"x": t(), "it": a}, {"x": t(), "it": b})
+
+
+def test_where_promotes_two_dtypes_as_torch_does():
+    def batch(value, dtype):
+        values = torch.full((2,), value, dtype=dtype)
+        return {"tensor": values, "array": values.numpy(), "policy": Normal(values, 1.0)}
+
+    picked = where([True, False], batch(0, torch.half), batch(1.7e9 + 1, torch.double))
+    for found in (picked["tensor"], picked["array"], picked["policy"].loc):
+        assert found.tolist() == [0, 1.7e9 + 1]
 
 
 def test_what_a_number_cannot_stand_in_for():
