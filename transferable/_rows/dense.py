@@ -145,6 +145,11 @@ class Dense(Column):
 
     def stack(self, twins: Twins, dim: int) -> Any:
         values, at = twins[self.key], self.dim + dim
+        if set(map(type, values)) == {Tensor} and len({each.dtype for each in values}) == 1:
+            try:
+                return torch.stack(values, at)
+            except RuntimeError:
+                pass  # The slow way explains it.
         for value in values:
             if _check_like(self.value, value).shape != self.value.shape:
                 raise _other_shape(self.value, value)

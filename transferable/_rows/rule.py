@@ -180,6 +180,8 @@ _NOTHING, _LIST, _ARRAY, _COLUMN = range(4)
 
 
 def _most_held(values: Sequence[Any]) -> int:
+    if values and type(values[0]) is Tensor and values[0].ndim:  # It saves starting the search.
+        return _COLUMN
     most = _NOTHING
     for value in _all_within(values):
         if type(value) is list:
