@@ -12,7 +12,7 @@ from tests.benchmarks import (
     collectives,
     loading,
     padding,
-    replay,
+    ppo,
     rows,
     scaling,
     sequences,
@@ -46,12 +46,13 @@ def main():
     data = [
         *loading.through_a_worker(),
         *loading.collating(),
+        *loading.collating_records(),
         *padding.against_peers(),
         *accelerator.on_cuda(),
     ]
     data += [*rows.against_tensordict(), *rows.long_buffers(), *rows.costs()]
     data += [*rows.several_dimensions(), *rows.on_disk()]
-    data += [*sequences.unpadding(), *replay.replay_buffer()]
+    data += [*sequences.unpadding(), *ppo.one_update()]
     data += [*collectives.gathering(), *scaling.growth(), *scaling.fixed_costs()]
     from tests.benchmarks import chart, engine, walks
 

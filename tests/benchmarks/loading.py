@@ -2,9 +2,11 @@
 
 import statistics
 import time
+from dataclasses import dataclass
 
+import tensordict
 import torch
-from tensordict import TensorDict
+from tensordict import TensorClass, TensorDict
 from torch.utils.data import DataLoader, default_collate
 
 from tests.benchmarks.rollouts import rollout
@@ -124,3 +126,34 @@ def collating():
         rows.append([name, micros(ours), micros(theirs), f"{theirs / ours:.2f}x"])
     yield "## Collating, in microseconds"
     yield table(["workload", "`collate`", "`default_collate`", "speed-up"], rows)
+
+
+def collating_records():
+    @dataclass(frozen=True)
+    class Sample:
+        ids: torch.Tensor
+        label: torch.Tensor
+        name: str
+
+    class TheirSample(TensorClass):
+        ids: torch.Tensor
+        label: torch.Tensor
+        name: str
+
+    def row(name, lengths, pad):
+        values = [(torch.arange(n), torch.tensor(n), f"sample {n}") for n in lengths]
+        ours, theirs = ([cls(*each) for each in values] for cls in (Sample, TheirSample))
+        jobs = {
+            "ours": lambda: collate(ours, pad=pad),
+            "theirs": lambda: tensordict.collate(theirs, pad_keys=pad),
+        }
+        mine, other = (job() for job in jobs.values())
+        assert same([mine.ids, mine.label, mine.name], [other.ids, other.label, list(other.name)])
+        times = race(jobs, rounds=45)
+        return [name, *map(micros, times.values()), f"{times['theirs'] / times['ours']:.1f}x"]
+
+    yield "### 32 records of ids, a label and a name: a dataclass against a `TensorClass`"
+    yield table(
+        ["ids", "`collate`", "`tensordict.collate`", "speed-up"],
+        [row("of one length", [128] * 32, None), row("padded", range(96, 128), {"ids": 0})],
+    )

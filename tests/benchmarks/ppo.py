@@ -71,7 +71,7 @@ def _jobs(library, played, indices):
     }
 
 
-def replay_buffer():
+def one_update():
     torch.manual_seed(0)
     rollout, _ = next(example.play(example.Agent(), example.make_envs()))
     played = [
