@@ -124,7 +124,7 @@ def in_a_subgroup(rank):
 
 def recipe():
     """The evaluation function of the manual."""
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/sequences.md").read_text(), re.S)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.S)
     names = {"torch": torch, "tr": tr, "gather_rows": gather_rows}
     exec(next(block for block in blocks if "def evaluate" in block), names)
     return names["evaluate"]
