@@ -26,8 +26,8 @@ from transferable._rows.dense import check_classes, with_attributes
 from transferable._rows.items import checked_items, joined_notes, stacked_rows
 from transferable._rows.numbers import (
     as_tensor,
-    flat_ints,
     from_numbers,
+    int_tensors,
     is_number,
     is_numeric_array,
     number_classes,
@@ -51,6 +51,7 @@ from transferable._rules.keep import (
     AS_IS,
     DECLARED,
     LIST,
+    PAD_IS_GIVEN,
     PADDED,
     PRIVATE,
     ROW_STATE,
@@ -163,8 +164,8 @@ class _Collate(RowWalk):
                 return function(list(values), collate_fn_map=COLLATE_FUNCTIONS)
             return step(first, values, run, depth)
 
-        is_usual = plan.cls in (Tensor, dict, list, tuple, str, int, float) and not rules.flags
-        return step if is_usual else general
+        is_usual = plan.cls in (Tensor, dict, list, tuple, str, int, float)
+        return step if is_usual and not rules.flags & ~(PADDED | PAD_IS_GIVEN) else general
 
     def derive(self, plan: Plan) -> Step:
         if plan.is_tensor:
@@ -251,11 +252,8 @@ class _Collate(RowWalk):
 
     def _one_value(self, first: object, lists: Values, run: _Gathering, depth: Depth) -> object:
         """For lists that hold no tensor or array."""
-        flat, lengths = flat_ints(lists), [len(each) for each in lists]
-        if flat is not None:
-            return self._stacked(first, flat.split_with_sizes(lengths), run, depth)
         found = list(map(number_classes, lists))
-        if None in found or not (any(lengths) or self.rules.flags & PADDED):
+        if None in found or not (any(map(len, lists)) or self.rules.flags & PADDED):
             return self._gathered(lists, depth)
         classes = set[type]().union(*filter(None, found))
         if not classes and self.rules.fill and self.rules.fill.value.real % 1:
@@ -291,13 +289,19 @@ class _Collate(RowWalk):
             dicts = list(map(as_read, values))
             return self.step(dict)(dicts[0], dicts, run, depth)
 
+        is_rows = issubclass(plan.cls, Rows)
+
         def sequence(first: Any, values: Values, run: _Gathering, depth: Depth) -> object:
-            if issubclass(plan.cls, Rows):  # Its own rows become a second dimension.
+            if is_rows:  # Its own rows become a second dimension.
                 lists = [checked_items(value, like=first) for value in values]
                 return stacked_rows(lists, max(self.rules.dim, 0))
-            if is_one_value(values, is_outermost=depth == 0):
-                return self._lists(plan, values, run, depth)
-            if any(isinstance(value, Tensor) or is_array(value) for value in values):
+            if not (plan.cls in (list, tuple) and first and type(first[0]) is Tensor):
+                if plan.cls is list and (tokens := int_tensors(values)) is not None:
+                    return self._stacked(first, tokens, run, depth)
+                if is_one_value(values, is_outermost=depth == 0):
+                    return self._lists(plan, values, run, depth)
+            is_mixed = countOf(map(type, values), plan.cls) < len(values)
+            if is_mixed and any(isinstance(value, Tensor) or is_array(value) for value in values):
                 return self._stacked(first, values, run, depth)
             batch = fields(first, values, run, depth)
             return marked(batch, Reading.FIELDS, self.rules, is_outermost=depth == 0)

@@ -41,6 +41,8 @@ def number_classes(items: Sequence[Any]) -> set[type] | None:
 def from_numbers(values: Sequence[Any], classes: Collection[type]) -> Tensor:
     """`classes` are those of the numbers. `values` may be nested."""
     try:
+        if len(classes) == 1 and (dtype := _DTYPES.get(next(iter(classes)))):
+            return torch.tensor(values, dtype=dtype)
         if not _DTYPES.keys() >= set(classes) and any(is_numpy(cls, "generic") for cls in classes):
             return from_array(sys.modules["numpy"].array(values))
         widest = torch.int64 if not classes else torch.bool
@@ -97,8 +99,8 @@ def stack_like_arrays(arrays: Sequence[Any]) -> Tensor | None:
         return None
 
 
-def flat_ints(lists: Sequence[Any]) -> Tensor | None:
-    """Lists of Python's ints, end to end, in a fraction of the time that torch takes."""
+def int_tensors(lists: Sequence[Any]) -> Sequence[Tensor] | None:
+    """A tensor for each list of Python's ints, in a fraction of the time that torch takes."""
     flat = array.array("q")
     try:
         for each in lists:
@@ -110,7 +112,9 @@ def flat_ints(lists: Sequence[Any]) -> Tensor | None:
             flat.fromlist(each)
     except (TypeError, OverflowError, RuntimeError, ValueError):
         return None
-    return torch.frombuffer(flat, dtype=torch.int64) if flat else None
+    if not flat:
+        return None
+    return torch.frombuffer(flat, dtype=torch.int64).split_with_sizes(list(map(len, lists)))
 
 
 def tensor_like(target: Tensor, source: Tensor) -> Tensor:

@@ -2,13 +2,14 @@
 
 import cmath
 from collections.abc import Callable, Sequence
-from functools import lru_cache, reduce
+from functools import cache, lru_cache, reduce
 from math import prod
 from operator import attrgetter, countOf
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from transferable._messages.errors import StructureError
 from transferable._messages.formatting import brief, brief_array
@@ -20,6 +21,8 @@ Shape: TypeAlias = Sequence[int]
 Allocate: TypeAlias = Callable[[Sequence[Tensor], Shape], Tensor | None]
 
 _dtype_of, _shape_of = attrgetter("dtype"), attrgetter("shape")
+# Up to this many elements in a sample, its filling is kept for the next batch.
+_SHORT = 4096
 # From this many elements in a sample, `cat` is quicker to repeat one value than to copy a run.
 _LONG = 1 << 17
 # The key by which a call's memo notes that a bare value has reached a field.
@@ -60,7 +63,7 @@ class Padder:
 
     def stack(self, dim: int, allocate: Allocate) -> Tensor:
         goal, count = self.goal, len(self.tensors)
-        if dim == 0 and (len(goal) == 1 or all(list(each[1:]) == goal[1:] for each in self.shapes)):
+        if dim == 0 and (len(goal) == 1 or {x[1:] for x in self.shapes} == {tuple(goal[1:])}):
             return self._interleaved(allocate)
         shape = [*goal]
         shape.insert(dim % (len(goal) + 1), count)
@@ -132,13 +135,16 @@ class Padder:
         """One `cat` of the samples and their fillings, which writes each element once."""
         tensors, (length, *trailing) = self.tensors, self.goal
         gaps, at = [length - shape[0] for shape in self.shapes], int(self.pad.side == "left")
-        if not trailing and prod(self.goal) * len(gaps) < _LONG:
-            fillings = self._canvas([sum(gaps)], None).unsafe_split_with_sizes(gaps)
+        first, size = tensors[0], prod(self.goal)
+        is_plain = type(first) is Tensor and first.is_cpu and not is_dynamo_compiling()
+        if is_plain and 0 < size <= _SHORT:
+            value = self.pad.value
+            fillings = list(map(_fillings(value, repr(value), first.dtype, *trailing), gaps))
         else:
-            widest, is_long = [max(gaps), *trailing], tensors[0].is_cpu and prod(self.goal) >= _LONG
+            widest, is_long = [max(gaps), *trailing], first.is_cpu and size >= _LONG
             filling = self._canvas([1] if is_long else widest, None)
             filling = filling.expand(widest) if is_long else filling
-            fillings = tuple([filling[:gap] for gap in gaps])
+            fillings = [filling[:gap] for gap in gaps]
         pieces = [*tensors, *fillings]
         pieces[at::2], pieces[1 - at :: 2] = tensors, fillings
         # One empty piece would take `cat` off its fast path. An empty sample has to stay in the
@@ -150,6 +156,18 @@ class Padder:
             return torch.cat(pieces).view(shape)
         torch.cat(pieces, out=memory.flatten(0, 1))
         return memory
+
+
+@lru_cache(maxsize=8)
+def _fillings(
+    value: complex, _: str, dtype: torch.dtype, *trailing: int
+) -> Callable[[int], Tensor]:
+    """Views of one run of filling, by length. Making a view costs more than copying a sample.
+
+    The value's `repr` tells the cache -0.0 from 0.0.
+    """
+    run = torch.empty(_SHORT // prod(trailing), *trailing, dtype=dtype, device="cpu").fill_(value)
+    return cache(lambda length: run[:length])
 
 
 def row_count(data: Any, dim: int) -> int:
@@ -182,9 +200,10 @@ def check_shapes(values: Sequence[Any], rows: int | None, rules: Rules) -> None:
     for other in () if getattr(first, "is_nested", False) or rules.fill is not None else values:
         if _sample_shape(other, rows) != _sample_shape(first, rows):
             add = "Add this field to pad=" if rules.pad else "Pass pad= for this field"
+            lists = "mark the field Keep.LIST" if rows is None else "make the field Rows"
             raise StructureError(
                 f"the samples are ragged: {_brief(first)} against {_brief(other)}. {add}, or "
-                "mark the field Keep.LIST to hold them in a list."
+                f"{lists} to hold them in a list."
             ) from None
 
 

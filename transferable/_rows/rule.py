@@ -3,7 +3,7 @@
 import enum
 from collections import UserString
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain, islice
+from itertools import islice
 from typing import Any
 
 from torch import Tensor
@@ -78,6 +78,8 @@ def reading_of(value: Any, rules: Rules = NO_RULES, *, is_outermost: bool = Fals
         return Reading.FIELDS
     if not items:
         return Reading.WHOLE
+    if len(items) == 2 and _are_unlike_tensors(*items):  # The lines below agree, but take longer.
+        return Reading.FIELDS
 
     judged = _first_present(items)
     if isinstance(value, tuple) and _are_texts(judged):
@@ -125,8 +127,7 @@ def is_one_value(lists: Sequence[Any], *, is_outermost: bool) -> bool:
     if isinstance(lists[0], tuple | Fields) or items_of(lists[0]) is None:
         return False
     if is_outermost:
-        classes = set(map(type, chain.from_iterable(items_of(each) or () for each in lists)))
-        return all(hasattr(cls, "real") and not hasattr(cls, "__len__") for cls in classes)
+        return all(_are_numbers(items_of(each) or ()) for each in lists)
     return not holds_data(lists)
 
 
@@ -232,6 +233,12 @@ def _first_present(items: Sequence[Any]) -> Sequence[Any]:
     return list(islice((item for item in items if item is not None), JUDGED))
 
 
+def _are_numbers(items: Sequence[Any]) -> bool:
+    return all(
+        hasattr(cls, "real") and not hasattr(cls, "__len__") for cls in set(map(type, items))
+    )
+
+
 def _are_texts(items: Sequence[Any]) -> bool:
     return bool(items) and all(isinstance(item, TEXT) for item in items)
 
@@ -254,6 +261,12 @@ def _are_alike(items: Sequence[Any]) -> bool:
     kinds = set(map(_likeness, full or filter(_is_no_placeholder, data)))
     others = [item for item in items if not (isinstance(item, Tensor) or is_array(item))]
     return len(kinds | {type(item) for item in others if type(item) is not list or item}) < 2
+
+
+def _are_unlike_tensors(first: Any, second: Any) -> bool:
+    """As images and their labels are."""
+    is_unlike = type(first) is Tensor is type(second) and first.dtype is not second.dtype
+    return is_unlike and bool(first.ndim and first.numel() and second.numel())
 
 
 def _element_count(data: Any) -> int:
