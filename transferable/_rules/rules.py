@@ -107,11 +107,15 @@ def advance(
     in_sequence = plan is not None and plan.is_sequence
     if plan is not None and in_sequence:
         position = plan.item_names.index(key) if key in plan.item_names else key
+    is_list = plan is not None and in_sequence and not plan.item_names
     beneath, matched = [], []
     for pattern in patterns:
         head = pattern.path[0]
         # A position holds in the outermost sequence, and a name at any depth.
-        if not (pattern.has_begun or (pattern.is_position and in_sequence)):
+        if not (pattern.has_begun or (pattern.is_position and in_sequence)) or (
+            is_list
+            and not pattern.is_position  # So "target.boxes" is in each of a list of targets.
+        ):
             beneath.append(pattern)
         is_match = isinstance(name, str) and isinstance(head, str) and name == head
         if isinstance(head, int):

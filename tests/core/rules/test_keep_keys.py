@@ -40,6 +40,16 @@ def test_a_dotted_key_matches_keys_in_a_row():
     assert stayed(batch, {"target.x.boxes": Keep.DEVICE}) == ["['deep']['target'].x['boxes']"]
 
 
+def test_a_dotted_key_reaches_each_item_of_a_list():
+    keep = {"target": Keep.LIST, "target.boxes": Keep.DTYPE}
+    sample = {"target": {"boxes": t(1001.0), "score": t(0.5)}, "mask": None}
+    cast = transfer(tr.collate([sample] * 2, keep=keep), torch.bfloat16, keep=keep)
+    assert [x.dtype for x in tr.leaves(cast)] == [torch.float, torch.bfloat16] * 2
+    assert stayed({"target": [{"boxes": t()}]}, {"target.boxes": Keep.DEVICE}) == [
+        "['target'][0]['boxes']"
+    ]
+
+
 def test_a_dotted_key_can_hold_positions():
     batch = {"layers": [{"k": t()}, {"k": t()}, {"k": t()}]}
     assert stayed(batch, {"layers.1.k": Keep.DEVICE}) == ["['layers'][1]['k']"]
