@@ -49,7 +49,13 @@ def test_unpad_waits_once(device, count):
     def everything(batch, mask):
         flat, sequences = tr.unpad(batch, mask, batch.keys())
         layout = sequences.lengths, sequences.offsets, sequences.position_ids
-        return flat, layout, sequences.max_length, sequences.pad(flat, -1)
+        return (
+            flat,
+            layout,
+            sequences.max_length,
+            sequences.pad(flat),
+            sequences.pad(flat["x0"], -1),
+        )
 
     batch = fields(count)
     moved = tr.transfer((batch, MASK), device)

@@ -8,6 +8,7 @@ from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from transferable._arrays import is_array, is_numpy
 from transferable._devices.transfer import transfer
@@ -106,13 +107,19 @@ class Sequences:
     def pad(self, flat: T, value: complex = 0) -> T:
         """Put each token back in its place. A :class:`Pad` annotation wins over `value`."""
         shape, total = (len(self.lengths), self._width), len(self._places)
-        places_for = _beside(self._places)
+        places_for, filled = _beside(self._places), list[Any]()
 
         def spread(tokens: Any, rules: Rules) -> Any:
             if not _is_dense(tokens) or tokens.shape[:1] != (total,) or rules.dim:
                 raise StructureError(
                     f"this is {_described(tokens)}, and pad takes [{total}, ...], with a row for "
                     "each token. Reshape it, or leave it out."
+                )
+            filled.extend([tokens] if value and rules.fill is None else [])
+            if len(filled) > 1:
+                raise StructureError(
+                    f"value={value} would fill this field and others alike, though one may be a "
+                    "mask. Pad each in a call of its own, or annotate it with a Pad."
                 )
             fill = value if rules.fill is None else rules.fill.value
             canvas = _filled(tokens, shape[0] * shape[1], fill)
@@ -172,24 +179,30 @@ def _change_fields(change: Callable[[Any], Any], batch: T, fields: Keys | None, 
             return None
         elif not _is_dense(value) or value.shape[:2] != used.shape:
             problem = f"is {_described(value)}"
-        elif fields is None and not _pads_columns(rules.fill, value.ndim - 1):
-            problem = "has a Pad for another dimension"
-        else:
+        elif fields is not None or rules.fill is None:
             return change(value)
+        elif not _pads_columns(rules.fill, value.ndim - 1):
+            problem = "has a Pad for another dimension"
+        elif _loses_tokens(value, changed := change(value), rules.fill.value):
+            problem = "has more than padding in places that the mask does not use"
+        else:
+            return changed
         raise StructureError(
             f"this {problem}, and the mask is for fields of [{len(used)}, {used.shape[1]}, ...]. "
             "In fields=, name only those that line up with it."
         )
 
+    if fields is None and _is_dense(batch):
+        return checked(batch, NO_RULES)  # type: ignore[no-any-return]
     run = _Run(checked)
     walk = _Tokens.of(PADDED if fields is None else PAD_IS_GIVEN, _naming(fields, batch))
-    changed: T = walk.walk(batch, run)
+    result: T = walk.walk(batch, run)
     if not run.count and not walk.rules.pad:
         raise StructureError(
             "no field is named. Name those that line up with the mask in fields=, or annotate "
             "them with a Pad."
         )
-    return changed
+    return result
 
 
 def _naming(fields: Keys | None, batch: object) -> Rules:
@@ -205,9 +218,16 @@ def _naming(fields: Keys | None, batch: object) -> Rules:
         raise StructureError(str(error).replace("pad=", "fields=", 1)) from None
 
 
-def _pads_columns(pad: Pad | None, sample_ndim: int) -> bool:
-    dim = None if pad is None else pad.dim
-    return dim in (None, 0, -sample_ndim, (0,), (-sample_ndim,))
+def _pads_columns(pad: Pad, sample_ndim: int) -> bool:
+    return pad.dim in (None, 0, -sample_ndim, (0,), (-sample_ndim,))
+
+
+def _loses_tokens(before: Any, after: Any, padding: complex) -> bool:
+    """A target may have the width of its source by chance. Checking would wait for a device."""
+    if is_dynamo_compiling() or not getattr(before, "is_cpu", True):
+        return False
+    old, new = (((x != padding) & (x == x)).sum() for x in (before, after))
+    return bool(old != new)
 
 
 def _is_dense(value: Any) -> bool:

@@ -18,6 +18,7 @@ from transferable import Axis, Keep, LeftBehindError, Pad, Rows, StructureError,
 
 MASK = t([0, 1, 1, 0, 0], [0, 1, 0, 1, 0])
 IDS = torch.arange(10).view(2, 5)
+PADDED = IDS * MASK
 both = pytest.mark.parametrize(
     "function", [trim, lambda *arguments: unpad(*arguments)[0]], ids=["trim", "unpad"]
 )
@@ -78,13 +79,13 @@ def test_gradients_flow_both_ways():
 
 
 def test_annotations_name_the_fields_and_the_filling():
-    batch = Batch(IDS, IDS)
+    batch = Batch(PADDED, IDS.where(MASK == 1, -100))
     assert batch.size == 10
     assert trim(batch, MASK).size == 6
-    assert same(trim(Batch(IDS, None, IDS), MASK), Batch(IDS[:, 1:4], None, IDS))
-    assert same(trim(batch, MASK, ["labels"]).ids, IDS)
+    assert same(trim(Batch(PADDED, None, IDS), MASK), Batch(PADDED[:, 1:4], None, IDS))
+    assert same(trim(batch, MASK, ["labels"]).ids, PADDED)
     flat, sequences = unpad(batch, MASK)
-    assert same(sequences.pad(flat), Batch(IDS * MASK, IDS.where(MASK == 1, -100)))
+    assert same(sequences.pad(flat), batch)
 
 
 def test_an_attribute_that_is_no_declared_field_can_be_named():
@@ -108,7 +109,7 @@ def test_other_fields_stay_whatever_they_hold(function):
     ]
     for other in others:
         assert function({"ids": IDS, "other": other}, MASK, ["ids"])["other"] is other
-        assert function(Batch(IDS, None, other), MASK).other is other
+        assert function(Batch(PADDED, None, other), MASK).other is other
 
 
 @both
@@ -194,3 +195,27 @@ def test_sequences_travel_with_their_batch():
     assert sequences.offsets.is_cpu
     assert tr.transfer(sequences, "meta").offsets.is_meta
     assert same(pickle.loads(pickle.dumps(sequences)).pad(flat), IDS * MASK)
+
+
+@pytest.mark.parametrize("function", [trim, unpad])
+def test_an_annotated_field_with_other_lengths_is_not_cut(function):
+    @dataclass
+    class Translation:
+        source: Annotated[Tensor, Pad(0)]
+        target: Annotated[Tensor, Pad(-100)]
+
+    batch = Translation(t([1, 0, 0]), t([7, 8, 9]))
+    with pytest.raises(StructureError, match=r"At batch.target: this has more than padding"):
+        function(batch, batch.source)
+
+
+def test_a_bare_tensor_needs_no_name():
+    ids = t([5, 6, 0], [7, 0, 0])
+    assert (trim(ids, ids).tolist(), unpad(ids, ids)[0].tolist()) == ([[5, 6], [7, 0]], [5, 6, 7])
+
+
+def test_one_value_does_not_fill_a_mask_too():
+    mask = t([1, 1], [1, 0])
+    flat, sequences = unpad({"labels": mask * 5, "mask": mask}, mask, ["labels", "mask"])
+    with pytest.raises(StructureError, match="one may be a mask"):
+        sequences.pad(flat, value=-100)
