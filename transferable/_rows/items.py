@@ -274,7 +274,7 @@ def _inner(row: Any, size: int | None) -> Rows[Any]:
     if not isinstance(row, Rows):
         raise StructureError(
             f"this list has one batch dimension, since an item is {instance_of(type(row))}. For "
-            "more, make it Rows of Rows, as stack does."
+            "more, make it Rows of Rows, as stack does. To pick several rows, index with a list."
         )
     if size not in (None, len(row)):
         raise StructureError(f"a row of this list has {len(row)} items, where others have {size}.")

@@ -104,7 +104,8 @@ class Padder:
             if dim not in sized and len(sizes) > 1:
                 raise StructureError(
                     f"the samples differ in their dimension {at}, from {min(sizes)} to "
-                    f"{max(sizes)}, and Pad(dim={pad.dim}) does not fill that one."
+                    f"{max(sizes)}, and Pad(dim={pad.dim}) does not fill that one. Leave `dim` "
+                    "out, or list every ragged dimension in it."
                 )
         for dim in set(sized):
             if pad.length is not None and self.goal[dim] > pad.length:
@@ -195,7 +196,7 @@ def check_shapes(values: Sequence[Any], rows: int | None, rules: Rules) -> None:
         if other.ndim != first.ndim:
             raise StructureError(
                 f"{_brief(first)} and {_brief(other)} differ in their number of dimensions. "
-                "Reshape them, or mark the field Keep.LIST."
+                "Reshape them, pass pad= if one is empty, or mark the field Keep.LIST."
             ) from None
     for other in () if getattr(first, "is_nested", False) or rules.fill is not None else values:
         if _sample_shape(other, rows) != _sample_shape(first, rows):
