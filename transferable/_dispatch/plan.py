@@ -34,6 +34,10 @@ class Plan(Resolution):
         }
         self.own_to = OwnTo(cls) if "to" in self.operations else None
         self.moves_itself = self.own_to is not None or "transfer" in self.operations
+        # Whether we cannot tell what the frame holds, since users have described the class.
+        self.has_unknown_frame = self.is_opaque or any(
+            "form" in source.operations and not source.shipped for source in sources
+        )
 
         self.rules: dict[str, Mark] = {}
         if not self.is_leaf or self.moves_itself:

@@ -23,6 +23,7 @@ from transferable._messages.formatting import instance_of
 from transferable._private_torch import COLLATE_FUNCTIONS, shared_empty
 from transferable._rows.counted import counts_in, join, join_counted, within_counts
 from transferable._rows.dense import check_classes, with_attributes
+from transferable._rows.frames import check_frames
 from transferable._rows.items import checked_items, joined_notes, stacked_rows
 from transferable._rows.numbers import (
     as_tensor,
@@ -268,6 +269,8 @@ class _Collate(RowWalk):
         lanes = self.lanes(plan)
         pair = _columns_of_lists if plan.kind == SEQUENCE else partial(columns, by_attribute=True)
         loop = zipping(plan, lanes, pair)
+        if plan.has_unknown_frame:
+            loop = partial(_with_like_frames, plan, loop)
 
         def with_siblings(first: object, values: Values, run: _Gathering, depth: Depth) -> object:
             outer, run.parents = run.parents, values
@@ -360,6 +363,11 @@ _PLAIN = _Collate.of(None)
 
 def _collates_by_concat(operations: Mapping[str, object]) -> bool:
     return "concat" in operations and is_batch_of_one(operations)
+
+
+def _with_like_frames(plan: Plan, loop: Step, first: object, values: Values, *rest: Any) -> object:
+    check_frames(plan, first, values)
+    return loop(first, values, *rest)
 
 
 def _columns_of_lists(plan: Plan, children: Children, values: Values) -> Mapping[Any, Values]:

@@ -170,9 +170,13 @@ class Own(Column):
     def join(self, twins: Twins, counts: Counts) -> Any:
         if counts is not None and not any(counts):
             return self._concatenated([self.value], [0])
-        return self._concatenated(
-            with_rows(twins[self.key], counts), counts and [*filter(None, counts)]
-        )
+        parts = with_rows(twins[self.key], counts)
+        for part in parts:
+            self._check_kind(part)
+        joined = self._concatenated(parts, counts and [*filter(None, counts)])
+        if counts is not None:
+            self._check_size(joined, sum(counts))
+        return joined
 
     def put(self, picks: Picks, twins: Twins, writes: Writes) -> None:
         source, operations = twins[self.key], self.operations
@@ -301,11 +305,16 @@ class Own(Column):
             return Rows([source] * picks.count)
         if type(picks) is One and not is_batch_of_one(self.operations):
             source = writes.collate([source], keep=Axis(self.rules.dim))
-        if not (_are_related(target, source) or (plan.is_tensor and isinstance(source, Tensor))):
-            shared_kinds(plan, source)
+        self._check_kind(source)
         if (size := self.read(source, self._top()).count()) not in (None, picks.count):
             raise StructureError(f"the index picks {picks.count} rows, but this has {size}.")
         return source
+
+    def _check_kind(self, other: object) -> None:
+        """An operation need not expect an object of another kind."""
+        plan = plan_of(type(self.value))
+        if not (_are_related(self.value, other) or (plan.is_tensor and isinstance(other, Tensor))):
+            shared_kinds(plan, other)
 
     def _add_own_put(self, picks: Picks, batch: object, writes: Writes) -> None:
         if writes.own:  # Only the first can refuse while nothing is written, so this rehearses.

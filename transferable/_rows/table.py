@@ -17,6 +17,7 @@ from transferable._dispatch.search import may_hide_tensors
 from transferable._messages.errors import StructureError, passed, show
 from transferable._messages.formatting import instance_of
 from transferable._messages.paths import ROOT, Path, extend
+from transferable._rows.frames import check_frames
 from transferable._rows.grid import Choice
 from transferable._rows.index import Cuts, One, Picks, Shape, Span
 from transferable._rows.rule import (
@@ -455,12 +456,16 @@ def _children_opposite(branch: Branch, other: Any) -> Twins:
         return other
     if isinstance(other, Rows) and not isinstance(branch.value, Rows):
         raise different_kinds(branch.plan.cls, other)
+    if branch.plan.has_unknown_frame:
+        check_frames(branch.plan, branch.value, [other])
     return opposites(branch.plan, branch.children, as_read(other), by_attribute=True)
 
 
 def _columns_opposite(branch: Branch, others: Sequence[Any]) -> Twins:
     if type(branch) is Computed:
         others = list(map(as_read, others))
+    elif branch.plan.has_unknown_frame:
+        check_frames(branch.plan, branch.value, others)
     return columns(branch.plan, branch.children, others, by_attribute=True)
 
 

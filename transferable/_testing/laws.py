@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from transferable._devices.transfer import transfer
-from transferable._dispatch.cache import plan_of, refresh
+from transferable._dispatch.cache import holds_tensors, plan_of, refresh
 from transferable._dispatch.plan import Plan
 from transferable._dispatch.registry import BATCHING
 from transferable._dispatch.search import search
@@ -128,8 +128,7 @@ def _stable_keys(sample: Any) -> str | None:
 
 def _complete_form(sample: Any) -> str | None:
     plan = plan_of(type(sample))
-    is_shipped = all(source.shipped for source in plan.sources if "form" in source.operations)
-    if plan.is_opaque or is_shipped:
+    if plan.is_opaque or not plan.has_unknown_frame:
         return None
     children, frame = plan.form.open(sample)
     if unused := plan.form.rules.keys() - set(map(name_of, children)):
@@ -140,10 +139,15 @@ def _complete_form(sample: Any) -> str | None:
 
 
 def _identity(sample: Any) -> str | None:
-    result = _attributes(apply(_same, sample))
-    for name, value in _attributes(sample).items():
-        if name not in result or not same_value(value, result[name], loosely=True):
-            return f".{name} is lost or changed by a map that changes nothing"
+    name = _changed_attribute(_attributes(sample), apply(_same, sample))
+    return name and f".{name} is lost or changed by a map that changes nothing"
+
+
+def _changed_attribute(expected: dict[str, Any], result: Any) -> str | None:
+    found = _attributes(result)
+    for name, value in expected.items():
+        if name not in found or not same_value(value, found[name], loosely=True):
+            return name
     return None
 
 
@@ -226,8 +230,7 @@ def _batching(sample: Any) -> str | None:
         uncollate(sample)  # It checks their number.
     if not can_join or type(joined := concat([sample, other])) is not type(sample):
         return None
-    if (found := batch_size(joined)) != 2 * size:
-        return f"two batches of {size} were joined into one of {found}"
+    concat([sample, other, other])  # It checks the number of rows.
     # Each goes through `split`, which may spell out what was only broadcast.
     halves = [split(each, size)[0] for each in (sample, other)] if can_split else None
     if halves and not same_value(_values(split(joined, size)), _values(halves)):
@@ -240,14 +243,22 @@ def _broken_take(sample: Any, other: Any, can_join: bool) -> str | None:
     order = [len(rows) - 1, 0, len(rows) - 1]
     if not same_value(_rows(take(sample, order)), [rows[index] for index in order]):
         return f"`take` with the indices {order} does not give those rows, in that order"
+    whole = take(sample, list(range(len(rows))))
+    if {each.dtype for each in _values(whole)} - {each.dtype for each in leaves(sample)}:
+        return "`take` changes a dtype"
+    plain = {name: x for name, x in _attributes(sample).items() if not holds_tensors(x)}
+    if plan_of(type(sample)).has_unknown_frame and (name := _changed_attribute(plain, whole)):
+        return f".{name} is lost or changed by a `take` of all the rows"
+    _unless_refused(take, sample, [])
+    _unless_refused(uncollate, sample)
     if not can_join or type(joined := concat([sample, other])) is not type(sample):
         return None
     if not same_value(_rows(joined), rows + _rows(other)):
         return "`take` does not find the rows of two batches where `concat` put them"
     # If every row reads as the first, so must the whole.
     if all(same_value(row, rows[0]) for row in rows):
-        whole, first = take(sample, list(range(len(rows)))), take(sample, [0])
-        if not same_value(_values(whole), _values(concat([first] * len(rows)))):
+        repeated = concat([take(sample, [0])] * len(rows))
+        if not same_value(_values(whole), _values(repeated)):
             return "`take` gives the same row for every index"
     return None
 
