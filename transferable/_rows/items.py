@@ -70,7 +70,9 @@ class Items(Column):
                 f"{instance_of(type(target))} cannot be changed in place. Make it a list."
             )
         given = flat_items(twins[self.key], picks.shape, like=target)
-        new = list(map(copy_like, given, self._at(picks)))
+        new, olds = list(given), self._at(picks)
+        if Rows in map(type, olds) or any(map(may_hide_tensors, set(map(type, new)))):
+            new = list(map(copy_like, new, olds))
         if picks.ndim == 1 and not (isinstance(target, Rows) or self.rules.flags & LIST):
             self._check_still_items(new)
         writes.claim(target, new, picks)
@@ -300,6 +302,9 @@ def _assign(
 ) -> None:
     copied: set[int] = set()
     for position, item in zip(positions, new, strict=True):
+        if not inner_sizes:
+            target[position] = item
+            continue
         row, (*outer, last) = target, _coordinates(position, inner_sizes)
         for at in outer:
             if id(row[at]) not in copied:  # As from `[row] * n`, it may stand in other rows too.
