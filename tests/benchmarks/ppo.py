@@ -99,7 +99,7 @@ def one_update():
     for job in ours:
         times = race({"transferable": ours[job], "TensorDict": theirs[job]})
         rows.append([job, *map(micros, times.values())])
-    yield "### The batch handling of one PPO update, in microseconds"
+    yield "## The batch handling of one PPO update, in microseconds"
     yield table(["job", "transferable", "TensorDict"], rows)
     yield (
         f"A step has nine tensors for {ENVS} environments, and a window has {WINDOW} steps. The "
