@@ -36,7 +36,9 @@ def restricted_loads(data: bytes) -> Any:
     parts = [*(pickle.dumps(each, 2) for each in header), _in_protocol_2(data), pickle.dumps([], 2)]
     # Leaving the context disallows its classes, even those that were allowed before.
     known = serialization.get_safe_globals()
-    with serialization.safe_globals([each for each in _ALLOWED if each not in known]):
+    # torch 2.6 knows a nested class by the last part of its name alone.
+    in_full = [(x, f"{x.__module__}.{x.__qualname__}") for x in known if isinstance(x, type)]
+    with serialization.safe_globals([each for each in (*_ALLOWED, *in_full) if each not in known]):
         return torch.load(io.BytesIO(b"".join(parts)), weights_only=True)
 
 
