@@ -14,7 +14,7 @@ from transferable._dispatch.cache import plan_of
 from transferable._messages.errors import StructureError
 from transferable._messages.formatting import instance_of
 from transferable._rows.grid import Choice
-from transferable._rows.index import Cuts, Picks, Shape
+from transferable._rows.index import INDEXABLE, Cuts, Picks, Shape, indexable
 from transferable._rows.items import copy_like, flat_items, is_blank
 from transferable._rows.numbers import (
     array_like,
@@ -121,7 +121,11 @@ class Dense(Column):
             other, dtype = other.to(device), torch.promote_types(value.dtype, other.dtype)
             if not (_survives_promotion(value, dtype) and _survives_promotion(other, dtype)):
                 raise mixed_dtypes([value, other])
-        return torch.where(choice.beside(device, value.ndim - self.dim), value, other)
+        mask = choice.beside(device, value.ndim - self.dim)
+        if (dtype := value.dtype) in INDEXABLE or getattr(other, "dtype", dtype) is not dtype:
+            return torch.where(mask, value, other)
+        other = torch.as_tensor(other, dtype=dtype, device=device)
+        return torch.where(mask, indexable(value), indexable(other)).view(dtype)
 
     def fill(self, choice: Choice, number: complex) -> Any:
         return self.choose(choice, number_like(number, self.value.dtype))
