@@ -8,7 +8,7 @@ from pathlib import Path
 
 import nox
 
-nox.options.sessions = ["lint", "typecheck", "tests"]
+nox.options.sessions = ["lint", "tests"]
 nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
 
@@ -27,8 +27,10 @@ def install(session, *groups, torch=(TORCH,)):
 
 @nox.session
 def tests(session):
-    """Run every test that needs no network. With COVERAGE=1, check coverage too."""
+    """Run mypy --strict and every test that needs no network. COVERAGE=1 checks coverage too."""
     install(session, "tests")
+    if not session.posargs:  # mypy needs the same libraries, which take minutes to install.
+        session.run("mypy")
     if session.posargs or not os.environ.get("COVERAGE"):
         session.run("pytest", *(session.posargs or IN_PARALLEL), env=ONE_THREAD)
         return
@@ -44,13 +46,6 @@ def lint(session):
     session.install(*nox.project.dependency_groups(PROJECT, "lint"))
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
-
-
-@nox.session
-def typecheck(session):
-    """Run mypy --strict on the source."""
-    install(session, "types", "libraries")
-    session.run("mypy")
 
 
 @nox.session
