@@ -13,6 +13,15 @@ def is_array(value: object) -> bool:
     return numpy is not None and isinstance(value, numpy.ndarray)
 
 
+def is_data(value: object) -> bool:
+    return isinstance(value, Tensor) or is_array(value)
+
+
+def array_classes() -> tuple[type, ...]:
+    """For `on=`. Until NumPy is imported there are no arrays."""
+    return (sys.modules["numpy"].ndarray,) if "numpy" in sys.modules else ()
+
+
 def is_numpy(cls: type, *names: str) -> bool:
     numpy = sys.modules.get("numpy")
     return numpy is not None and issubclass(cls, tuple(getattr(numpy, name) for name in names))

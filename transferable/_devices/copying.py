@@ -1,6 +1,5 @@
 """Transfers whose results share no memory with their inputs."""
 
-import sys
 from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
@@ -10,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 from torch.optim import Optimizer
 
-from transferable._arrays import is_numpy
+from transferable._arrays import array_classes, is_numpy
 from transferable._devices.accelerator import HOST
 from transferable._devices.move import BoundMover, Move, Order
 from transferable._devices.tensors import Memo, Mover
@@ -97,14 +96,10 @@ def _unknown(obj: Any, run: BoundMover, depth: Depth) -> object:
     memo = run.__self__
     if is_numpy(type(obj), "ndarray") and not obj.dtype.hasobject:
         return _array(obj, run, depth)
-    finds = search(obj, (), memo.setdefault(_BARREN, {}), budget=UNLIMITED, besides=_arrays())
+    finds = search(obj, (), memo.setdefault(_BARREN, {}), budget=UNLIMITED, besides=array_classes())
     if finds.tensors or finds.others:
         return _deep_copy(obj, memo, Copy.of(Order(Target())).mover)
     return _copy_containers(obj, memo)
-
-
-def _arrays() -> tuple[type, ...]:
-    return (sys.modules["numpy"].ndarray,) if "numpy" in sys.modules else ()
 
 
 def _copy_containers(obj: Any, memo: Memo) -> Any:
@@ -121,7 +116,7 @@ def _copy_containers(obj: Any, memo: Memo) -> Any:
 def _deep_copy(obj: object, memo: Memo, copy: Mover) -> object:
     """`deepcopy` alone would refuse computed tensors, and copy all that a view is cut from."""
     deep = memo.setdefault(_DEEP, {})
-    finds = search(obj, budget=UNLIMITED, besides=(Optimizer, *_arrays()))
+    finds = search(obj, budget=UNLIMITED, besides=(Optimizer, *array_classes()))
     for _, tensor in finds.tensors:
         if type(tensor) is Parameter and id(tensor) not in deep:
             deep[id(tensor)] = Parameter(copy({}, tensor.detach()), tensor.requires_grad)

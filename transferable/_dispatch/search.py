@@ -18,8 +18,8 @@ from transferable._messages.paths import field_label, item_label
 
 # How many values a search may look at.
 QUICK, THOROUGH, UNLIMITED = 1_000, 100_000, sys.maxsize - 1
-_PLAIN = frozenset([type(None), bool, int, float, str, bytes])
-_NEVER_SEARCHED = (*_PLAIN, type, ModuleType, FunctionType, Enum, PurePath, Logger)
+PLAIN = frozenset([type(None), bool, int, float, str, bytes])
+_NEVER_SEARCHED = (*PLAIN, type, ModuleType, FunctionType, Enum, PurePath, Logger)
 _VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 _ITERABLES = (list, tuple, deque, set, frozenset, *_VIEWS)
 
@@ -69,10 +69,10 @@ def search(
             if len(values) > budget:  # A vocabulary must not use up what its neighbours need.
                 values, is_complete = values[: budget // 10 + 1], False
             budget -= len(values)
-            if _PLAIN.issuperset(map(type, values)) or (not besides and _are_blank(values)):
+            if PLAIN.issuperset(map(type, values)) or (not besides and _are_blank(values)):
                 continue
             for key, value in zip(keys, values, strict=False):
-                if type(value) in _PLAIN or id(value) in barren:
+                if type(value) in PLAIN or id(value) in barren:
                     continue
                 link, is_tensor = (trail, key, label, id(owner)), issubclass(type(value), Tensor)
                 if is_tensor or id(value) in seen:

@@ -1,7 +1,6 @@
 """`gather_rows`."""
 
 import reprlib
-import sys
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any, TypeVar
@@ -10,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from transferable._arrays import array_classes
 from transferable._distributed.collectives import gather
 from transferable._distributed.world import World
 from transferable._messages.errors import StructureError
@@ -114,7 +114,7 @@ def _refuse_losses(batch: object, keep: KeepRules | None) -> None:
             )
         return before
 
-    data = (Tensor, getattr(sys.modules.get("numpy"), "ndarray", Tensor))
+    data = (Tensor, *array_classes())
     if any(not each.ndim for each in leaves(batch, on=data)):
         rowless = take(batch, slice(0), keep=keep)
         apply(refuse_stacked, rowless, concat([rowless], keep=keep), on=data)

@@ -8,15 +8,13 @@ from torch import Tensor
 
 from transferable._dispatch.cache import holds_tensors, plan_of
 from transferable._dispatch.plan import Plan
-from transferable._dispatch.search import UNLIMITED, Steps, search
+from transferable._dispatch.search import PLAIN, UNLIMITED, Steps, search
 from transferable._messages.errors import passed
 from transferable._messages.paths import TOP, Link, Path, is_state, join, name_of, path_at
 from transferable._rules.arguments import keeping
 from transferable._rules.keep import AS_IS
 from transferable._rules.rules import NO_RULES, Rules, length_of
 from transferable._walk.depth import SHALLOW, Depth, deeper
-
-_PLAIN = frozenset([type(None), bool, int, float, str, bytes])
 
 
 # Not attrs, since torch.compile traces parts of a strict transfer.
@@ -92,7 +90,7 @@ class Survey:
         inside: list[Place] = []
         if plan.is_leaf or rules.flags & AS_IS or (plan.is_users_choice and self.trusts_transfers):
             return Place(obj, plan, rules, link, inside)
-        if ignores and type(obj) in (list, tuple) and _PLAIN.issuperset(map(type, obj)):
+        if ignores and type(obj) in (list, tuple) and PLAIN.issuperset(map(type, obj)):
             return None
         if depth >= SHALLOW:
             depth = deeper(obj, depth)
@@ -103,7 +101,7 @@ class Survey:
             rules = rules.at_length(length_of(children))
         for key, child in children.items():
             cls = type(child)
-            if ignores and (ignores(child) if cls is Tensor else cls in _PLAIN):
+            if ignores and (ignores(child) if cls is Tensor else cls in PLAIN):
                 continue
             below = rules.below(plan, key) if rules.keep or plan.rules else rules
             if type(key) is not str and not below.flags & AS_IS and self._is_inert(key, child):

@@ -1,7 +1,6 @@
 """`collate`. Samples have no rows yet, so it has no table, and runs on the loops of a zip."""
 
 import array
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial, reduce
 from math import prod
@@ -13,7 +12,7 @@ from torch import Size, Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.utils.data import get_worker_info
 
-from transferable._arrays import is_array, is_numpy
+from transferable._arrays import array_classes, is_data, is_numpy
 from transferable._dispatch.cache import plan_of
 from transferable._dispatch.derive import check_rebuilt
 from transferable._dispatch.form import MAPPING, SEQUENCE, Children
@@ -304,7 +303,7 @@ class _Collate(RowWalk):
                 if is_one_value(values, is_outermost=depth == 0):
                     return self._lists(plan, values, run, depth)
             is_mixed = countOf(map(type, values), plan.cls) < len(values)
-            if is_mixed and any(isinstance(value, Tensor) or is_array(value) for value in values):
+            if is_mixed and any(map(is_data, values)):
                 return self._stacked(first, values, run, depth)
             batch = fields(first, values, run, depth)
             return marked(batch, Reading.FIELDS, self.rules, is_outermost=depth == 0)
@@ -399,7 +398,7 @@ def _with_tensors(sample: object) -> object:
         is_numbers = number_classes(value) if type(value) is list else is_numeric_array(value)
         return as_tensor(value, like=value) if is_numbers else value
 
-    return apply(convert, sample, on=(list, getattr(sys.modules.get("numpy"), "ndarray", list)))
+    return apply(convert, sample, on=(list, *array_classes()))
 
 
 def _torchs_for(plan: Plan) -> Callable[..., Any] | None:
@@ -424,8 +423,7 @@ class Sharing:
 
     @cached_property
     def _has_few_fields(self) -> bool:
-        array = getattr(sys.modules.get("numpy"), "ndarray", Tensor)
-        return len(leaves(self._sample, on=(Tensor, array))) <= _MANY
+        return len(leaves(self._sample, on=(Tensor, *array_classes()))) <= _MANY
 
     def wants(self, byte_count: int) -> bool:
         return byte_count >= LARGE or self._has_few_fields

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from transferable._arrays import is_array
+from transferable._arrays import is_array, is_data
 from transferable._devices.transfer import transfer
 from transferable._dispatch.search import may_hide_tensors
 from transferable._messages.errors import StructureError
@@ -197,7 +197,7 @@ def joined_notes(lists: Sequence[Any], siblings: Sequence[Rules]) -> list[Any] |
 
 def is_blank(value: Any) -> bool:
     """What a batch with no rows may well have in place of any column."""
-    if isinstance(value, Tensor) or is_array(value):
+    if is_data(value):
         return value.ndim == 1 and not row_count(value, 0)
     return type(value) in (list, tuple, Rows) and not value
 

@@ -8,10 +8,11 @@ from typing import Any
 
 from torch import Tensor
 
-from transferable._arrays import is_array
+from transferable._arrays import is_array, is_data
 from transferable._dispatch.cache import plan_of
 from transferable._dispatch.form import MAPPING, RECORD, SEQUENCE
 from transferable._dispatch.plan import Plan
+from transferable._dispatch.search import PLAIN
 from transferable._dispatch.storage import Positions
 from transferable._messages.errors import MAX_DEPTH, StructureError
 from transferable._messages.paths import Attr
@@ -23,7 +24,6 @@ TEXT = (str, bytes, UserString)
 # A list is judged by this many items, so that its length does not count in the time.
 JUDGED = 16
 
-_PLAIN = frozenset({str, bytes, int, float, bool, type(None)})
 # These have a length and items, and are one value all the same. A leaf tuple is a `torch.Size`.
 _SINGLE = (*TEXT, bytearray, memoryview, tuple, type, enum.Enum)
 _FOR_SAMPLES = "For samples, make it Rows or mark it Keep.LIST."
@@ -159,7 +159,7 @@ def with_items(like: Any, items: Sequence[Any]) -> Any:
 
 def holds_data(values: Sequence[Any]) -> bool:
     """Whether there is a tensor or an array among `values`, at any depth."""
-    return any(isinstance(each, Tensor) or is_array(each) for each in _all_within(values))
+    return any(map(is_data, _all_within(values)))
 
 
 def has_rows(value: object) -> bool:
@@ -200,14 +200,14 @@ def _all_within(values: Sequence[Any]) -> Iterator[Any]:
     """`values` and all beneath them, a level at a time, less strings and numbers."""
     seen: dict[int, object] = {}
     for depth in range(MAX_DEPTH + 2):
-        if _PLAIN.issuperset(map(type, values)):
+        if PLAIN.issuperset(map(type, values)):
             return
         below: list[Any] = []
         for value in values:
             if type(value) is list and depth < 2:
                 yield value
                 below += value[:JUDGED]
-            elif type(value) not in _PLAIN and (depth < 4 or id(value) not in seen):
+            elif type(value) not in PLAIN and (depth < 4 or id(value) not in seen):
                 if depth >= 4:  # Most searches end sooner, and need not look out for cycles.
                     seen[id(value)] = value
                 yield value
@@ -256,10 +256,10 @@ def _has_rules_for_fields(rules: Rules, items: Sequence[Any]) -> bool:
 
 def _are_alike(items: Sequence[Any]) -> bool:
     """What is empty is like anything, unless nothing is full and it has a shape of its own."""
-    data = [item for item in items if isinstance(item, Tensor) or is_array(item)]
+    data = list(filter(is_data, items))
     full = [item for item in data if _element_count(item)]
     kinds = set(map(_likeness, full or filter(_is_no_placeholder, data)))
-    others = [item for item in items if not (isinstance(item, Tensor) or is_array(item))]
+    others = [item for item in items if not is_data(item)]
     return len(kinds | {type(item) for item in others if type(item) is not list or item}) < 2
 
 
@@ -289,7 +289,7 @@ def _is_keyed(value: object) -> bool:
 
 
 def _has_dimension(value: Any) -> bool:
-    return (isinstance(value, Tensor) or is_array(value)) and value.ndim > 0
+    return is_data(value) and value.ndim > 0
 
 
 def _is_no_image(value: Any) -> bool:
@@ -297,7 +297,7 @@ def _is_no_image(value: Any) -> bool:
 
 
 def _could_have_rows(value: object, plan: Plan) -> bool:
-    if plan.cls in _PLAIN or plan.is_users_choice or isinstance(value, _SINGLE):
+    if plan.cls in PLAIN or plan.is_users_choice or isinstance(value, _SINGLE):
         return False
     shape = getattr(value, "shape", None)
     if isinstance(shape, tuple):

@@ -1,6 +1,5 @@
 """A batch as a table: its columns, and the containers that they lie in."""
 
-import sys
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from itertools import repeat
@@ -10,7 +9,7 @@ from typing import Any, TypeAlias, TypeVar
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from transferable._arrays import is_array
+from transferable._arrays import array_classes, is_array
 from transferable._dispatch.form import SEQUENCE, Children
 from transferable._dispatch.plan import Plan
 from transferable._dispatch.search import may_hide_tensors
@@ -443,8 +442,8 @@ def with_own_data(value: Any) -> Any:
     """A value of the whole batch, for a result with memory of its own. A put may refill it."""
     if not (may_hide_tensors(type(value)) and holds_data([value])):
         return value
-    arrays = getattr(sys.modules.get("numpy"), "ndarray", Tensor)
-    return apply(lambda x: x.copy() if is_array(x) else x.clone(), value, on=(Tensor, arrays))
+    data = (Tensor, *array_classes())
+    return apply(lambda x: x.copy() if is_array(x) else x.clone(), value, on=data)
 
 
 def unknown_size() -> StructureError:

@@ -4,9 +4,7 @@ import reprlib
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
-
-from transferable._arrays import is_array
+from transferable._arrays import is_data
 from transferable._dispatch.cache import plan_of
 from transferable._dispatch.search import may_hide_tensors, search
 from transferable._messages.errors import StructureError
@@ -50,7 +48,7 @@ class Whole(Column):
             return value
         if (items := self._items_opposite(twins)) is not None:
             return items.join(twins, items.counts(twins))
-        if not self.rules.flags & WHOLE and (isinstance(value, Tensor) or is_array(value)):
+        if not self.rules.flags & WHOLE and is_data(value):
             return stacked_losses(twins[self.key])
         return agreed(twins[self.key])
 
