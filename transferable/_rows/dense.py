@@ -14,7 +14,7 @@ from transferable._dispatch.cache import plan_of
 from transferable._messages.errors import StructureError
 from transferable._messages.formatting import instance_of
 from transferable._rows.grid import Choice
-from transferable._rows.index import INDEXABLE, Cuts, Picks, Shape, indexable
+from transferable._rows.index import INDEXABLE, Cuts, Picks, Shape, along, indexable
 from transferable._rows.items import copy_like, flat_items, is_blank
 from transferable._rows.numbers import (
     array_like,
@@ -157,7 +157,7 @@ class Dense(Column):
         for value in values:
             if _check_like(self.value, value).shape != self.value.shape:
                 raise _other_shape(self.value, value)
-        wider = [value[(*[slice(None)] * at, None)] for value in values]
+        wider = [value[along(at, None)] for value in values]
         return type(self)(wider[0], self.parent, self.key, Rules(axis=Axis(at))).concatenate(wider)
 
     def _shape_with(self, sizes: Shape, ndim: int) -> Shape:
@@ -211,7 +211,7 @@ class Array(Dense):
     split, unbind = Column.split, Column.unbind
 
     def take(self, picks: Picks) -> Any:
-        return self.value[self._at(picks)]
+        return self.value[along(self.dim, *picks.for_numpy())]
 
     def concatenate(self, tensors: Sequence[Any]) -> Any:
         rules, tensors = self.rules, [_check_like(self.value, each) for each in tensors]
@@ -237,7 +237,7 @@ class Array(Dense):
         if new.shape != shape and (picks.count or new.size):
             raise wrong_shape(shape, new.shape, dim, picks)
         if picks.count:
-            writes.add_array(target, (*self._at(picks), ...), new, picks)
+            writes.add_array(target, along(self.dim, *picks.for_numpy(), ...), new, picks)
 
     def choose(self, choice: Choice, other: Any) -> Any:
         value, numpy = self.value, sys.modules["numpy"]
@@ -252,9 +252,6 @@ class Array(Dense):
 
     def fill(self, choice: Choice, number: complex) -> Any:
         return self.choose(choice, number)
-
-    def _at(self, picks: Picks) -> tuple[Any, ...]:
-        return (*[slice(None)] * self.dim, *picks.for_numpy())
 
 
 def with_rows(values: Sequence[Any], counts: Counts) -> Sequence[Any]:

@@ -8,8 +8,18 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from transferable._devices.accelerator import HOST, has_streams
-from transferable._rows.index import INDEXABLE, Index, Picks, Shape, as_index, indexable, picks_for
+from transferable._devices.accelerator import HOST
+from transferable._rows.index import (
+    INDEXABLE,
+    Index,
+    Picks,
+    Shape,
+    along,
+    as_index,
+    indexable,
+    picks_for,
+    sent,
+)
 
 # An index for one dimension. Nothing in it is negative, and a slice has all its three parts.
 _Part: TypeAlias = int | slice | Tensor
@@ -31,17 +41,17 @@ class Grid(Picks):
         if self.ndim == 1:
             return torch.unflatten(Picks.of_tensor(self, tensor, dim), dim, self.shape)
         if self.is_basic:
-            return tensor[_after(dim, self._parts)]
+            return tensor[along(dim, *self._parts)]
         if (device := tensor.device) not in self._coordinates:
             self._coordinates[device] = self._unravelled(self.on(device).view(self.shape))
-        at = _after(dim, self._coordinates[device])
+        at = along(dim, *self._coordinates[device])
         return tensor[at] if tensor.dtype in INDEXABLE else indexable(tensor)[at].view(tensor.dtype)
 
     def view_of(self, tensor: Tensor, dim: int) -> Tensor | None:
         return self.of_tensor(tensor, dim) if self.is_basic else None
 
     def write(self, target: Tensor, dim: int, indices: Tensor, source: Tensor) -> None:
-        target[_after(dim, self._unravelled(indices))] = source
+        target[along(dim, *self._unravelled(indices))] = source
 
     def for_numpy(self) -> tuple[Any, ...]:
         if self.is_basic:
@@ -81,12 +91,10 @@ class Choice:
     def beside(self, device: torch.device, dims: int) -> Tensor:
         """The mask for a tensor that has `dims` dimensions from its Axis on."""
         if (view := self._views.get((device, dims))) is None:
-            mask = self.mask
-            if dims > mask.ndim:
+            if dims > self.mask.ndim:
                 view = self.beside(device, dims - 1).unsqueeze(-1)
             else:
-                overlaps = mask.is_cpu and has_streams(device) and not mask.is_pinned()
-                view = mask if device == mask.device else mask.to(device, non_blocking=overlaps)
+                view = sent(self.mask, device)
             self._views[device, dims] = view
         return view
 
@@ -137,8 +145,7 @@ def _cells(parts: Sequence[_Part], shape: Shape) -> Tensor:
         if isinstance(part, slice):
             spans.append(torch.arange(part.start, part.stop, part.step, device=device) * stride)
         elif isinstance(part, Tensor):
-            on_device = Picks(part.reshape(-1), 0).on(device).view(part.shape)
-            picked = _broadcast_sum(picked, on_device * stride)
+            picked = _broadcast_sum(picked, sent(part, device) * stride)
         else:
             picked = picked + part * stride
     # The tensors' dimensions stay where they stand together, and otherwise come first.
@@ -159,7 +166,3 @@ def _broadcast_sum(first: Tensor, second: Tensor) -> Tensor:
         raise IndexError(
             f"indices of the shapes {list(first.shape)} and {list(second.shape)} do not broadcast."
         ) from None
-
-
-def _after(dim: int, index: tuple[Any, ...]) -> tuple[Any, ...]:
-    return (*[slice(None)] * dim, *index)

@@ -33,6 +33,19 @@ def indexable(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype in INDEXABLE else tensor.view(INTEGER_OF_SIZE[tensor.itemsize])
 
 
+def along(dim: int, *index: Any) -> tuple[Any, ...]:
+    """An index that starts at the dimension `dim`."""
+    return (*[slice(None)] * dim, *index)
+
+
+def sent(index: Tensor, device: torch.device) -> Tensor:
+    """Pageable memory is read at once, so its copy need not wait for the stream."""
+    if index.device == device:
+        return index
+    overlaps = index.is_cpu and has_streams(device) and not index.is_pinned()
+    return index.to(device, non_blocking=overlaps)
+
+
 class Picks:
     """`count` rows of a batch of `total`, in any order. No index is negative."""
 
@@ -71,9 +84,8 @@ class Picks:
         if device not in self._on:
             if device == HOST:
                 self._on[device] = torch.tensor(self.positions(), dtype=torch.long, device=HOST)
-            else:  # Pageable memory is read at once, so the copy need not wait for the stream.
-                overlaps = self.is_on_host and has_streams(device) and not indices.is_pinned()
-                self._on[device] = indices.to(device, non_blocking=overlaps)
+            else:
+                self._on[device] = sent(indices, device)
         return self._on[device]
 
     def keep_apart(self) -> None:
@@ -167,7 +179,7 @@ class Span(Picks):
 
     def of_tensor(self, tensor: Tensor, dim: int) -> Tensor:
         rows = slice(self.start, self.stop, self.step)
-        return tensor[rows] if dim == 0 else tensor[(*[slice(None)] * dim, rows)]
+        return tensor[rows] if dim == 0 else tensor[along(dim, rows)]
 
     def view_of(self, tensor: Tensor, dim: int) -> Tensor:
         return tensor if self.count == self.total else self.of_tensor(tensor, dim)

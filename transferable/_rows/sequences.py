@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from transferable._arrays import is_array, is_numpy
-from transferable._devices.transfer import transfer
 from transferable._dispatch.form import Children
 from transferable._dispatch.plan import Plan
 from transferable._inspect.unreached import Lookout, is_unknown
@@ -19,6 +18,7 @@ from transferable._messages.errors import StructureError
 from transferable._messages.formatting import brief_array, instance_of
 from transferable._messages.paths import name_of
 from transferable._rows.collate import collate
+from transferable._rows.index import sent
 from transferable._rules.arguments import rules_for
 from transferable._rules.keep import AS_IS, LIST, PAD_IS_GIVEN, PADDED, WHOLE, Axis, Pad
 from transferable._rules.rules import NO_RULES, Rules
@@ -165,7 +165,7 @@ def _beside(places: Tensor) -> Callable[[Any], Any]:
     def places_for(value: Any) -> Any:
         device = torch.device("cpu") if is_array(value) else value.device
         if device not in copies:
-            copies[device] = transfer(places, device, non_blocking=True)
+            copies[device] = sent(places, device)
         return copies[device].numpy() if is_array(value) else copies[device]
 
     return places_for
