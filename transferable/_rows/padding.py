@@ -27,6 +27,7 @@ _SHORT = 4096
 _LONG = 1 << 17
 # The key by which a call's memo notes that a bare value has reached a field.
 _BARE = "bare pad"
+_BY_FIELD = "Give a value for each field, as in pad={'labels': -100, 'attention_mask': 0}."
 
 
 class Padder:
@@ -54,12 +55,12 @@ class Padder:
             dim for dim in range(len(self.goal)) if rows is None or dim != rows % len(self.goal)
         ]
         if pad.value and within and not rules.flags & PADDED:
-            _refuse_second_field(pad, memo)
+            claim_bare_value(pad.value, memo, _BY_FIELD)
         if pad.dim is not None or pad.length is not None or pad.multiple_of > 1:
             self._size(within, is_named=bool(rules.flags & PADDED))
         self.is_needed = any(list(shape) != self._goal_for(shape) for shape in shapes)
         if self.is_needed:
-            _check_fits(pad.value, tensors[0].dtype)
+            check_fits(pad.value, tensors[0].dtype)
 
     def stack(self, dim: int, allocate: Allocate) -> Tensor:
         goal, count = self.goal, len(self.tensors)
@@ -220,11 +221,11 @@ def _sample_shape(data: Any, rows: int | None) -> list[int]:
     return shape
 
 
-def _refuse_second_field(pad: Pad, memo: dict[Any, Any]) -> None:
+def claim_bare_value(value: complex, memo: dict[Any, Any], cure: str) -> None:
+    """In one call, a value that names no field may fill only one."""
     if _BARE in memo:
         raise StructureError(
-            f"pad={pad.value} would fill this field and others alike, though one may be a mask. "
-            "Give a value for each field, as in pad={'labels': -100, 'attention_mask': 0}."
+            f"{value} would fill this field and others alike, though one may be a mask. {cure}"
         )
     memo[_BARE] = True
 
@@ -241,7 +242,7 @@ def _made_alike(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 @lru_cache(maxsize=64)
-def _check_fits(value: complex, dtype: torch.dtype) -> None:
+def check_fits(value: complex, dtype: torch.dtype) -> None:
     if dtype.is_floating_point or dtype.is_complex:
         fits = not cmath.isfinite(value) or abs(value) <= torch.finfo(dtype).max
     else:
@@ -250,5 +251,5 @@ def _check_fits(value: complex, dtype: torch.dtype) -> None:
     if not fits or (value.imag and not dtype.is_complex):
         raise StructureError(
             f"a tensor of {dtype} cannot be padded with {value}. Give it a dtype that can, or give "
-            "pad= another value for this field."
+            "this field another value."
         )

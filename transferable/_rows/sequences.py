@@ -17,8 +17,9 @@ from transferable._inspect.unreached import Lookout, is_unknown
 from transferable._messages.errors import StructureError
 from transferable._messages.formatting import brief_array, instance_of
 from transferable._messages.paths import name_of
-from transferable._rows.collate import collate
 from transferable._rows.index import sent
+from transferable._rows.numbers import as_tensor
+from transferable._rows.padding import check_fits, claim_bare_value
 from transferable._rules.arguments import rules_for
 from transferable._rules.keep import AS_IS, LIST, PAD_IS_GIVEN, PADDED, WHOLE, Axis, Pad
 from transferable._rules.rules import NO_RULES, Rules
@@ -107,7 +108,7 @@ class Sequences:
     def pad(self, flat: T, value: complex = 0) -> T:
         """Put each token back in its place. A :class:`Pad` annotation wins over `value`."""
         shape, total = (len(self.lengths), self._width), len(self._places)
-        places_for, filled = _beside(self._places), list[Any]()
+        places_for, memo = _beside(self._places), dict[Any, Any]()
 
         def spread(tokens: Any, rules: Rules) -> Any:
             if not _is_dense(tokens) or tokens.shape[:1] != (total,) or rules.dim:
@@ -115,12 +116,8 @@ class Sequences:
                     f"this is {_described(tokens)}, and pad takes [{total}, ...], with a row for "
                     "each token. Reshape it, or leave it out."
                 )
-            filled.extend([tokens] if value and rules.fill is None else [])
-            if len(filled) > 1:
-                raise StructureError(
-                    f"value={value} would fill this field and others alike, though one may be a "
-                    "mask. Pad each in a call of its own, or annotate it with a Pad."
-                )
+            if value and rules.fill is None:
+                claim_bare_value(value, memo, "Pad each in a call of its own, or give it a Pad.")
             fill = value if rules.fill is None else rules.fill.value
             canvas = _filled(tokens, shape[0] * shape[1], fill)
             canvas[places_for(tokens)] = tokens
@@ -132,22 +129,11 @@ class Sequences:
 
 def _filled(like: Any, rows: int, value: complex) -> Any:
     size = (rows, *like.shape[1:])
-    if not value:
-        return (
-            sys.modules["numpy"].zeros(size, like.dtype) if is_array(like) else like.new_zeros(size)
-        )
-    blank = like[:0].reshape(0) if is_array(like) else torch.empty(0, dtype=like.dtype)
-    try:
-        collate([blank], pad=Pad(value, length=1))  # It knows which values a dtype can hold.
-    except StructureError:
-        raise StructureError(
-            f"this {brief_array(like)} cannot be padded with {value}. Pad it in a call of its own."
-        ) from None
-    return (
-        sys.modules["numpy"].full(size, value, like.dtype)
-        if is_array(like)
-        else like.new_full(size, value)
-    )
+    blank = sys.modules["numpy"].zeros(size, like.dtype) if is_array(like) else like.new_zeros(size)
+    if value:
+        check_fits(value, as_tensor(like[:0], like).dtype)
+        blank[...] = value
+    return blank
 
 
 def _used(mask: Any) -> Tensor:
