@@ -115,3 +115,13 @@ def test_instances_that_would_fall_out_of_step():
         tr.concat([InstanceData(ids=torch.ones(1)), InstanceData(ids=torch.ones(1), m=Masks("a"))])
     with pytest.raises(tr.StructureError, match="Make them lists"):
         tr.take(InstanceData(ids=torch.ones(2), letters="ab"), [1, 0])
+
+
+def test_a_join_loses_no_metainfo():
+    first, second = instances(2), instances(2)
+    second.set_metainfo({"size": [4, 4]})
+    with pytest.raises(tr.StructureError, match="differ in their metainfo"):
+        tr.concat([first, second])
+    with pytest.raises(tr.StructureError, match="differ in their metainfo"):
+        tr.put(first, [0, 1], second)
+    assert tr.concat([first, second[:0]]).size == [8, 8]

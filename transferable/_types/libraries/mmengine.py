@@ -82,6 +82,7 @@ class Instances(Handler[Any]):
     def concat(self, obj: Any, others: Sequence[Any]) -> Any:
         if any(set(each.keys()) != set(obj.keys()) for each in others):
             raise StructureError("the instances differ in their fields. Give all the same ones.")
+        _check_metainfo([obj, *others])
         fields, keep, own = _fields(obj)
         new = concat([fields, *(_fields(each)[0] for each in others)], keep=keep)
         for name, field in own.items():
@@ -92,7 +93,19 @@ class Instances(Handler[Any]):
         fields, keep, own = _fields(obj)
         if own:
             raise StructureError(f"a put cannot write into {sorted(own)}. Use take and concat.")
+        _check_metainfo([obj, other])
         put(fields, indices, _fields(other)[0], keep=keep)
+
+
+def _check_metainfo(joined: Sequence[Any]) -> None:
+    """mmengine's own `cat` would keep the first one's, whatever the others have."""
+    try:
+        concat([each.metainfo for each in joined], keep=Keep.WHOLE)
+    except StructureError:
+        raise StructureError(
+            "the instances differ in their metainfo, and the result could keep only one. Hold them "
+            "in Rows, or make what differs a field."
+        ) from None
 
 
 def _fields(instances: object) -> tuple[Children, dict[str, Keep], Children]:
