@@ -22,7 +22,6 @@ from transferable._messages.formatting import instance_of
 from transferable._private_torch import COLLATE_FUNCTIONS, shared_empty
 from transferable._rows.counted import counts_in, join, join_counted, within_counts
 from transferable._rows.dense import check_classes, with_attributes
-from transferable._rows.frames import check_frames
 from transferable._rows.items import checked_items, joined_notes, stacked_rows
 from transferable._rows.numbers import (
     as_tensor,
@@ -60,6 +59,7 @@ from transferable._rules.keep import (
 )
 from transferable._rules.rules import NO_RULES
 from transferable._tree.apply import apply, leaves
+from transferable._tree.equality import check_frames
 from transferable._types.rows import Rows
 from transferable._walk.depth import Depth
 from transferable._walk.keys import check_keys

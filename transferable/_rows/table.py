@@ -16,7 +16,6 @@ from transferable._dispatch.search import may_hide_tensors
 from transferable._messages.errors import StructureError, passed, show
 from transferable._messages.formatting import instance_of
 from transferable._messages.paths import ROOT, Path, extend
-from transferable._rows.frames import check_frames
 from transferable._rows.grid import Choice
 from transferable._rows.index import Cuts, One, Picks, Shape, Span
 from transferable._rows.rule import (
@@ -32,6 +31,7 @@ from transferable._rows.writes import Writes
 from transferable._rules.keep import AS_IS
 from transferable._rules.rules import Rules
 from transferable._tree.apply import apply
+from transferable._tree.equality import check_frames
 from transferable._types.rows import Rows
 from transferable._walk.depth import Depth
 from transferable._walk.pairing import columns, different_kinds, opposites
