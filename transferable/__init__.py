@@ -14,9 +14,9 @@ from transferable._dispatch.form import Handler, Target, Transferable, Visitor
 from transferable._dispatch.inlining import inline_only as _inline_only
 from transferable._dispatch.register import register_collection, register_leaf, unregister
 from transferable._inspect.describe import describe
+from transferable._loading.arrays import to_numpy, to_torch
 from transferable._loading.pack import Packed, pack
 from transferable._loading.prefetch import prefetch
-from transferable._loading.to_numpy import to_numpy
 from transferable._messages.errors import (
     DepthError,
     LeftBehindError,
@@ -30,7 +30,6 @@ from transferable._rows.collate import collate
 from transferable._rows.dimensions import allocate, reshape, stack, where
 from transferable._rows.operations import batch_size, concat, put, split, take, uncollate
 from transferable._rows.sequences import trim, unpad
-from transferable._rows.to_torch import to_torch
 from transferable._rules.keep import Axis, Keep, Pad
 from transferable._stored import keep_old_names as _keep_old_names
 from transferable._tree.apply import apply, apply_with_path, leaves
