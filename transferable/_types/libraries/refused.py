@@ -1,13 +1,15 @@
-"""torchrec's jagged tensors. Their pytree nodes show flat values, which are not their rows."""
+"""Types whose insides look like rows and are not, so that the row functions refuse them."""
 
 from typing import Any, NoReturn
 
-from transferable import Handler, StructureError, register_collection
+from transferable import Handler, StructureError, forms, register_collection
 
 
 @register_collection("torchrec.sparse.jagged_tensor.JaggedTensor")
 @register_collection("torchrec.sparse.jagged_tensor.KeyedJaggedTensor")
 class Jagged(Handler[Any]):
+    """Their pytree nodes show flat values."""
+
     def batch_size(self, obj: object, _: object = None, /) -> NoReturn:
         raise StructureError(
             f"the rows of a {type(obj).__qualname__} are not those of its tensors. Cut or join it "
@@ -15,3 +17,12 @@ class Jagged(Handler[Any]):
         )
 
     collate = batch_size
+
+
+@register_collection("scipy.sparse.dok_array")
+@register_collection("scipy.sparse.dok_matrix")
+class Matrices(Handler[Any]):
+    """They are dicts. As leaves, they are refused beside rows as SciPy's other matrices are."""
+
+    def form(self, cls: type) -> forms.Form:
+        return forms.LEAF
