@@ -20,6 +20,7 @@ from transferable._dispatch.plan import Plan
 from transferable._messages.errors import StructureError
 from transferable._messages.formatting import instance_of
 from transferable._private_torch import COLLATE_FUNCTIONS, shared_empty
+from transferable._rows.columns import Top
 from transferable._rows.counted import counts_in, join, join_counted, within_counts
 from transferable._rows.dense import check_classes, with_attributes
 from transferable._rows.items import checked_items, joined_notes, stacked_rows
@@ -43,7 +44,6 @@ from transferable._rows.rule import (
     items_of,
     marked,
 )
-from transferable._rows.table import Top
 from transferable._rows.whole import agreed, refuse_hidden_tensors
 from transferable._rules.arguments import Padding, rules_for
 from transferable._rules.keep import (

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from transferable._messages.errors import StructureError
 from transferable._messages.paths import name_of
+from transferable._rows.columns import Branch, Column, Counts, Top, Twins
 from transferable._rows.grid import Choice
 from transferable._rows.index import Cuts, One, Picks
 from transferable._rows.numbers import as_tensor
-from transferable._rows.table import Branch, Column, Counts, Table, Top, Twins
+from transferable._rows.table import Table
 from transferable._rows.writes import Writes
 from transferable._rules.keep import Axis
 from transferable._rules.rules import Rules

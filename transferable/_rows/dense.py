@@ -13,6 +13,7 @@ from transferable._devices.accelerator import HOST
 from transferable._dispatch.cache import plan_of
 from transferable._messages.errors import StructureError
 from transferable._messages.formatting import instance_of
+from transferable._rows.columns import Branch, Column, Counts, Memory, Twins
 from transferable._rows.grid import Choice
 from transferable._rows.index import INDEXABLE, Cuts, Picks, Shape, along, indexable
 from transferable._rows.items import copy_like, flat_items, is_blank
@@ -28,7 +29,6 @@ from transferable._rows.numbers import (
 )
 from transferable._rows.padding import Padder, check_shapes, row_count
 from transferable._rows.rule import has_rows
-from transferable._rows.table import Branch, Column, Counts, Memory, Twins
 from transferable._rows.writes import Writes, wrong_shape
 from transferable._rules.keep import Axis
 from transferable._rules.rules import Rules

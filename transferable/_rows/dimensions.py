@@ -13,12 +13,12 @@ from torch import Tensor
 from transferable._devices.transfer import Device, transfer
 from transferable._messages.errors import StructureError
 from transferable._rows.collate import collate, listed
+from transferable._rows.columns import Memory, Top
 from transferable._rows.disk import on_disk
 from transferable._rows.grid import Choice
 from transferable._rows.index import Shape, as_index
 from transferable._rows.numbers import is_number
 from transferable._rows.operations import reader_for, table_of
-from transferable._rows.table import Memory, Top
 from transferable._rules.keep import KeepRules
 from transferable._walk.walk import entry_point
 

@@ -20,9 +20,10 @@ from torch.multiprocessing.reductions import reduce_storage
 
 from transferable._messages.errors import StructureError
 from transferable._messages.formatting import instance_of, size_text
+from transferable._rows.columns import Column, Memory
 from transferable._rows.index import INTEGER_OF_SIZE, Shape
 from transferable._rows.rule import has_rows, holds_data
-from transferable._rows.table import Column, Memory, Table
+from transferable._rows.table import Table
 from transferable._rules.keep import AS_IS, PRIVATE
 
 _FORMAT = 1

@@ -13,6 +13,7 @@ from transferable._devices.transfer import transfer
 from transferable._dispatch.search import may_hide_tensors
 from transferable._messages.errors import StructureError
 from transferable._messages.formatting import instance_of
+from transferable._rows.columns import Column, Counts, Memory, Twins
 from transferable._rows.grid import Choice, Grid
 from transferable._rows.index import Cuts, Picks, Shape
 from transferable._rows.padding import row_count
@@ -24,7 +25,6 @@ from transferable._rows.rule import (
     reading_of,
     with_items,
 )
-from transferable._rows.table import Column, Counts, Memory, Twins
 from transferable._rows.writes import Writes, check_detached
 from transferable._rules.keep import LIST
 from transferable._rules.rules import Rules

@@ -7,11 +7,12 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from transferable._rows.collate import collate, listed
+from transferable._rows.columns import Top
 from transferable._rows.counted import join
 from transferable._rows.grid import picks_in
 from transferable._rows.index import Index, Picks, cuts_for, even_cuts, picks_for
 from transferable._rows.reader import Reader
-from transferable._rows.table import Table, Top
+from transferable._rows.table import Table
 from transferable._rows.writes import Writes
 from transferable._rules.arguments import Padding, rules_for
 from transferable._rules.keep import KeepRules

@@ -22,6 +22,7 @@ from transferable._dispatch.plan import Plan
 from transferable._dispatch.registry import BATCHING
 from transferable._messages.errors import RebuildError, StructureError
 from transferable._messages.formatting import instance_of
+from transferable._rows.columns import Branch, Column, Counts, Memory, Top, Twins
 from transferable._rows.counted import Read, join
 from transferable._rows.dense import with_rows
 from transferable._rows.grid import Choice, Grid
@@ -30,7 +31,7 @@ from transferable._rows.items import is_blank, placed_like
 from transferable._rows.numbers import number_like
 from transferable._rows.padding import Padder, check_shapes
 from transferable._rows.rule import items_of
-from transferable._rows.table import Branch, Column, Counts, Memory, Table, Top, Twins
+from transferable._rows.table import Table
 from transferable._rows.whole import agreed
 from transferable._rows.writes import Writes, check_detached
 from transferable._rules.keep import AS_IS, LIST, PAD_IS_GIVEN, PADDED, WHOLE, Axis

@@ -12,6 +12,7 @@ from transferable._dispatch.form import RECORD, SEQUENCE
 from transferable._dispatch.plan import Plan
 from transferable._messages.errors import passed
 from transferable._messages.paths import is_state, name_of
+from transferable._rows.columns import Branch, Column, Computed, Top
 from transferable._rows.counted import Counted, within_counts
 from transferable._rows.dense import Array, Dense, Subclass
 from transferable._rows.items import Items, Notes
@@ -28,7 +29,7 @@ from transferable._rows.rule import (
     refusal,
 )
 from transferable._rows.sparse import Jagged, Nested, Sparse
-from transferable._rows.table import Branch, Column, Computed, Table, Top
+from transferable._rows.table import Table
 from transferable._rows.whole import Undeclared, Whole
 from transferable._rules.keep import (
     AS_IS,

@@ -9,6 +9,7 @@ from transferable._dispatch.cache import plan_of
 from transferable._dispatch.search import may_hide_tensors, search
 from transferable._messages.errors import StructureError
 from transferable._messages.formatting import instance_of
+from transferable._rows.columns import Column, Counts, Memory, Twins, with_own_data
 from transferable._rows.dense import stacked_losses
 from transferable._rows.grid import Choice
 from transferable._rows.index import Cuts, Picks, Shape
@@ -18,7 +19,6 @@ from transferable._rows.rule import (
     has_rows,
     reading_of,
 )
-from transferable._rows.table import Column, Counts, Memory, Twins, with_own_data
 from transferable._rows.writes import Writes
 from transferable._rules.keep import AS_IS, PRIVATE, WHOLE
 from transferable._rules.rules import Rules
