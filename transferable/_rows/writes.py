@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
@@ -18,7 +18,7 @@ from transferable._rows.memory import Region, any_overlap
 from transferable._rows.numbers import array_like, as_tensor, tensor_like
 from transferable._tree.apply import leaves
 from transferable._tree.equality import same_constant, same_value
-from transferable._types.layout import Layout
+from transferable._types.layout import layout_of
 from transferable._walk.pairing import different_kinds, opposites
 
 Write: TypeAlias = Callable[[], object]
@@ -128,7 +128,7 @@ class Writes:
 
     def drop_cached(self, obj: object) -> None:
         cls: Any = type(obj)
-        for name in _cached_names(cls):
+        for name in layout_of(cls).cached:
             self.others.append(partial(_forget, obj, name))
 
     def commit(self, index: Picks) -> None:
@@ -282,11 +282,6 @@ def _differs(target: object, source: object) -> StructureError:
         "the buffer has one value here for all its rows, and the new rows have another. Give it "
         "one for each sample, as collate does, or mark the field Keep.AS_IS to leave it alone."
     )
-
-
-@lru_cache(maxsize=256)
-def _cached_names(cls: type) -> list[str]:
-    return list(Layout(cls).cached)
 
 
 def _forget(obj: object, name: str) -> None:

@@ -12,7 +12,7 @@ from transferable._dispatch.cache import holds_tensors, plan_of
 from transferable._dispatch.plan import Plan
 from transferable._messages.errors import StructureError
 from transferable._messages.formatting import brief
-from transferable._types.layout import Layout
+from transferable._types.layout import layout_of
 
 _DEEPEST = 32
 
@@ -82,7 +82,7 @@ def check_frames(plan: Plan, first: object, others: Sequence[Any]) -> None:
     """A join rebuilds from the first frame, so if `plan.has_unknown_frame` the rest must agree."""
     if is_dynamo_compiling():
         return
-    read, form = Layout(plan.cls).read, plan.form
+    read, form = layout_of(plan.cls).read, plan.form
     mine = {name: value for name, value in read(first).items() if not holds_tensors(value)}
     for other in others:
         theirs = read(other) if type(other) is plan.cls else {}

@@ -3,6 +3,7 @@
 import dataclasses
 import dis
 from collections.abc import Mapping
+from functools import lru_cache
 from types import BuiltinFunctionType, MemberDescriptorType
 from typing import Any
 
@@ -102,6 +103,10 @@ class Layout:
                 f"{self.cls.__qualname__} cannot be made without its constructor ({refusal}). "
                 "Describe it with register_collection, or skip it with register_leaf."
             ) from refusal
+
+
+# For a caller that needs one at every call. To make it takes longer than a small walk.
+layout_of = lru_cache(maxsize=256)(Layout)
 
 
 def _hash_caches(cls: type) -> dict[str, object]:
