@@ -58,12 +58,8 @@ def main():
 
     data = [*engine.rules(), *engine.other_walks(), *data]
     results = walks.measure()
-    summary, summary_table, *details = walks.report(results)
-    picture = "![Speed-ups over the fastest peer](speed.png)"
-    text = "\n\n".join(
-        [machine(), summary, picture, summary_table, *details, *walks.casts(), *data]
-    )
-    print(text)
+    text = "\n\n".join([machine(), *walks.summary(results), *walks.casts(), *data])
+    print(text, *walks.each_peer(results), sep="\n\n")
     if options.publish:
         chart.draw(
             {job: walks.speedups(r) for job, r in results.items()}, PAGE.with_name("speed.png")

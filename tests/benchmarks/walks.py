@@ -146,31 +146,30 @@ def speedups(by_workload):
     }
 
 
-def report(results):
+def summary(results):
     ratios = {job: speedups(by_workload) for job, by_workload in results.items()}
-    names = list(ratios["apply"])
-    rows = [[name, *[f"{ratios[job][name]:.1f}x" for job in JOBS]] for name in names]
+    rows = [[name, *[f"{ratios[job][name]:.1f}x" for job in JOBS]] for name in ratios["apply"]]
     means = [f"**{geometric_mean(ratios[job].values()):.1f}x**" for job in JOBS]
     yield "## Against the fastest peer"
+    yield "![Speed-ups over the fastest peer](speed.png)"
     yield table(["workload", *JOBS], [*rows, ["**geometric mean**", *means]])
 
+    def against_original(job):
+        gains = [t["Lightning"] / t["drop-in"] for t in results[job].values() if "Lightning" in t]
+        return [len(gains), *[f"{f(gains):.1f}x" for f in (min, geometric_mean)]]
+
+    names = ("apply_to_collection", "move_data_to_device", "apply_to_collections")
+    rows = [[f"`{name}`", *against_original(job)] for name, job in zip(names, JOBS, strict=True)]
+    yield "## The drop-in functions against the originals"
+    yield table(["function", "workloads that the original gets right", "least", "mean"], rows)
+
+
+def each_peer(results):
     for job, by_workload in results.items():
         columns = [c for c in (OURS, *PEERS, FLOOR) if any(c in t for t in by_workload.values())]
         rows = [[name, *[micros(t.get(c)) for c in columns]] for name, t in by_workload.items()]
         yield f"### {job}, in microseconds"
         yield table(["workload", *columns], rows)
-
-    def against_original(times):
-        return f"{times['Lightning'] / times['drop-in']:.1f}x" if "Lightning" in times else "wrong"
-
-    header = [
-        "workload",
-        "`apply_to_collection`",
-        "`move_data_to_device`",
-        "`apply_to_collections`",
-    ]
-    yield "## The drop-in functions against the originals"
-    yield table(header, [[n, *[against_original(results[job][n]) for job in JOBS]] for n in names])
 
 
 def casts():
