@@ -31,7 +31,7 @@ from torch.utils.data import DataLoader
 
 from tests.frameworks.modules import trainer
 from tests.ranks import on_two_ranks
-from transferable import Keep, RegistrationError, leaves, transfer
+from transferable import Keep, RegistrationError, leaves, ops, transfer
 from transferable.integrations.fabric import Fabric
 from transferable.integrations.lightning import LightningMixin
 
@@ -244,6 +244,34 @@ class Casting(NamedTuple):
         return Casting(self.x.to(device, dtype))
 
 
+@dataclass
+class Halving:
+    x: Tensor
+
+    def __post_init__(self):
+        self.x = self.x / 2
+
+
+class Echo(torch.nn.Linear):
+    def forward(self, batch):
+        return batch.x.tolist(), place(batch.x)
+
+
+def with_a_constructor(make):
+    return make(Echo(1, 1))(Halving(torch.tensor([16.0])))
+
+
+class Coordinates(Tensor):
+    """Like torchvision's boxes, it has a transfer of its own."""
+
+
+def with_a_tensor_that_moves_itself():
+    ops.transfer.register(Coordinates)(lambda tensor, target: tensor)
+    model = launched(FabricFSDP(), "bf16-mixed").setup_module(Net())
+    model({"boxes": torch.ones(4).as_subclass(Coordinates), "plain": torch.ones(2)})
+    return model.seen
+
+
 def by_forward():
     wrapper = launched(FabricFSDP(), "bf16-mixed").setup_module(Net())._forward_module
     policy = wrapper.mixed_precision
@@ -447,6 +475,9 @@ CASES = {
     "compiled ddp": compiled_ddp,
     "no rule": with_no_rule_at_stake,
     "forward": by_forward,
+    "constructor": lambda: with_a_constructor(launched(FabricFSDP(), "bf16-mixed").setup_module),
+    "sharded constructor": lambda: with_a_constructor(lambda x: launched("auto").setup(sharded(x))),
+    "own tensor": with_a_tensor_that_moves_itself,
     "evaluation": in_full_precision_for_evaluation,
     "copied ddp": with_a_copied_ddp,
     "cycle": with_a_cycle,
@@ -507,6 +538,16 @@ def test_a_cast_by_ddp_is_refused_with_its_option(seen):
 
 def test_fully_shard_casts_a_batch_whose_rules_allow_it(seen):
     assert seen["no rule"] == [{"record": [LOW, "cpu int64"], "own": [LOW], "plain": [LOW]}]
+
+
+def test_a_cast_does_not_run_a_constructor_again(seen):
+    assert seen["constructor"] == ([8], LOW)
+    assert "__post_init__" in seen["sharded constructor"]
+    assert "cast_forward_inputs=False" in seen["sharded constructor"]
+
+
+def test_fsdp_leaves_a_tensor_subclass_to_its_own_transfer(seen):
+    assert seen["own tensor"] == [{"boxes": [KEPT], "plain": [LOW]}]
 
 
 def test_fsdp_may_evaluate_in_full_precision(seen):

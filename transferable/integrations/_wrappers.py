@@ -7,11 +7,12 @@ arguments are converted here. Where the option cannot be switched, the call is r
 
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import fields, is_dataclass, replace
 from typing import Any, TypeAlias
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils.rnn import PackedSequence
 
@@ -28,6 +29,7 @@ from transferable._private_torch import (
     fully_shard_input_target,
     register_fully_shard_pre_hook,
 )
+from transferable._tree.apply import apply, leaves
 from transferable._walk.walk import Step, entry_point, leave
 from transferable.integrations._leniency import has_rules
 from transferable.integrations._precision import ArgumentCast
@@ -37,16 +39,14 @@ Inputs: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
 
 _FSDP_MOVE = (
     "FSDP would move this tensor, which is meant to stay, and has no option not to. Hold it in a "
-    "dataclass or an attrs class, which FSDP does not move."
+    "dataclass, which FSDP does not move."
 )
+_SPOILS = "would cast what is meant to keep its dtype, or run a __post_init__ that changes it."
 _FULLY_SHARD_CAST = (
-    "fully_shard would cast this tensor, which is meant to keep its dtype. Give the module that "
-    "receives it MixedPrecisionPolicy(cast_forward_inputs=False), and cast with transfer."
+    f"fully_shard {_SPOILS} Give the module that receives it "
+    "MixedPrecisionPolicy(cast_forward_inputs=False), and cast each argument with transfer."
 )
-_DDP_CAST = (
-    "DDP would cast this tensor, which is meant to keep its dtype. Use Lightning's precision= "
-    "instead of DDP's mixed_precision=."
-)
+_DDP_CAST = f"DDP {_SPOILS} Use Lightning's precision= instead of DDP's mixed_precision=."
 
 
 def guard_wrappers(model: nn.Module) -> None:
@@ -128,16 +128,30 @@ def _is_rule_at_stake(inputs: Inputs, target: Target) -> bool:
 def _steps_to_ruled(
     obj: Any, target: Target, is_ruled: bool = False
 ) -> list[tuple[Plan, Hashable]] | None:
-    """The way to a tensor that a wrapper would change, in an object that has a say of its own."""
+    """The way to what a wrapper would change, although it or its owner has a say of its own."""
     plan = plan_of(type(obj))
-    if plan.is_tensor:
-        return [] if is_ruled and not has_arrived(target, obj) else None
+    if issubclass(plan.cls, Tensor):
+        return [] if (is_ruled or plan.moves_itself) and not has_arrived(target, obj) else None
+    if target.dtype is not None and _is_changed_by_its_constructor(obj):
+        return []
     if _is_entered(plan, target):
         is_ruled = is_ruled or has_rules(plan) or plan.moves_itself
         for key, child in plan.form.open(obj)[0].items():
             if (steps := _steps_to_ruled(child, target, is_ruled)) is not None:
                 return [(plan, key), *steps]
     return None
+
+
+def _is_changed_by_its_constructor(obj: Any) -> bool:
+    """torch's cast makes a dataclass anew, from fields that its `__post_init__` has seen before."""
+    if not (is_dataclass(obj) and hasattr(obj, "__post_init__")) or is_dynamo_compiling():
+        return False
+    probe: Any = apply(lambda tensor: tensor.detach().clone(), obj)
+    try:
+        again = replace(probe, **{each.name: getattr(probe, each.name) for each in fields(probe)})
+    except (TypeError, ValueError):
+        return True
+    return list(map(id, leaves(again))) != list(map(id, leaves(probe)))
 
 
 def _is_entered(plan: Plan, target: Target) -> bool:
@@ -157,7 +171,7 @@ class _AsWrapper(ArgumentCast):
     """It reaches no further than the wrapper would have."""
 
     def choose(self, plan: Plan) -> Step:
-        is_whole = plan.is_tensor or plan.cls is PackedSequence
+        is_whole = issubclass(plan.cls, Tensor) or plan.cls is PackedSequence
         return super().choose(plan) if is_whole or _is_entered(plan, self.setting.target) else leave
 
 
