@@ -130,3 +130,5 @@ def test_boxes_behind_a_plain_tensor_do_not_lose_their_class():
         tr.concat([torch.zeros(1, 4), one])
     with pytest.raises(tr.StructureError, match="one class"):
         tr.collate([torch.zeros(0, 4), one], pad=0)
+    with pytest.raises(tr.StructureError, match="one class"):
+        tr.collate([torch.zeros(1, 4), one])

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Size, Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.overrides import has_torch_function
 from torch.utils.data import get_worker_info
 
 from transferable._arrays import array_classes, is_data, is_numpy
@@ -180,7 +181,7 @@ class _Collate(RowWalk):
         return self._arrays if is_numpy(plan.cls, "ndarray") else self._plain
 
     def _like_tensors(self, first: Tensor, values: Any, run: _Gathering, depth: Depth) -> object:
-        if run.sharing is None:
+        if run.sharing is None and not has_torch_function(values):
             try:
                 return torch.stack(values)
             except (RuntimeError, TypeError):
