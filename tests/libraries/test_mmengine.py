@@ -1,3 +1,4 @@
+import pandas as pd
 import pytest
 import torch
 from mmengine.structures import BaseDataElement, InstanceData, PixelData
@@ -125,3 +126,17 @@ def test_a_join_loses_no_metainfo():
     with pytest.raises(tr.StructureError, match="differ in their metainfo"):
         tr.put(first, [0, 1], second)
     assert tr.concat([first, second[:0]]).size == [8, 8]
+
+
+def test_nested_instances_and_a_series_follow_their_rows():
+    def make():
+        return InstanceData(inner=instances(2), kind=pd.Series(["a", "b"], dtype="category"))
+
+    first, second = make(), make()
+    assert tr.take(first, [1]).kind.tolist() == ["b"]
+    del first.kind, second.kind
+    tr.put(first, [0], tr.take(second, [1]))
+    assert torch.equal(first.inner.boxes[0], second.inner.boxes[1])
+    second.inner.set_metainfo({"size": [4, 4]})
+    with pytest.raises(tr.StructureError, match="differ in their metainfo"):
+        tr.concat([first, second])

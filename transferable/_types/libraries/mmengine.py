@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from inspect import isroutine
 from typing import Any, NoReturn
 
 from torch import Tensor
@@ -111,10 +112,15 @@ def _check_metainfo(joined: Sequence[Any]) -> None:
 def _fields(instances: object) -> tuple[Children, dict[str, Keep], Children]:
     """Its ordinary fields, their rules, and those that slice and `cat` themselves, as masks do."""
     fields = {name: x for name, x in ops.children(instances).items() if name != _METAINFO.name}
-    own = {name: fields.pop(name) for name in list(fields) if hasattr(fields[name], "cat")}
+    own = {name: fields.pop(name) for name in list(fields) if _cuts_itself(fields[name])}
     if texts := [name for name, field in fields.items() if isinstance(field, str)]:
         raise StructureError(f"{texts} have one letter for each instance. Make them lists.")
     return fields, {k: Keep.LIST for k, x in fields.items() if isinstance(x, list | tuple)}, own
+
+
+def _cuts_itself(field: object) -> bool:
+    """Nested instances have a `cat` too, and a pandas series has an accessor of that name."""
+    return isroutine(getattr(type(field), "cat", None)) and not hasattr(field, "metainfo")
 
 
 def _key(cls: type, name: str, data: frozenset[str]) -> object:
