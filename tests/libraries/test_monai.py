@@ -133,3 +133,21 @@ def test_scores_of_scans_are_an_index_like_any_other(pick):
     assert (type(index), type(taken["id"])) == (MetaTensor, torch.Tensor)
     tr.put(taken, 0, scan(5))
     check(decollate_batch(taken), taken["id"].tolist())
+
+
+def test_a_scan_behind_a_plain_tensor_does_not_lend_its_metadata():
+    with pytest.raises(tr.StructureError, match="one class"):
+        tr.collate([torch.zeros(1, 2, 2, 2), scan(0)["image"], scan(1)["image"]])
+
+
+def test_metadata_may_be_empty():
+    scans = [MetaTensor(torch.ones(2), meta={"id": n, "tags": {}, "notes": []}) for n in range(2)]
+    found = [[each.meta[key] for key in ("id", "tags")] for each in tr.uncollate(tr.collate(scans))]
+    assert found == [[0, {}], [1, {}]]
+
+
+def test_stacked_losses_are_not_put_down_to_a_scan():
+    batch = tr.collate([scan(n)["image"] for n in range(4)])
+    losses = tr.concat([part.mean() for part in tr.split(batch, 2)])
+    assert (type(losses), losses.shape) == (torch.Tensor, (2,))
+    assert tr.concat([losses, batch.mean()]).shape == (3,)

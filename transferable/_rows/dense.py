@@ -308,7 +308,11 @@ def stacked_losses(values: Sequence[Any]) -> Any:
                 f"this has no dimension in one batch and {value.ndim} in another. Reshape it."
             )
     present = [value.reshape(-1) for value in values if value.shape != (0,)]
-    return torch.cat(present) if isinstance(first, Tensor) else joined_arrays(present, 0)
+    if not isinstance(first, Tensor):
+        return joined_arrays(present, 0)
+    # A class with rows of its own would put the losses down to the first batch's samples.
+    is_own = any("concat" in plan_of(cls).operations for cls in set(map(type, present)))
+    return torch.cat([each.as_subclass(Tensor) for each in present] if is_own else present)
 
 
 def _check_like(first: object, other: Any) -> Any:

@@ -13,6 +13,7 @@ from .releases import rows_since
 
 # What a sample knows of itself: its attributes.
 Notes = dict[str, Any]
+_NO_NOTES: Notes = {"_meta": {}, "_applied_operations": []}
 
 
 @register_collection("monai.data.meta_tensor.MetaTensor")
@@ -35,8 +36,9 @@ class MetaTensors(Handler[Any]):
 
     def concat(self, obj: Any, others: Sequence[Any]) -> Any:
         data, scans = ops.concat(_plain(obj), list(map(_plain, others))), [obj, *others]
-        has_losses = not all(each.ndim for each in scans)
-        if has_losses or all(_is_same_scan(obj, each) for each in scans):
+        if not all(each.ndim for each in scans):  # A loss belongs to no one scan.
+            return _with_notes(obj, data, {**vars(obj), **_NO_NOTES, "_is_batch": False})
+        if all(_is_same_scan(obj, each) for each in scans):
             return _with_notes(obj, data, vars(obj))
         return _batch(obj, data, [notes for each in scans for notes in _rows_of(each)])
 
@@ -104,7 +106,11 @@ def _rows_of(obj: Any) -> list[Notes]:
     if not _notes_of(obj)["_is_batch"] or not len(obj):
         return [vars(obj)] * len(obj)
     _check_axis(obj)
-    metas = decollate_batch(obj.meta, fill_value=_Gap())
+    empty = {key: x for key, x in obj.meta.items() if isinstance(x, dict | list) and not x}
+    filled = {key: x for key, x in obj.meta.items() if key not in empty}
+    metas = [
+        {**each, **copy.deepcopy(empty)} for each in decollate_batch(filled, fill_value=_Gap())
+    ]
     # A reshape or a `torch.cat` does that, and so does a key that was set on the whole batch.
     if {len(metas), len(obj.applied_operations)} != {len(obj)} or leaves(metas, on=_Gap):
         raise StructureError(
@@ -139,8 +145,7 @@ def _batch(like: Any, data: Tensor, rows: list[Notes]) -> Any:
 
     _check_axis(data)
     if not rows:
-        nothing = {"_meta": {}, "_applied_operations": [], "_is_batch": True}
-        return _with_notes(like, data, {**vars(like), **nothing})
+        return _with_notes(like, data, {**vars(like), **_NO_NOTES, "_is_batch": True})
     # MONAI collates the metadata, on stand-ins that have the samples' dimensions and no data.
     blank = data.new_empty((0,) * (data.ndim - 1), device="cpu")
     try:
