@@ -10,12 +10,14 @@ from torch import Tensor, strided
 
 from transferable._arrays import is_array
 from transferable._dispatch.cache import holds_tensors, plan_of
+from transferable._dispatch.form import Children
 from transferable._messages.errors import StructureError, passed
-from transferable._messages.formatting import brief
+from transferable._messages.formatting import brief, brief_array
 from transferable._private_torch import copy_all, is_view
 from transferable._rows.index import INDEXABLE, Picks, indexable
 from transferable._rows.memory import Region, any_overlap
 from transferable._rows.numbers import array_like, as_tensor, tensor_like
+from transferable._rows.rule import holds_data
 from transferable._tree.apply import leaves
 from transferable._tree.equality import same_constant, same_value
 from transferable._types.layout import layout_of
@@ -107,6 +109,8 @@ class Writes:
             self.add_array(target, ..., array_like(target, source), None)
         elif has_rows and type(target) is type(source) is list and not holds_tensors(target):
             self.others.append(partial(target.__setitem__, slice(None), list(source)))
+        elif has_rows and is_array(target) and is_array(source) and target.shape != source.shape:
+            raise _cannot_resize(brief_array(target), brief_array(source))
         elif plan.is_leaf or (target is None) != (source is None):
             raise _differs(target, source)
         else:
@@ -119,6 +123,8 @@ class Writes:
                     passed(error, target, key, plan.label(key))
                     raise
             self.drop_cached(target)
+            if has_rows and plan.has_unknown_frame and type(source) is plan.cls:
+                self._add_frame(target, source, children)
 
     def claim(self, target: object, source: object, picks: Picks) -> None:
         """For what is no tensor or array. A buffer may hold one object in two fields."""
@@ -176,13 +182,22 @@ class Writes:
                 raise
             seen.append((region, write))
 
+    def _add_frame(self, target: object, source: object, children: Children) -> None:
+        """An attribute that is no child may describe the rows, as their greatest length does."""
+        cls: Any = type(target)
+        layout, written = layout_of(cls), set(map(id, children.values()))
+        old = layout.read(target)
+        state = {
+            name: value
+            for name, value in layout.read(source).items()
+            if name in old and not (id(old[name]) in written or holds_data([value]))
+        }
+        self.others.append(partial(layout.write, target, state))
+
     def _add_whole_tensor(self, target: Tensor, source: Any, *, may_differ: bool) -> None:
         source = as_tensor(source, like=target)
         if source.shape != target.shape:
-            raise StructureError(
-                f"a put cannot resize the buffer's {brief(target)} to {brief(source)}. Give the "
-                "buffer rows of that shape, or use take and concat."
-            )
+            raise _cannot_resize(brief(target), brief(source))
         if target.is_cpu or not may_differ:
             if same_constant(
                 target.as_subclass(Tensor), source.as_subclass(Tensor).to(target.dtype)
@@ -273,6 +288,13 @@ def _extent_of(tensor: Tensor) -> tuple[int, int]:
 
 def _can_take_whole(array: Any, source: object) -> bool:
     return is_array(array) and array.flags.writeable and array.shape == getattr(source, "shape", 0)
+
+
+def _cannot_resize(old: str, new: str) -> StructureError:
+    return StructureError(
+        f"a put cannot resize the buffer's {old} to {new}. Give the buffer rows of that shape, or "
+        "use take and concat."
+    )
 
 
 def _differs(target: object, source: object) -> StructureError:
