@@ -38,7 +38,7 @@ def check_collection(sample: Any) -> None:
     plan = plan_of(type(sample))
     is_batched_tensor = plan.is_tensor and not plan.operations.keys().isdisjoint(BATCHING)
     if plan.is_leaf and not is_batched_tensor:
-        raise _broken(sample, "known type", "it is a leaf or has no handler, so walks skip it")
+        raise _broken(sample, "known type", "walks skip it, since it has no `form` or `map`")
     before = _Fingerprint(sample)
     for name, law in ({"batching": _batching} if is_batched_tensor else _LAWS).items():
         try:
@@ -63,10 +63,10 @@ def _tensors_inside(obj: Any) -> dict[str, Tensor]:
 
 
 def _attributes(obj: Any) -> dict[str, Any]:
-    # A transparent form knows which attributes of its type are only bookkeeping.
+    # A shipped, transparent form knows which attributes of its type are only bookkeeping.
     plan = plan_of(type(obj))
     is_vouched_for = plan.declared is not None and plan.declared.is_transparent
-    state = {} if is_vouched_for and not plan.is_opaque else Layout(type(obj)).read(obj)
+    state = {} if is_vouched_for and not plan.has_unknown_frame else Layout(type(obj)).read(obj)
     return {name: value for name, value in state.items() if not inspect.isroutine(value)}
 
 
