@@ -193,6 +193,11 @@ class Own(Column):
             check_detached(batch, self.value)
             if "put" in operations:
                 self._add_own_put(picks, apply(Tensor.clone, batch), writes)
+            elif plan_of(type(self.value)).is_leaf and not isinstance(self.value, Tensor):
+                raise StructureError(
+                    f"a put cannot reach into this {type(self.value).__qualname__}. Give its "
+                    "handler a `form` or a `put`."
+                )
             else:
                 writes.add_whole(
                     self.value, self._replaced(picks, batch), may_differ=True, has_rows=True
@@ -260,7 +265,7 @@ class Own(Column):
         if size not in (None, expected):
             raise StructureError(
                 f"the operations of {type(self.value).__qualname__} gave {size} samples where "
-                f"{expected} were due. It needs its own `batch_size`, `take` and `concat`."
+                f"{expected} were due. Give it a `batch_size`, `take` and `concat` that agree."
             )
 
     def _parts(self, spans: list[tuple[int, int]], total: int) -> list[Any]:

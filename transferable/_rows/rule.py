@@ -104,7 +104,10 @@ def reading_of(value: Any, rules: Rules = NO_RULES, *, is_outermost: bool = Fals
 
 
 def refusal(value: object, reading: Reading) -> StructureError:
-    return StructureError(f"this {type(value).__qualname__} {reading.value}")
+    beside = " If it comes from zip(*samples), the tuples beside it hold samples too."
+    return StructureError(
+        f"this {type(value).__qualname__} {reading.value}{beside if type(value) is tuple else ''}"
+    )
 
 
 def marked(value: Any, meant: Reading, rules: Rules, *, is_outermost: bool) -> Any:

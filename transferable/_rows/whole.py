@@ -130,7 +130,7 @@ def refuse_hidden_tensors(value: Any, rules: Rules) -> Any:
     if (plan.moves_itself and plan.is_leaf) or (is_unknown and search(value).tensors):
         raise StructureError(
             f"{instance_of(type(value))} holds tensors, but has no known structure to split or "
-            "join. Describe it with register_attributes or register_collection, or mark its field "
-            "Keep.WHOLE or Keep.LIST."
+            "join. If each has a row for each sample, call register_attributes. If not, give it a "
+            "Handler with `batch_size`, `take` and `concat`, or mark it Keep.WHOLE or Keep.LIST."
         )
     return value

@@ -114,8 +114,10 @@ def different_kinds(cls: type, other: object) -> StructureError:
             f"one batch has {instance_of(present)} where another has None. Fill the field in "
             "all of them or in none, or for collate mark it Keep.LIST."
         )
+    is_mixed = {cls.__name__, type(other).__name__} == {"Tensor", "ndarray"}
+    cure = "Call to_torch on the batch that has arrays." if is_mixed else _SAME
     return StructureError(
-        f"{instance_of(cls)} cannot be paired with {instance_of(type(other))}. {_SAME}"
+        f"{instance_of(cls)} cannot be paired with {instance_of(type(other))}. {cure}"
     )
 
 

@@ -87,3 +87,67 @@ def test_check_collection_finds_faulty_row_operations(faulty, complaint):
     check_collection(with_rows())
     with pytest.raises(AssertionError, match=complaint):
         check_collection(with_rows(**faulty))
+
+
+class Ragged:
+    def __init__(self, values, lengths, unit="m"):
+        self.values, self.lengths, self.unit = values, lengths, unit
+        self.longest = max(lengths.tolist(), default=0)
+
+
+def ragged(form, *lengths, unit="m"):
+    """Its operations forget the unit."""
+
+    class Own(Ragged): ...
+
+    class Operations(tr.Handler):
+        def batch_size(self, obj):
+            return len(obj.lengths)
+
+        def take(self, obj, indices):
+            rows = obj.values.split(obj.lengths.tolist())
+            return Own(
+                torch.cat([rows[0][:0], *(rows[at] for at in indices)]), obj.lengths[indices]
+            )
+
+        def concat(self, obj, others):
+            parts = [(each.values, each.lengths) for each in (obj, *others)]
+            return Own(*map(torch.cat, zip(*parts, strict=True)))
+
+    if form:
+        Operations.form = lambda self, cls: form(cls)
+    tr.register_collection(Own)(Operations)
+    return Own(torch.rand(sum(lengths)), t(*lengths), unit)
+
+
+def by_hand(cls):
+    def open_(obj):
+        return {"values": obj.values, "lengths": obj.lengths}, None
+
+    return forms.Form(forms.Kind.RECORD, open_, lambda children, _: cls(**children))
+
+
+def test_a_put_leaves_no_attribute_that_describes_the_old_rows():
+    buffer = ragged(by_hand, 2, 2, 1)
+    tr.put(buffer, [0, 1], type(buffer)(torch.ones(4), t(4, 0)))
+    assert (buffer.lengths.tolist(), buffer.longest) == ([4, 0, 1], 4)
+
+
+def test_a_put_needs_a_form():
+    buffer = ragged(None, 1, 1)
+    with pytest.raises(StructureError, match="a `form` or a `put`"):
+        tr.put(buffer, [0], tr.take(buffer, [1]))
+
+
+def test_check_collection_finds_state_that_a_record_loses():
+    batch = ragged(lambda cls: forms.record(cls, ("values", "lengths")), 1, 2, 3, unit="Hz")
+    with pytest.raises(AssertionError, match=r"\.unit is lost"):
+        check_collection(batch)
+
+
+def test_a_refusal_says_how_to_go_on():
+    images, targets = zip(*[(torch.rand(3, 2, 2), {"y": t(n)}) for n in range(3)], strict=True)
+    with pytest.raises(StructureError, match="the tuples beside it hold samples too"):
+        tr.split((images, targets), 2)
+    with pytest.raises(StructureError, match="Call to_torch"):
+        tr.where([True, False], t(), t().numpy())
