@@ -6,7 +6,7 @@ from functools import partial
 from transferable._devices.tensors import has_arrived
 from transferable._dispatch.form import Target
 from transferable._dispatch.plan import Plan
-from transferable._inspect.survey import Place, Survey
+from transferable._inspect.survey import Spot, Survey
 from transferable._inspect.unreached import STREAMS, remedy_for
 from transferable._messages.errors import LeftBehindError, show
 from transferable._messages.formatting import brief, instance_of, plural
@@ -20,9 +20,9 @@ def check_arrival(result: object, target: Target, rules: Rules) -> None:
     if root is None:
         return
     strays = [
-        (place, owner)
-        for place, owner in _meant_to_move(survey, root, root.plan, is_handlers_choice=False)
-        if not has_arrived(target, place.value, place.rules.flags)
+        (spot, owner)
+        for spot, owner in _meant_to_move(survey, root, root.plan, is_handlers_choice=False)
+        if not has_arrived(target, spot.value, spot.rules.flags)
     ]
     if strays:
         lines = [f"  {show(p.path)}: {brief(p.value)} on {p.value.device}" for p, _ in strays]
@@ -33,31 +33,31 @@ def check_arrival(result: object, target: Target, rules: Rules) -> None:
 
 
 def _meant_to_move(
-    survey: Survey, place: Place, owner: Plan, *, is_handlers_choice: bool
-) -> Iterator[tuple[Place, Plan]]:
+    survey: Survey, spot: Spot, owner: Plan, *, is_handlers_choice: bool
+) -> Iterator[tuple[Spot, Plan]]:
     """Each tensor that nobody chose to leave, with the class that should have moved it."""
-    plan = place.plan
+    plan = spot.plan
     # A declared leaf, or one with a registered transfer such as an optimizer, knows what must stay.
     is_exempt = plan.is_users_choice or (plan.is_sealed and plan.moves_itself)
-    if place.rules.flags & AS_IS or (is_exempt and plan.own_to is None):
+    if spot.rules.flags & AS_IS or (is_exempt and plan.own_to is None):
         return
     if plan.is_tensor:
-        if place.hidden_at or not is_handlers_choice:
-            yield place, owner
+        if spot.hidden_at or not is_handlers_choice:
+            yield spot, owner
         return
     if plan.is_leaf and not plan.moves_itself and issubclass(plan.cls, STREAMS):
         error = LeftBehindError(
             f"strict=True cannot see what {instance_of(plan.cls)} would yield. Pass a list of its "
             "items, or mark its field Keep.AS_IS. To move a stream of batches, use prefetch."
         )
-        error.path = place.path
+        error.path = spot.path
         raise error
-    if not (children := place.inside + survey.hidden_in(place)):
+    if not (children := spot.inside + survey.hidden_in(spot)):
         return
     if plan.own_to is not None:
         is_handlers_choice = False
     elif plan.may_follow_target and not is_handlers_choice:
-        is_handlers_choice = plan.follows_target(place.value)
+        is_handlers_choice = plan.follows_target(spot.value)
     for child in children:
         is_responsible = child.hidden_at or plan.moves_itself or not plan.form.is_transparent
         responsible = plan if is_responsible and owner.own_to is None else owner

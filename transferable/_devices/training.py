@@ -10,7 +10,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from transferable._devices.tensors import has_arrived, is_castable, masked
 from transferable._dispatch.form import Target
 from transferable._dispatch.search import UNLIMITED, search
-from transferable._inspect.survey import Place, Survey
+from transferable._inspect.survey import Spot, Survey
 from transferable._messages.errors import LeftBehindError
 from transferable._rules.rules import Rules
 
@@ -32,31 +32,31 @@ def check_own_cast(obj: object, dtype: Any) -> None:
 
 def check_optimizers(batch: object, target: Target, rules: Rules, *, copies: bool) -> None:
     """Refuse to change a parameter so that an optimizer in the batch could no longer train it."""
-    places = Survey(ignores=lambda tensor: not tensor.requires_grad, budget=0).places(batch, rules)
-    owners = [place.value for place in places if is_training_state(place.plan.cls)]
+    spots = Survey(ignores=lambda tensor: not tensor.requires_grad, budget=0).spots(batch, rules)
+    owners = [spot.value for spot in spots if is_training_state(spot.plan.cls)]
     optimizers = search(owners, budget=UNLIMITED, besides=(Optimizer,)).others
     trained = {id(p) for each in optimizers for g in each.param_groups for p in g["params"]}
     with_state = {id(p) for each in optimizers for p, state in each.state.items() if state}
-    for place in places:
-        device, dtype, _ = goal = masked(target, place.rules.flags)
-        if id(place.value) in trained and (copies or not has_arrived(goal, place.value)):
+    for spot in spots:
+        device, dtype, _ = goal = masked(target, spot.rules.flags)
+        if id(spot.value) in trained and (copies or not has_arrived(goal, spot.value)):
             raise _refusal(
-                place,
+                spot,
                 "this parameter would become a new tensor, and the optimizer would go on training "
                 "the old one. Hold it in a module, such as a ParameterList.",
             )
-        if not isinstance(place.value, nn.Module):
+        if not isinstance(spot.value, nn.Module):
             continue
-        parameters = [p for p in place.value.parameters() if id(p) in trained]
+        parameters = [p for p in spot.value.parameters() if id(p) in trained]
         if device and any(_replaces(source, device) for source in {p.device for p in parameters}):
             raise _refusal(
-                place,
+                spot,
                 f"on {device}, torch gives a module new parameters, and the optimizer would go on "
                 "training the old ones. Move the module first, and then make the optimizer.",
             )
         if any(id(p) in with_state and not has_arrived(Target(None, dtype), p) for p in parameters):
             raise _refusal(
-                place,
+                spot,
                 "the optimizer's state would not be cast with these parameters. Cast the module "
                 "alone, and then call optimizer.load_state_dict(optimizer.state_dict()).",
             )
@@ -68,7 +68,7 @@ def _replaces(source: torch.device, device: torch.device) -> bool:
     return nn.ParameterList([old]).to(device)[0] is not old
 
 
-def _refusal(place: Place, message: str) -> LeftBehindError:
+def _refusal(spot: Spot, message: str) -> LeftBehindError:
     error = LeftBehindError(message)
-    error.path = place.path
+    error.path = spot.path
     return error

@@ -10,7 +10,7 @@ import torch
 
 from transferable._arrays import byte_count, is_numpy
 from transferable._dispatch.form import SEQUENCE
-from transferable._inspect.survey import Place, Survey
+from transferable._inspect.survey import Spot, Survey
 from transferable._messages.errors import show
 from transferable._messages.formatting import brief, brief_array, plural, size_text
 from transferable._rules.keep import AS_IS, DEVICE, Keep
@@ -41,8 +41,8 @@ def describe(batch: Any) -> str:
     survey = Survey()
     root = survey.of(batch)
     assert root is not None
-    for place in reversed(list(root.everything())):
-        place.inside += survey.hidden_in(place)
+    for spot in reversed(list(root.everything())):
+        spot.inside += survey.hidden_in(spot)
     tensors = _tensors_in([root])
     devices = Counter(tensor.device for tensor in tensors)
     usual = devices.most_common(1)[0][0] if devices else None
@@ -65,24 +65,24 @@ def describe(batch: Any) -> str:
     return "\n".join(lines)
 
 
-def _rows(place: Place, parent: Place | None, usual: Any, depth: int) -> Iterator[_Row]:
-    indent, value = "  " * depth, place.value
-    path = indent + (show(place.path).removeprefix("batch") if depth else "batch")
-    cls, note = place.plan.cls.__name__, _note(place, parent, usual)
-    if place.is_tensor:
+def _rows(spot: Spot, parent: Spot | None, usual: Any, depth: int) -> Iterator[_Row]:
+    indent, value = "  " * depth, spot.value
+    path = indent + (show(spot.path).removeprefix("batch") if depth else "batch")
+    cls, note = spot.plan.cls.__name__, _note(spot, parent, usual)
+    if spot.is_tensor:
         yield _Row(path, cls, brief(value), str(value.device), size_text(byte_count(value)), note)
         return
-    if _is_array(place):
+    if _is_array(spot):
         yield _Row(path, cls, brief_array(value), size=size_text(value.nbytes), note=note)
         return
-    if place.plan.kind == SEQUENCE and place.inside and all(map(_is_plain, place.inside)):
-        kinds = " | ".join(dict.fromkeys(each.plan.cls.__name__ for each in place.inside))
-        yield _Row(path, cls, f"{len(place.inside)} x {kinds}", note=note)
+    if spot.plan.kind == SEQUENCE and spot.inside and all(map(_is_plain, spot.inside)):
+        kinds = " | ".join(dict.fromkeys(each.plan.cls.__name__ for each in spot.inside))
+        yield _Row(path, cls, f"{len(spot.inside)} x {kinds}", note=note)
         return
-    yield _Row(path, cls, _summary(place), note=note)
-    shown, folded = _fold(place)
+    yield _Row(path, cls, _summary(spot), note=note)
+    shown, folded = _fold(spot)
     for child in shown:
-        yield from _rows(child, place, usual, depth + 1)
+        yield from _rows(child, spot, usual, depth + 1)
     if folded:
         tensors = _tensors_in(folded)
         devices = ", ".join(dict.fromkeys(str(tensor.device) for tensor in tensors))
@@ -90,47 +90,47 @@ def _rows(place: Place, parent: Place | None, usual: Any, depth: int) -> Iterato
         yield _Row(f"{indent}  ... {len(folded)} more like these", device=devices, size=size)
 
 
-def _is_plain(place: Place) -> bool:
-    return place.plan.is_leaf and not (place.is_tensor or place.inside or _is_array(place))
+def _is_plain(spot: Spot) -> bool:
+    return spot.plan.is_leaf and not (spot.is_tensor or spot.inside or _is_array(spot))
 
 
-def _is_array(place: Place) -> bool:
-    return is_numpy(place.plan.cls, "ndarray")
+def _is_array(spot: Spot) -> bool:
+    return is_numpy(spot.plan.cls, "ndarray")
 
 
-def _summary(place: Place) -> str:
-    if place.plan.is_leaf:
+def _summary(spot: Spot) -> str:
+    if spot.plan.is_leaf:
         # Only of built-in values, as a repr is user code.
-        is_simple = type(place.value) in (int, float, bool, str, bytes, range, torch.Size)
-        return reprlib.repr(place.value) if is_simple else ""
-    return plural(len(place.inside), "item") if place.plan.kind == SEQUENCE and place.inside else ""
+        is_simple = type(spot.value) in (int, float, bool, str, bytes, range, torch.Size)
+        return reprlib.repr(spot.value) if is_simple else ""
+    return plural(len(spot.inside), "item") if spot.plan.kind == SEQUENCE and spot.inside else ""
 
 
-def _note(place: Place, parent: Place | None, usual: Any) -> str:
+def _note(spot: Spot, parent: Spot | None, usual: Any) -> str:
     notes = []
-    if place.is_tensor and place.value.device != usual:
-        notes.append("other device" if place.rules.flags & (DEVICE | AS_IS) else "<-- OTHER DEVICE")
-    if place.hidden_at and parent is not None and not place.rules.flags & AS_IS:
+    if spot.is_tensor and spot.value.device != usual:
+        notes.append("other device" if spot.rules.flags & (DEVICE | AS_IS) else "<-- OTHER DEVICE")
+    if spot.hidden_at and parent is not None and not spot.rules.flags & AS_IS:
         notes.append("moved only by its owner" if parent.plan.moves_itself else "<-- NOT REACHED")
-    if own_flags := _SHOWN_RULES & place.rules.flags & ~(parent.rules.flags if parent else 0):
+    if own_flags := _SHOWN_RULES & spot.rules.flags & ~(parent.rules.flags if parent else 0):
         notes.append(f"Keep.{Keep(own_flags).name}")
     return ", ".join(notes)
 
 
-def _has_unreached(place: Place) -> bool:
-    return not place.plan.moves_itself and any(
-        each.hidden_at and not each.rules.flags & AS_IS for each in place.inside
+def _has_unreached(spot: Spot) -> bool:
+    return not spot.plan.moves_itself and any(
+        each.hidden_at and not each.rules.flags & AS_IS for each in spot.inside
     )
 
 
-def _fold(place: Place) -> tuple[list[Place], list[Place]]:
+def _fold(spot: Spot) -> tuple[list[Spot], list[Spot]]:
     """Only siblings like ones already shown are folded, so the odd one out never is."""
-    is_list = place.plan.kind == SEQUENCE or place.plan.is_leaf
-    if len(place.inside) <= (_LONG_SEQUENCE if is_list else _LONG_MAPPING):
-        return place.inside, []
-    shown, folded = list[Place](), list[Place]()
+    is_list = spot.plan.kind == SEQUENCE or spot.plan.is_leaf
+    if len(spot.inside) <= (_LONG_SEQUENCE if is_list else _LONG_MAPPING):
+        return spot.inside, []
+    shown, folded = list[Spot](), list[Spot]()
     counts: Counter[Hashable] = Counter()
-    for child in place.inside:
+    for child in spot.inside:
         likeness = frozenset(
             (p.plan.cls, bool(p.hidden_at), p.rules.flags, _kind_of_data(p))
             for p in child.everything()
@@ -140,14 +140,14 @@ def _fold(place: Place) -> tuple[list[Place], list[Place]]:
     return shown, folded
 
 
-def _kind_of_data(place: Place) -> Hashable:
-    if place.is_tensor:
-        return place.value.dtype, place.value.device
-    return _is_array(place) and place.value.dtype.kind
+def _kind_of_data(spot: Spot) -> Hashable:
+    if spot.is_tensor:
+        return spot.value.dtype, spot.value.device
+    return _is_array(spot) and spot.value.dtype.kind
 
 
-def _tensors_in(places: Iterable[Place]) -> list[torch.Tensor]:
-    found = {id(p.value): p.value for place in places for p in place.everything() if p.is_tensor}
+def _tensors_in(spots: Iterable[Spot]) -> list[torch.Tensor]:
+    found = {id(p.value): p.value for spot in spots for p in spot.everything() if p.is_tensor}
     return list(found.values())
 
 

@@ -1,4 +1,4 @@
-"""A batch as a tree of places, for whatever has to name the things in it."""
+"""A batch as a tree of spots, for whatever has to name the things in it."""
 
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
@@ -19,12 +19,12 @@ from transferable._walk.depth import SHALLOW, Depth, deeper
 
 # Not attrs, since torch.compile traces parts of a strict transfer.
 @dataclass(eq=False, slots=True)
-class Place:
+class Spot:
     value: Any
     plan: Plan
     rules: Rules
     link: Link
-    inside: list["Place"]
+    inside: list["Spot"]
     # For a tensor that no walk reaches: the way on from `link`, which leads to its owner.
     hidden_at: Steps = ()
 
@@ -36,7 +36,7 @@ class Place:
     def is_tensor(self) -> bool:
         return self.plan.is_leaf and issubclass(self.plan.cls, Tensor)
 
-    def everything(self) -> Iterator["Place"]:
+    def everything(self) -> Iterator["Spot"]:
         yield self
         for child in self.inside:
             yield from child.everything()
@@ -47,7 +47,7 @@ class Survey:
     """One look at a batch.
 
     Attributes:
-        ignores: A test for the tensors that get no place. With one, neither do plain values, nor
+        ignores: A test for the tensors that get no spot. With one, neither do plain values, nor
             containers that hold nothing else.
         budget: How many values one search may look at.
         trusts_transfers: Whether to stay out of an object for which the user registered a transfer.
@@ -58,38 +58,38 @@ class Survey:
     trusts_transfers: bool = False
     _barren: dict[Any, object] = field(default_factory=dict, init=False)
 
-    def of(self, batch: object, rules: Rules = NO_RULES) -> Place | None:
-        """The place of the batch, with all that a walk reaches inside it."""
-        return self._place(batch, rules, TOP, 0)
+    def of(self, batch: object, rules: Rules = NO_RULES) -> Spot | None:
+        """The spot of the batch, with all that a walk reaches inside it."""
+        return self._spot(batch, rules, TOP, 0)
 
-    def places(self, batch: object, rules: Rules) -> list[Place]:
-        """The same places in one list, without those under Keep.AS_IS."""
+    def spots(self, batch: object, rules: Rules) -> list[Spot]:
+        """The same spots in one list, without those under Keep.AS_IS."""
         root = self.of(batch, rules)
         return [each for each in root.everything() if not each.rules.flags & AS_IS] if root else []
 
-    def hidden_in(self, place: Place) -> list[Place]:
+    def hidden_in(self, spot: Spot) -> list[Spot]:
         """The tensors that an object holds and no walk reaches."""
-        obj, plan, declared = place.value, place.plan, place.plan.declared
+        obj, plan, declared = spot.value, spot.plan, spot.plan.declared
         # Such a form lists all that is meant to move.
         listing = declared if declared and declared.is_transparent and not plan.own_to else None
-        if listing is plan.form or place.is_tensor or place.rules.flags & AS_IS:
+        if listing is plan.form or spot.is_tensor or spot.rules.flags & AS_IS:
             return []
-        reached = [id(each.value) for each in place.everything()]
+        reached = [id(each.value) for each in spot.everything()]
         holder = obj if listing is None else listing.open(obj)[0]
         found = []
         for steps, tensor in search(holder, reached, self._barren, budget=self.budget).tensors:
             if listing is not None:
                 (key, _), *rest = steps
                 steps = ((key, plan.label(key)), *rest)
-            rules = rules_at(steps, plan, place.rules)
-            found.append(Place(tensor, plan_of(type(tensor)), rules, place.link, [], steps))
+            rules = rules_at(steps, plan, spot.rules)
+            found.append(Spot(tensor, plan_of(type(tensor)), rules, spot.link, [], steps))
         return found
 
-    def _place(self, obj: Any, rules: Rules, link: Link, depth: Depth) -> Place | None:
+    def _spot(self, obj: Any, rules: Rules, link: Link, depth: Depth) -> Spot | None:
         plan, ignores = plan_of(type(obj)), self.ignores
-        inside: list[Place] = []
+        inside: list[Spot] = []
         if plan.is_leaf or rules.flags & AS_IS or (plan.is_users_choice and self.trusts_transfers):
-            return Place(obj, plan, rules, link, inside)
+            return Spot(obj, plan, rules, link, inside)
         if ignores and type(obj) in (list, tuple) and PLAIN.issuperset(map(type, obj)):
             return None
         if depth >= SHALLOW:
@@ -107,13 +107,13 @@ class Survey:
             if type(key) is not str and not below.flags & AS_IS and self._is_inert(key, child):
                 continue
             try:
-                if place := self._place(child, below, (link, key, plan.label), depth + 1):
-                    inside.append(place)
+                if spot := self._spot(child, below, (link, key, plan.label), depth + 1):
+                    inside.append(spot)
             except Exception as error:
                 passed(error, obj, key, plan.label(key))
                 raise
         is_empty = not inside and plan.form.is_transparent and not plan.moves_itself
-        return None if ignores and is_empty else Place(obj, plan, rules, link, inside)
+        return None if ignores and is_empty else Spot(obj, plan, rules, link, inside)
 
     def _is_inert(self, key: Hashable, child: object) -> bool:
         """Other instance state may have cycles, so it is entered only if it has a tensor."""

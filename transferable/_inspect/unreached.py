@@ -93,14 +93,14 @@ def refuse_unreached(
 ) -> None:
     """Refuse any tensor that no walk reaches. `fate` says what would become of it."""
     notes: Notes = {}
-    places = Survey(ignores=lambda tensor: True, budget=QUICK).places(batch, rules)
-    for place in {(id(each.value), each.rules): each for each in places}.values():
-        if is_unknown(place.plan):
-            lookout, is_inside = Lookout(may_stay, fate, place.rules), place.link is not TOP
+    spots = Survey(ignores=lambda tensor: True, budget=QUICK).spots(batch, rules)
+    for spot in {(id(each.value), each.rules): each for each in spots}.values():
+        if is_unknown(spot.plan):
+            lookout, is_inside = Lookout(may_stay, fate, spot.rules), spot.link is not TOP
             try:
-                lookout.check(place.value, place.plan, notes, int(is_inside))
+                lookout.check(spot.value, spot.plan, notes, int(is_inside))
             except LeftBehindError as error:
-                error.path = join(place.path, error.path)
+                error.path = join(spot.path, error.path)
                 raise
 
 

@@ -51,7 +51,7 @@ class _Stored:
         return f"{self.dtype} {self.shape}" + (f" under Axis({self.axis})" if self.axis else "")
 
 
-class _Survey(Memory):
+class _Needs(Memory):
     """It notes what a buffer needs, and refuses what a file cannot hold."""
 
     def __init__(self) -> None:
@@ -105,12 +105,12 @@ def _field_of(column: Column) -> str:
 
 
 def on_disk(table: Table, shape: Shape, path: str | os.PathLike[str]) -> Any:
-    folder, survey = Path(path).absolute(), _Survey()
-    table.allocate(shape, survey)
+    folder, needs = Path(path).absolute(), _Needs()
+    table.allocate(shape, needs)
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
-        _create(folder, shape, survey)
-    stored, tensors = _checked_manifest(folder, shape, survey), {}
-    for wanted, dtype in zip(survey.tensors, survey.dtypes, strict=True):
+        _create(folder, shape, needs)
+    stored, tensors = _checked_manifest(folder, shape, needs), {}
+    for wanted, dtype in zip(needs.tensors, needs.dtypes, strict=True):
         file = folder / f"{stored.index(wanted)}.npy"
         _check_file(file, wanted, dtype)
         data = torch.empty(0, dtype=dtype, device="cpu").set_(_mapping_of(str(file)))
@@ -120,12 +120,12 @@ def on_disk(table: Table, shape: Shape, path: str | os.PathLike[str]) -> Any:
     return table.allocate(shape, _Opened(tensors))
 
 
-def _create(folder: Path, shape: Shape, survey: _Survey) -> None:
+def _create(folder: Path, shape: Shape, needs: _Needs) -> None:
     import numpy as np
 
     needed = sum(
         prod(each.shape) * dtype.itemsize
-        for each, dtype in zip(survey.tensors, survey.dtypes, strict=True)
+        for each, dtype in zip(needs.tensors, needs.dtypes, strict=True)
     )
     disk = shutil.disk_usage(next(each for each in (folder, *folder.parents) if each.exists()))
     if needed > disk.total:
@@ -140,19 +140,19 @@ def _create(folder: Path, shape: Shape, survey: _Survey) -> None:
     if len(list(folder.iterdir())) > 1:  # Another process has made it since we looked.
         draft.unlink()
         return
-    for index, (each, dtype) in enumerate(zip(survey.tensors, survey.dtypes, strict=True)):
+    for index, (each, dtype) in enumerate(zip(needs.tensors, needs.dtypes, strict=True)):
         array = np.lib.format.open_memmap(
             folder / f"{index}.npy", "w+", _numpy_dtype(dtype), tuple(each.shape)
         )
-        if index in survey.initial:
-            torch.from_numpy(array).view(dtype).copy_(survey.initial[index].detach())
-    tensors = list(map(asdict, survey.tensors))
+        if index in needs.initial:
+            torch.from_numpy(array).view(dtype).copy_(needs.initial[index].detach())
+    tensors = list(map(asdict, needs.tensors))
     manifest = {"format": _FORMAT, "shape": shape, "tensors": tensors}
-    draft.write_text(json.dumps({**manifest, "constants": survey.constants}, indent=1))
+    draft.write_text(json.dumps({**manifest, "constants": needs.constants}, indent=1))
     draft.rename(folder / _MANIFEST)
 
 
-def _checked_manifest(folder: Path, shape: Shape, survey: _Survey) -> list[_Stored]:
+def _checked_manifest(folder: Path, shape: Shape, needs: _Needs) -> list[_Stored]:
     try:
         manifest = json.loads((folder / _MANIFEST).read_bytes())
         if (found := manifest["format"]) != _FORMAT:
@@ -168,9 +168,9 @@ def _checked_manifest(folder: Path, shape: Shape, survey: _Survey) -> list[_Stor
     if old_shape != list(shape):
         raise _refusal(folder, f"holds a buffer of the shape {old_shape}, not {list(shape)}")
     old = {each.field: str(each) for each in stored}
-    new = {each.field: str(each) for each in survey.tensors}
-    for field in constants.keys() & survey.constants.keys():
-        old[field], new[field] = constants[field], survey.constants[field]
+    new = {each.field: str(each) for each in needs.tensors}
+    for field in constants.keys() & needs.constants.keys():
+        old[field], new[field] = constants[field], needs.constants[field]
     for field in {**old, **new}:
         if old.get(field) != new.get(field):
             raise _refusal(

@@ -16,9 +16,9 @@ from transferable._messages.formatting import brief, brief_array
 from transferable._rules.keep import PADDED, Pad
 from transferable._rules.rules import Rules
 
-Shape: TypeAlias = Sequence[int]
+Sizes: TypeAlias = Sequence[int]
 # `(tensors, shape) ->` memory for their result, or None if any will do.
-Allocate: TypeAlias = Callable[[Sequence[Tensor], Shape], Tensor | None]
+Allocate: TypeAlias = Callable[[Sequence[Tensor], Sizes], Tensor | None]
 
 _dtype_of, _shape_of = attrgetter("dtype"), attrgetter("shape")
 # Up to this many elements in a sample, its filling is kept for the next batch.
@@ -117,13 +117,13 @@ class Padder:
             size = self.goal[dim] if pad.length is None else pad.length
             self.goal[dim] = int(size + -size % pad.multiple_of)
 
-    def _goal_for(self, shape: Shape) -> list[int]:
+    def _goal_for(self, shape: Sizes) -> list[int]:
         goal = [*self.goal]
         if self.rows is not None and goal:
             goal[self.rows] = shape[self.rows]
         return goal
 
-    def _canvas(self, shape: Shape, memory: Tensor | None) -> Tensor:
+    def _canvas(self, shape: Sizes, memory: Tensor | None) -> Tensor:
         blank = self.tensors[0].new_empty(shape) if memory is None else memory
         return blank.fill_(self.pad.value)
 
