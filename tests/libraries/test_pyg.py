@@ -5,6 +5,7 @@ import torch
 from torch_geometric.data import Batch, Data, HeteroData, TemporalData
 from torch_geometric.loader import DataLoader, DenseDataLoader, LinkLoader, TemporalDataLoader
 from torch_geometric.sampler import BaseSampler, SamplerOutput
+from torch_geometric.utils import add_remaining_self_loops
 
 import transferable as tr
 from tests.support import paths, run_python, same
@@ -262,3 +263,24 @@ def test_a_batch_of_graphs_refuses_a_second_dimension():
             call()
     picked = tr.where([True, False], batch, tr.take(batch, [1, 0]))
     assert picked["graphs"].ptr.tolist() == [0, 1, 2]
+
+
+def test_edges_that_were_reordered_are_not_given_to_other_graphs():
+    graph = Data(x=torch.ones(2, 1), edge_index=torch.tensor([[0, 0, 1], [0, 1, 1]]))
+    batch = tr.collate([graph, graph])
+    batch.edge_index, _ = add_remaining_self_loops(batch.edge_index)
+    with pytest.raises(tr.StructureError, match="edges were reordered"):
+        tr.take(batch, [1, 0])
+    batch.edge_index = batch.edge_index[:, :2]
+    with pytest.raises(tr.StructureError, match="Resize no attribute"):
+        tr.take(batch, [1, 0])
+
+
+@pytest.mark.parametrize(
+    ("fewer", "more"), [({"a": 1}, {"a": 2, "b": 3}), ([torch.ones(1)], [torch.ones(1)] * 2)]
+)
+def test_no_item_inside_an_attribute_is_lost(fewer, more):
+    graphs = [Data(x=torch.ones(1, 1), notes=each) for each in (fewer, more)]
+    for order in (graphs, graphs[::-1]):
+        with pytest.raises(tr.StructureError, match=r"only some of the graphs have \['notes'\]"):
+            tr.collate(order)

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -237,7 +237,19 @@ def _graphs(obj: Any) -> list[Any]:
             "PyG cannot tell which rows of an array belong to which graph. Take the batch apart "
             "before to_numpy, and keep any other array beside it."
         )
-    graphs: list[Any] = obj.to_data_list()
+    try:
+        graphs: list[Any] = obj.to_data_list()
+    except (KeyError, RuntimeError, ValueError) as problem:
+        raise StructureError(
+            f"PyG cannot take this batch apart: {problem!r}. Resize no attribute after collating, "
+            "and give each node type a tensor, such as its ids."
+        ) from None
+    # An edge that has moved to a later graph's place gets a negative index there.
+    if _has_negative_edges(graphs) and not _has_negative_edges([obj]):
+        raise StructureError(
+            "the edges were reordered after this batch of graphs was made, so PyG cannot tell "
+            "which graph has which. Change them on the graphs, or keep them beside the batch."
+        )
     made_by_pyg = {"batch", "ptr"}
     made_by_pyg |= {f"{key}_{suffix}" for key in _followed(obj) for suffix in ("batch", "ptr")}
     in_graphs: Counter[Any] = Counter()
@@ -257,16 +269,33 @@ def _graphs(obj: Any) -> list[Any]:
     return graphs
 
 
-def _contents(graph: Any) -> dict[tuple[Any, str], int]:
-    """The number of elements in each attribute, by node or edge type and name."""
+def _element_count(value: Any) -> int:
+    return value.numel() if _is_dense(value) else _UNCOUNTED
+
+
+def _contents(graph: Any, of: Callable[[Any], Any] = _element_count) -> dict[tuple[Any, str], Any]:
+    """Something `of` each attribute, by node or edge type and name."""
     return {
-        (vars(store).get("_key"), name): value.numel() if _is_dense(value) else _UNCOUNTED
+        (vars(store).get("_key"), name): of(value)
         for store in graph.stores
         for name, value in store.items()
     }
 
 
-def _is_dense(value: object) -> bool:
+def _has_negative_edges(graphs: list[Any]) -> bool:
+    found = [store.get("edge_index") for graph in graphs for store in graph.edge_stores]
+    return any(_is_dense(x) and x.is_cpu and x.numel() and x.min() < 0 for x in found)
+
+
+def _outline(value: Any) -> object:
+    """PyG joins a dict or a list of tensors item by item, and goes by the first graph's."""
+    if isinstance(value, Mapping):
+        return {key: _outline(item) for key, item in value.items()}
+    is_joined = isinstance(value, list | tuple) and value and isinstance(value[0], torch.Tensor)
+    return len(value) if is_joined else None
+
+
+def _is_dense(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.layout is torch.strided
 
 
@@ -289,11 +318,13 @@ def _batch_of(graphs: list[Any], like: Any) -> Any:
         return ops.rebuild(like, collate(samples) if samples else take(like.to_dict(), []))
     if not graphs:
         raise StructureError("a batch of graphs cannot be empty. Give each part at least one row.")
-    first = _contents(graphs[0]).keys()
+    first = _contents(graphs[0], _outline)
     for graph in graphs:
-        if odd := _contents(graph).keys() ^ first:
+        if (found := _contents(graph, _outline)) != first:
+            odd = [key for key in {*first, *found} if first.get(key, ...) != found.get(key, ...)]
             names = sorted(name if kind is None else f"{kind}.{name}" for kind, name in odd)
             raise StructureError(
-                f"only some of the graphs have {names}. Set them on all, if need be with no rows."
+                f"only some of the graphs have {names}, or all of their items. Set them on all, "
+                "if need be with no rows."
             )
     return Batch.from_data_list(graphs, follow_batch=None if like is None else _followed(like))
