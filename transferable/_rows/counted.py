@@ -3,6 +3,7 @@
 import reprlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import torch
@@ -13,10 +14,11 @@ from transferable._messages.paths import name_of
 from transferable._rows.columns import Branch, Column, Counts, Top, Twins
 from transferable._rows.grid import Choice
 from transferable._rows.index import Cuts, One, Picks
+from transferable._rows.items import is_blank
 from transferable._rows.numbers import as_tensor
 from transferable._rows.table import Table
 from transferable._rows.writes import Writes
-from transferable._rules.keep import Axis
+from transferable._rules.keep import PADDED, Axis
 from transferable._rules.rules import Rules
 from transferable._tree.apply import leaves
 from transferable._walk.depth import Depth
@@ -27,7 +29,11 @@ Read: TypeAlias = Callable[[Any, Top], Table]
 
 def within_counts(rules: Rules) -> Rules:
     """The rules for the rows of a counted field. An empty name says that they are counted."""
-    return rules._replace(axis=Axis(rules.dim, counts=""))
+    fill = rules.fill
+    # A bare size is meant for a sample's first dimension, which here holds the counted rows.
+    if fill is not None and fill.dim is None and not rules.flags & PADDED:
+        fill = replace(fill, multiple_of=1, length=None)
+    return rules._replace(axis=Axis(rules.dim, counts=""), fill=fill)
 
 
 def join(batches: Sequence[Any], read: Read, top: Top) -> tuple[Any, Counts]:
@@ -52,6 +58,8 @@ def join_counted(values: Sequence[Any], totals: Sequence[int], read: Read, top: 
         return None
     if any(x is None and total for x, total in zip(values, totals, strict=True)):
         raise different_kinds(type(present[0][0]), None)
+    # A bare `[]` says less of what is missing than an empty tensor does.
+    present.sort(key=lambda each: type(each[0]) is list and not each[0])
     joined, sizes = join([value for value, _ in present], read, top)
     for size, (_, total) in zip(sizes or (), present, strict=False):
         if size != total:
@@ -135,7 +143,8 @@ class Counted(Column):
                 f"the new ones {reprlib.repr(new.tolist())}. A put cannot resize a buffer: use "
                 "take and concat."
             )
-        self.rows.put(picks.within(self.edges), source, writes)
+        if new.any() or not is_blank(source):
+            self.rows.put(picks.within(self.edges), source, writes)
 
     def where(self, choice: Choice, twins: Twins) -> Any:
         values = [self.value, twins[self.key]]

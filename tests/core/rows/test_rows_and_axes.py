@@ -191,3 +191,20 @@ def test_a_packed_pairs_only_with_its_like():
     assert tr.apply(torch.add, first, first).unpack()["b"].item() == 4
     with pytest.raises(StructureError, match="same places"):
         tr.apply(torch.add, first, tr.pack({"b": t(2.0), "a": t(1.0)}))
+
+
+BY_N = {"images": Axis(counts="n")}
+
+
+def test_a_bare_size_does_not_pad_the_channels_of_counted_images():
+    samples = [{"ids": [1] * n, "n": n, "images": torch.ones(n, 3, 2, 2)} for n in (1, 2)]
+    batch = tr.collate(samples, pad=tr.Pad(0, multiple_of=8), keep=BY_N)
+    assert (batch["ids"].shape, batch["images"].shape) == ((2, 8), (3, 3, 2, 2))
+
+
+def test_an_empty_list_is_no_counted_rows():
+    none, one = {"n": 0, "images": []}, {"n": 1, "images": torch.ones(1, 3)}
+    empty = tr.collate([none, {"n": 0, "images": torch.ones(0, 3)}], keep=BY_N)
+    batch = tr.collate([none, one], keep=BY_N)
+    tr.put(batch, 0, none, keep=BY_N)
+    assert (empty["images"].shape, batch["images"].tolist()) == ((0, 3), [[1, 1, 1]])
