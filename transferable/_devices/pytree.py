@@ -21,8 +21,14 @@ from transferable._private_torch import (
     register_flatten_spec,
     register_pytree_node,
 )
-from transferable._tree.apply import leaves, leaves_with_paths
-from transferable._tree.structure import Structure, flatten, runs_user_code, unflatten
+from transferable._tree.apply import leaves
+from transferable._tree.structure import (
+    Structure,
+    flatten,
+    paths_of_leaves,
+    runs_user_code,
+    unflatten,
+)
 
 Class = TypeVar("Class", bound=type)
 
@@ -89,18 +95,22 @@ def _flatten(batch: Any) -> tuple[list[Any], Any]:
 
 
 def _flatten_with_keys(batch: Any) -> tuple[list[tuple[Any, Any]], Any]:
-    found, structure = _flatten(batch)
+    found, context = _flatten(batch)
     keys: dict[str, _LeafKey] = {}
-    for index, (path, _) in enumerate(leaves_with_paths(batch, on=_LEAVES)):
+    for index, path in enumerate(paths_of_leaves(_structure_in(context))):
         name = "_".join(re.findall(r"\w+", str(path)))
         while name in keys or not name.isidentifier():
             name = f"_{name}"
         keys[name] = _LeafKey(name, index)
-    return list(zip(keys.values(), found, strict=True)), structure
+    return list(zip(keys.values(), found, strict=True)), context
+
+
+def _structure_in(context: Any) -> Structure:
+    return context if isinstance(context, Structure) else Structure(*context[1:])
 
 
 def _unflatten(values: Iterable[Any], context: Any) -> Any:
-    structure = context if isinstance(context, Structure) else Structure(*context[1:])
+    structure = _structure_in(context)
     found = [_IntLeaf(value) if type(value) is int else value for value in values]
     is_placeholder = [isinstance(value, _IntLeaf) and value == 0 for value in found]
     if found and all(is_placeholder) and runs_user_code(structure):

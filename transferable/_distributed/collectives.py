@@ -63,7 +63,7 @@ def gather(
         rules, note = check()
         flat = _flatten(batch, rules, sync_grads)
         buffers, manifest = _take_apart(flat, world) if world.is_real else ({}, _NOTHING)
-        return (flat, buffers), (manifest, needs_of(batch, rules) if is_linked else [], note)
+        return (flat, buffers), (manifest, needs_of(*flat) if is_linked else [], note)
 
     is_linked = sync_grads and torch.is_grad_enabled()
     if sync_grads:

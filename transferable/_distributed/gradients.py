@@ -8,11 +8,8 @@ from torch.autograd.function import once_differentiable
 
 from transferable._distributed.world import SUM, World
 from transferable._loading.buffers import fuse, is_dense, unfuse
-from transferable._messages.errors import StructureError
-from transferable._messages.paths import TOP, Link, path_at
-from transferable._rules.rules import Rules
-from transferable._tree.zips import MapWithPath
-from transferable._walk.selector import TENSORS
+from transferable._messages.errors import StructureError, at
+from transferable._tree.structure import Structure, paths_of_leaves
 
 
 class _Need(NamedTuple):
@@ -25,18 +22,13 @@ class _Need(NamedTuple):
 Needs: TypeAlias = list[_Need]
 
 
-def needs_of(batch: object, rules: Rules) -> Needs:
+def needs_of(tensors: list[Tensor], structure: Structure) -> Needs:
     needs: Needs = []
-
-    def note(tensor: Tensor, link: Link) -> Tensor:
+    for tensor, path in zip(tensors, paths_of_leaves(structure), strict=True):
         if tensor.requires_grad and not is_dense(tensor.detach()):
-            raise StructureError(
-                "sync_grads takes plain dense tensors only. Convert this one, or detach it."
-            )
-        needs.append(_Need(f"batch{path_at(link)}", tensor.requires_grad, not tensor.numel()))
-        return tensor
-
-    MapWithPath.of(TENSORS).under(rules).walk(batch, TOP, note)
+            problem = "sync_grads takes plain dense tensors only. Convert this one, or detach it."
+            raise at(path, StructureError(problem))
+        needs.append(_Need(f"batch{path}", tensor.requires_grad, not tensor.numel()))
     return needs
 
 

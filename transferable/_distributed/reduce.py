@@ -14,14 +14,11 @@ from transferable._distributed.world import SUM, World
 from transferable._inspect.unreached import refuse_unreached
 from transferable._loading.buffers import fuse, is_dense, unfuse_to
 from transferable._loading.pack import Packed
-from transferable._messages.errors import StructureError
+from transferable._messages.errors import StructureError, at
 from transferable._messages.formatting import brief, instance_of
-from transferable._messages.paths import TOP, Link, path_at
 from transferable._rules.arguments import rules_for
 from transferable._rules.keep import AS_IS, WHOLE, KeepRules
-from transferable._rules.rules import Rules
-from transferable._tree.structure import Flatten, unflatten
-from transferable._tree.zips import MapWithPath
+from transferable._tree.structure import Flatten, Structure, paths_of_leaves, unflatten
 from transferable._walk.keys import check_keys
 from transferable._walk.selector import TENSORS
 from transferable._walk.walk import Step, entry_point
@@ -58,8 +55,8 @@ def all_reduce(
         if isinstance(op, str):
             raise TypeError(f"op must be a torch.distributed.ReduceOp, such as AVG, not {op!r}.")
         walk = _Summands.of(TENSORS).under(check_keys(batch, rules_for(keep)))
-        _, structure = walk.flatten(batch, [])
-        by_path = _by_path(batch, walk.rules)
+        tensors, structure = walk.flatten(batch, [])
+        by_path = _by_path(tensors, structure)
         refuse_unreached(batch, "it would not be reduced", walk.rules)
         world.settle_among(list(by_path.values()))
         # Sorted by path, since mappings pair by key and ranks may have filled them in any order.
@@ -116,18 +113,15 @@ def _refuse_number(value: object, *_: object) -> NoReturn:
     )
 
 
-def _by_path(batch: object, rules: Rules) -> dict[str, Tensor]:
+def _by_path(tensors: list[Tensor], structure: Structure) -> dict[str, Tensor]:
     found: dict[str, Tensor] = {}
-
-    def note(tensor: Tensor, link: Link) -> Tensor:
-        text = f"batch{path_at(link)}"
+    for tensor, path in zip(tensors, paths_of_leaves(structure), strict=True):
         if not is_dense(tensor.detach() if type(tensor) is not Tensor else tensor):
-            raise StructureError("this is not a plain dense tensor, so it cannot be reduced.")
+            problem = "this is not a plain dense tensor, so it cannot be reduced."
+            raise at(path, StructureError(problem))
         # Keys that print alike, such as parameters of one shape, pair in their order.
+        text = f"batch{path}"
         found[f"{text} (tensor {len(found)})" if text in found else text] = tensor
-        return tensor
-
-    MapWithPath.of(TENSORS).under(rules).walk(batch, TOP, note)
     return found
 
 

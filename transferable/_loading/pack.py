@@ -1,13 +1,12 @@
 """`pack` and `Packed`."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
 from torch import Tensor, strided
 
 from transferable._arrays import byte_count
 from transferable._devices.batch_mixin import BatchMixin
-from transferable._dispatch.cache import plan_of
 from transferable._dispatch.form import Children, Form, Handler, Kind, Visitor
 from transferable._dispatch.plan import Plan
 from transferable._dispatch.register import register_collection
@@ -15,19 +14,18 @@ from transferable._dispatch.search import QUICK, may_hide_tensors, search
 from transferable._loading.buffers import Grouping, fuse, unfuse
 from transferable._messages.errors import StructureError
 from transferable._messages.formatting import plural, size_text
-from transferable._messages.paths import TOP, Link, item_label, path_at
+from transferable._messages.paths import item_label
 from transferable._rows.operations import batch_size
 from transferable._rules.arguments import rules_for
 from transferable._rules.keep import AS_IS, DEVICE, DTYPE, Keep, KeepRules, Rule
 from transferable._rules.rules import NO_RULES, Rules
 from transferable._tree.apply import Leaves, Map, leaves
-from transferable._tree.nodes import CUSTOM, NEXT_LEAF, PARTS, Node
+from transferable._tree.nodes import NEXT_LEAF
 from transferable._tree.structure import (
     Flatten,
     Structure,
     check_format,
-    class_in,
-    keys_of_leaves,
+    paths_of_leaves,
     unflatten,
 )
 from transferable._walk.depth import Depth
@@ -134,17 +132,8 @@ def unpacked(batch: object, rules: Rules = NO_RULES) -> Any:
 
 def _keys_of_beside(structure: Structure, places: list[int]) -> list[str]:
     """Each ends in the path of its value, which is what an error shows."""
-
-    def links(node: Node, link: Link) -> Iterator[Link]:
-        if node[0] == NEXT_LEAF:
-            yield link
-        elif node[0] in (PARTS, CUSTOM):
-            label = plan_of(class_in(node)).label
-            for key, child in node[-1].items():
-                yield from links(child, (link, key, label))
-
-    pairs = zip(places, links(structure._root, TOP), strict=True)
-    return [f"{_BESIDE}{~place}:{path_at(link)}" for place, link in pairs if place < 0]
+    pairs = zip(places, paths_of_leaves(structure), strict=True)
+    return [f"{_BESIDE}{~place}:{path}" for place, path in pairs if place < 0]
 
 
 def _label(key: Any) -> str:
@@ -246,7 +235,7 @@ class _Packeds(Handler[Packed[Any]]):
 
 def _arrangement(packed: Packed[Any]) -> object:
     manifest = packed._manifest
-    return keys_of_leaves(manifest.structure), manifest.grouping, manifest.places
+    return list(map(tuple, paths_of_leaves(manifest.structure))), manifest.grouping, manifest.places
 
 
 def _open(packed: Packed[Any]) -> tuple[Children, tuple[Any, ...]]:

@@ -32,6 +32,12 @@ class TransferableError(Exception):
         return f"At {show(self.path)}: {message}" if len(self.path) else message
 
 
+def at(path: Path, error: TransferableError) -> TransferableError:
+    """`error`, for a place that was found without a walk to unwind."""
+    error.path = path
+    return error
+
+
 class StructureError(TransferableError, ValueError):
     """Batches, or the parts of one, do not fit together."""
 

@@ -139,17 +139,6 @@ def leaves(batch: Any, *, on: Any = Tensor, exclude: Any = ()) -> list[Any]:
     return found
 
 
-def leaves_with_paths(batch: object, *, on: Any = Tensor) -> list[tuple[Path, Any]]:
-    found: list[tuple[Path, Any]] = []
-
-    def note(leaf: object, link: Link) -> object:
-        found.append((path_at(link), leaf))
-        return leaf
-
-    MapWithPath.of((on, ())).walk(batch, TOP, note)
-    return found
-
-
 class Leaves(Selecting):
     def enter(self, plan: Plan) -> Step:
         return folding(plan, self.lanes(plan))

@@ -1,6 +1,6 @@
 """`flatten`, `unflatten` and the `Structure` between them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -11,7 +11,7 @@ from transferable._dispatch.form import Form, class_of
 from transferable._dispatch.plan import Plan
 from transferable._messages.errors import StructureError, passed
 from transferable._messages.formatting import instance_of
-from transferable._messages.paths import name_of
+from transferable._messages.paths import TOP, Link, Path, path_at
 from transferable._tree.nodes import (
     CUSTOM,
     NEXT_LEAF,
@@ -96,23 +96,23 @@ def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
 
 def runs_user_code(structure: Structure) -> bool:
     """Whether `unflatten` would call a handler or a `__transfer__`."""
-    pending = [structure._root]
-    while pending:
-        node = pending.pop()
-        if node[0] == CUSTOM or (node[0] == PARTS and not _form_in(node).is_transparent):
-            return True
-        pending += children_in(node).values()
-    return False
+    return any(
+        node[0] == CUSTOM or (node[0] == PARTS and not _form_in(node).is_transparent)
+        for node, _ in _nodes_from(structure._root, TOP)
+    )
 
 
-def keys_of_leaves(structure: Structure) -> list[tuple[object, ...]]:
-    def below(node: Node) -> list[tuple[object, ...]]:
-        if node[0] == NEXT_LEAF:
-            return [()]
-        children = children_in(node).items()
-        return [(name_of(key), *keys) for key, child in children for keys in below(child)]
+def paths_of_leaves(structure: Structure) -> list[Path]:
+    nodes = _nodes_from(structure._root, TOP)
+    return [path_at(link) for node, link in nodes if node[0] == NEXT_LEAF]
 
-    return below(structure._root)
+
+def _nodes_from(node: Node, link: Link) -> Iterator[tuple[Node, Link]]:
+    yield node, link
+    if children := children_in(node):
+        label = plan_of(_class_in(node)).label
+        for key, child in children.items():
+            yield from _nodes_from(child, (link, key, label))
 
 
 class Flatten(Selecting):
@@ -175,7 +175,7 @@ class _Builder:
             try:
                 children[key] = self.build(child)
             except Exception as error:
-                passed(error, node, key, plan_of(class_in(node)).label(key))
+                passed(error, node, key, plan_of(_class_in(node)).label(key))
                 raise
         if tag == PARTS:
             return _form_in(node).close(children, node[2])
@@ -183,9 +183,9 @@ class _Builder:
         return check_rebuilt(obj, plan_of(type(obj)).primitives.rebuild(obj, children))
 
 
-def class_in(node: Node) -> type:
+def _class_in(node: Node) -> type:
     if node[0] == CUSTOM:
-        return class_in(node[1])
+        return _class_in(node[1])
     return class_of(node[1]) if node[0] == PARTS else type(node[1])
 
 
@@ -196,7 +196,7 @@ def _form_in(node: Node) -> Form:
 def _render(node: Node) -> str:
     if node[0] not in (PARTS, CUSTOM):
         return "*" if node[0] == NEXT_LEAF else repr(node[1])
-    cls = class_in(node)
+    cls = _class_in(node)
     shown = {key: child for key, child in children_in(node).items() if child[0] != STATE}
     inside = ", ".join([f"{plan_of(cls).label(k)}={_render(child)}" for k, child in shown.items()])
     return f"{cls.__name__}({inside})"
