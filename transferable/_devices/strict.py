@@ -8,7 +8,7 @@ from transferable._dispatch.form import Target
 from transferable._dispatch.plan import Plan
 from transferable._inspect.survey import Spot, Survey
 from transferable._inspect.unreached import STREAMS, remedy_for
-from transferable._messages.errors import LeftBehindError, show
+from transferable._messages.errors import LeftBehindError, at, show
 from transferable._messages.formatting import brief, instance_of, plural
 from transferable._rules.keep import AS_IS
 from transferable._rules.rules import Rules
@@ -46,12 +46,11 @@ def _meant_to_move(
             yield spot, owner
         return
     if plan.is_leaf and not plan.moves_itself and issubclass(plan.cls, STREAMS):
-        error = LeftBehindError(
+        problem = (
             f"strict=True cannot see what {instance_of(plan.cls)} would yield. Pass a list of its "
             "items, or mark its field Keep.AS_IS. To move a stream of batches, use prefetch."
         )
-        error.path = spot.path
-        raise error
+        raise at(spot.path, LeftBehindError(problem))
     if not (children := spot.inside + survey.hidden_in(spot)):
         return
     if plan.own_to is not None:

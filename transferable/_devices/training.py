@@ -11,7 +11,7 @@ from transferable._devices.tensors import has_arrived, is_castable, masked
 from transferable._dispatch.form import Target
 from transferable._dispatch.search import UNLIMITED, search
 from transferable._inspect.survey import Spot, Survey
-from transferable._messages.errors import LeftBehindError
+from transferable._messages.errors import LeftBehindError, TransferableError, at
 from transferable._rules.rules import Rules
 
 
@@ -68,7 +68,5 @@ def _replaces(source: torch.device, device: torch.device) -> bool:
     return nn.ParameterList([old]).to(device)[0] is not old
 
 
-def _refusal(spot: Spot, message: str) -> LeftBehindError:
-    error = LeftBehindError(message)
-    error.path = spot.path
-    return error
+def _refusal(spot: Spot, message: str) -> TransferableError:
+    return at(spot.path, LeftBehindError(message))

@@ -11,7 +11,7 @@ from transferable._dispatch.cache import plan_of
 from transferable._dispatch.plan import Plan
 from transferable._dispatch.search import QUICK, Steps, is_searchable, may_hide_tensors, search
 from transferable._inspect.survey import Survey, path_of, rules_at
-from transferable._messages.errors import LeftBehindError
+from transferable._messages.errors import LeftBehindError, at
 from transferable._messages.formatting import brief, instance_of
 from transferable._messages.paths import TOP, field_label, item_label, join
 from transferable._rules.keep import AS_IS, DEVICE, DTYPE
@@ -65,7 +65,13 @@ class Lookout:
                 "batch at a time. To move a stream of batches, use prefetch."
             )
         if stray := self.stray_in(obj, plan, notes):
-            raise self._refusal(plan, *stray)
+            steps, tensor = stray
+            problem = (
+                f"this tensor, {brief(tensor)} on {tensor.device}, is inside "
+                f"{instance_of(plan.cls)}, which no walk enters, so {self._fate}. "
+                f"{remedy_for(plan)}"
+            )
+            raise at(path_of(steps), LeftBehindError(problem))
 
     def _first_stray(
         self, found: list[tuple[Steps, Tensor]], plan: Plan | None
@@ -75,14 +81,6 @@ class Lookout:
             if not (flags & AS_IS or self._may_stay(tensor, flags)):
                 return steps, tensor
         return None
-
-    def _refusal(self, plan: Plan, steps: Steps, tensor: Tensor) -> LeftBehindError:
-        error = LeftBehindError(
-            f"this tensor, {brief(tensor)} on {tensor.device}, is inside {instance_of(plan.cls)}, "
-            f"which no walk enters, so {self._fate}. {remedy_for(plan)}"
-        )
-        error.path = path_of(steps)
-        return error
 
 
 def refuse_unreached(

@@ -76,11 +76,11 @@ def locate(error: Exception) -> None:
     path, seen = ROOT, dict[int, Path]()
     for container, key, label in reversed(steps):
         if isinstance(error, RecursionError) and id(container) in seen:
-            raise _depth_error(
+            problem = (
                 f"the batch has a cycle: this is the same object as {show(seen[id(container)])}. "
-                "Break the cycle, or mark the field that points back Keep.AS_IS.",
-                path,
-            ) from None
+                "Break the cycle, or mark the field that points back Keep.AS_IS."
+            )
+            raise at(path, DepthError(problem)) from None
         seen[id(container)] = path
         path = extend(path, key, label)
 
@@ -89,17 +89,10 @@ def locate(error: Exception) -> None:
         return
     notes = vars(error).setdefault("__notes__", [])
     if isinstance(error, RecursionError) and len(path) + len(notes) >= _SUSPICIOUS_DEPTH:
-        raise _depth_error(
+        problem = (
             "Python's stack ran out. The batch has a cycle or is too deep, or a `.to` calls itself "
             "by passing transfer something other than `self`. Flatten the batch, mark the deep "
-            "field Keep.AS_IS, or call transfer(self, ...) first and change its result.",
-            path,
-        ) from None
+            "field Keep.AS_IS, or call transfer(self, ...) first and change its result."
+        )
+        raise at(path, DepthError(problem)) from None
     notes.append(_NOTE + show(path))
-
-
-def _depth_error(message: str, path: Path) -> DepthError:
-    """Made apart from `locate`, where a variable that held it would be a reference cycle."""
-    error = DepthError(message)
-    error.path = path
-    return error

@@ -5,7 +5,7 @@ If it would change a tensor that a rule covers, its option for that is off durin
 arguments are converted here. Where the option cannot be switched, the call is refused.
 """
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass, replace
 from typing import Any, TypeAlias
@@ -22,8 +22,8 @@ from transferable._dispatch.cache import plan_of
 from transferable._dispatch.form import Target
 from transferable._dispatch.inlining import inline_only
 from transferable._dispatch.plan import Plan
-from transferable._messages.errors import RegistrationError
-from transferable._messages.paths import extend
+from transferable._messages.errors import RegistrationError, at
+from transferable._messages.paths import TOP, Link, path_at
 from transferable._private_torch import (
     fsdp_input_dtype,
     fully_shard_input_target,
@@ -113,32 +113,29 @@ def _refuse(inputs: Inputs, target: Target, message: str) -> None:
         return
     args, kwargs = _converted(inputs, target)
     for argument in (*args, *kwargs.values()):
-        if (steps := _steps_to_ruled(argument, target)) is not None:
-            error = RegistrationError(message)
-            for plan, key in steps:
-                error.path = extend(error.path, key, plan.label(key))
-            raise error
+        if link := _link_to_ruled(argument, target):
+            raise at(path_at(link), RegistrationError(message))
 
 
 @entry_point
 def _is_rule_at_stake(inputs: Inputs, target: Target) -> bool:
-    return target != Target() and _steps_to_ruled(inputs, target) is not None
+    return target != Target() and _link_to_ruled(inputs, target) is not None
 
 
-def _steps_to_ruled(
-    obj: Any, target: Target, is_ruled: bool = False
-) -> list[tuple[Plan, Hashable]] | None:
+def _link_to_ruled(
+    obj: Any, target: Target, is_ruled: bool = False, link: Link = TOP
+) -> Link | None:
     """The way to what a wrapper would change, although it or its owner has a say of its own."""
     plan = plan_of(type(obj))
     if issubclass(plan.cls, Tensor):
-        return [] if (is_ruled or plan.moves_itself) and not has_arrived(target, obj) else None
+        return link if (is_ruled or plan.moves_itself) and not has_arrived(target, obj) else None
     if target.dtype is not None and _is_changed_by_its_constructor(obj):
-        return []
+        return link
     if _is_entered(plan, target):
         is_ruled = is_ruled or has_rules(plan) or plan.moves_itself
         for key, child in plan.form.open(obj)[0].items():
-            if (steps := _steps_to_ruled(child, target, is_ruled)) is not None:
-                return [(plan, key), *steps]
+            if found := _link_to_ruled(child, target, is_ruled, (link, key, plan.label)):
+                return found
     return None
 
 
