@@ -17,7 +17,7 @@ from transferable._inspect.unreached import Lookout, is_unknown
 from transferable._messages.errors import StructureError
 from transferable._messages.formatting import brief_array, instance_of
 from transferable._messages.paths import name_of
-from transferable._rows.index import sent
+from transferable._rows.index import Picks
 from transferable._rows.numbers import as_tensor
 from transferable._rows.padding import check_fits, claim_bare_value
 from transferable._rules.arguments import rules_for
@@ -72,12 +72,12 @@ def unpad(batch: T, mask: Any, fields: Keys | None = None) -> "tuple[T, Sequence
     else:  # `nonzero` would wait again, to learn the total.
         ordinals = torch.arange(1, sum(counts) + 1, device=used.device)
         places = torch.searchsorted(used.flatten().cumsum(0), ordinals)
-    places_for = _beside(places)
+    picks = Picks(places, used.numel())
 
     def pick(value: Any) -> Any:
         if is_array(value):
-            return value.reshape(used.numel(), *value.shape[2:])[places_for(value)]
-        return value.flatten(0, 1).index_select(0, places_for(value))
+            return value.reshape(used.numel(), *value.shape[2:])[_index_for(value, picks)]
+        return value.flatten(0, 1).index_select(0, _index_for(value, picks))
 
     sequences = Sequences(lengths, max(counts, default=0), places, used.shape[1])
     return _change_fields(pick, batch, fields, used), sequences
@@ -108,7 +108,7 @@ class Sequences:
     def pad(self, flat: T, value: complex = 0) -> T:
         """Put each token back in its place. A :class:`Pad` annotation wins over `value`."""
         shape, total = (len(self.lengths), self._width), len(self._places)
-        places_for, memo = _beside(self._places), dict[Any, Any]()
+        picks, memo = Picks(self._places, shape[0] * shape[1]), dict[Any, Any]()
 
         def spread(tokens: Any, rules: Rules) -> Any:
             if not _is_dense(tokens) or tokens.shape[:1] != (total,) or rules.dim:
@@ -119,8 +119,8 @@ class Sequences:
             if value and rules.fill is None:
                 claim_bare_value(value, memo, "Pad each in a call of its own, or give it a Pad.")
             fill = value if rules.fill is None else rules.fill.value
-            canvas = _filled(tokens, shape[0] * shape[1], fill)
-            canvas[places_for(tokens)] = tokens
+            canvas = _filled(tokens, picks.total, fill)
+            canvas[_index_for(tokens, picks)] = tokens
             return canvas.reshape(*shape, *tokens.shape[1:])
 
         padded: T = _Tokens.of(_ALL).walk(flat, _Run(spread))
@@ -144,17 +144,8 @@ def _used(mask: Any) -> Tensor:
     return torch.from_numpy(mask != 0) if is_array(mask) else mask.bool()
 
 
-def _beside(places: Tensor) -> Callable[[Any], Any]:
-    """A function that gives `places` as an index for a value, with one copy for each device."""
-    copies = {places.device: places}
-
-    def places_for(value: Any) -> Any:
-        device = torch.device("cpu") if is_array(value) else value.device
-        if device not in copies:
-            copies[device] = sent(places, device)
-        return copies[device].numpy() if is_array(value) else copies[device]
-
-    return places_for
+def _index_for(value: Any, places: Picks) -> Any:
+    return places.for_numpy() if is_array(value) else places.on(value.device)
 
 
 def _change_fields(change: Callable[[Any], Any], batch: T, fields: Keys | None, used: Tensor) -> T:
