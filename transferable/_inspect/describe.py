@@ -12,7 +12,7 @@ from transferable._arrays import byte_count, is_numpy
 from transferable._dispatch.form import SEQUENCE
 from transferable._inspect.survey import Spot, Survey
 from transferable._messages.errors import show
-from transferable._messages.formatting import brief, brief_array, plural, size_text
+from transferable._messages.formatting import brief, plural, size_text
 from transferable._rules.keep import AS_IS, DEVICE, Keep
 from transferable._walk.walk import entry_point
 
@@ -73,7 +73,7 @@ def _rows(spot: Spot, parent: Spot | None, usual: Any, depth: int) -> Iterator[_
         yield _Row(path, cls, brief(value), str(value.device), size_text(byte_count(value)), note)
         return
     if _is_array(spot):
-        yield _Row(path, cls, brief_array(value), size=size_text(value.nbytes), note=note)
+        yield _Row(path, cls, brief(value), size=size_text(value.nbytes), note=note)
         return
     if spot.plan.kind == SEQUENCE and spot.inside and all(map(_is_plain, spot.inside)):
         kinds = " | ".join(dict.fromkeys(each.plan.cls.__name__ for each in spot.inside))

@@ -15,17 +15,13 @@ def dtype_name(dtype: object) -> str:
     return name
 
 
-def brief(tensor: torch.Tensor) -> str:
-    """A tensor's dtype and shape, such as `f32[3,4]`."""
-    if torch.nn.parameter.is_lazy(tensor):
-        return f"{dtype_name(tensor.dtype)}[lazy]"
-    if tensor.is_nested:
-        return f"{dtype_name(tensor.dtype)}[{tensor.size(0)},ragged]"
-    return brief_array(tensor)
-
-
-def brief_array(array: Any) -> str:
-    return f"{dtype_name(array.dtype)}[{','.join(map(str, array.shape))}]"
+def brief(data: Any) -> str:
+    """The dtype and shape of a tensor or an array, such as `f32[3,4]`."""
+    if torch.nn.parameter.is_lazy(data):
+        return f"{dtype_name(data.dtype)}[lazy]"
+    if getattr(data, "is_nested", False):
+        return f"{dtype_name(data.dtype)}[{data.size(0)},ragged]"
+    return f"{dtype_name(data.dtype)}[{','.join(map(str, data.shape))}]"
 
 
 def instance_of(cls: type) -> str:

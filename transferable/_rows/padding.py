@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from transferable._messages.errors import StructureError
-from transferable._messages.formatting import brief, brief_array
+from transferable._messages.formatting import brief
 from transferable._rules.keep import PADDED, Pad
 from transferable._rules.rules import Rules
 
@@ -181,7 +181,7 @@ def row_count(data: Any, dim: int) -> int:
         )
     if not -data.ndim <= dim < data.ndim:
         raise StructureError(
-            f"Axis({dim}) covers this {_brief(data)}, which has no such dimension. Give its field "
+            f"Axis({dim}) covers this {brief(data)}, which has no such dimension. Give its field "
             "an Axis of its own, or mark it Keep.WHOLE."
         )
     count: int = data.size(0) if is_nested else data.shape[dim]
@@ -196,7 +196,7 @@ def check_shapes(values: Sequence[Any], rows: int | None, rules: Rules) -> None:
     for other in values:
         if other.ndim != first.ndim:
             raise StructureError(
-                f"{_brief(first)} and {_brief(other)} differ in their number of dimensions. "
+                f"{brief(first)} and {brief(other)} differ in their number of dimensions. "
                 "Reshape them, pass pad= if one is empty, or mark the field Keep.LIST."
             ) from None
     for other in () if getattr(first, "is_nested", False) or rules.fill is not None else values:
@@ -204,13 +204,9 @@ def check_shapes(values: Sequence[Any], rows: int | None, rules: Rules) -> None:
             add = "Add this field to pad=" if rules.pad else "Pass pad= for this field"
             lists = "mark the field Keep.LIST" if rows is None else "make the field Rows"
             raise StructureError(
-                f"the samples are ragged: {_brief(first)} against {_brief(other)}. {add}, or "
+                f"the samples are ragged: {brief(first)} against {brief(other)}. {add}, or "
                 f"{lists} to hold them in a list."
             ) from None
-
-
-def _brief(data: Any) -> str:
-    return brief(data) if isinstance(data, Tensor) else brief_array(data)
 
 
 def _sample_shape(data: Any, rows: int | None) -> list[int]:

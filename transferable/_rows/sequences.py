@@ -15,7 +15,7 @@ from transferable._dispatch.form import Children
 from transferable._dispatch.plan import Plan
 from transferable._inspect.unreached import Lookout, is_unknown
 from transferable._messages.errors import StructureError
-from transferable._messages.formatting import brief_array, instance_of
+from transferable._messages.formatting import brief, instance_of
 from transferable._messages.paths import name_of
 from transferable._rows.index import Picks
 from transferable._rows.numbers import as_tensor
@@ -215,7 +215,7 @@ def _is_dense(value: Any) -> bool:
 
 def _described(value: Any) -> str:
     if _is_dense(value):
-        return brief_array(value)
+        return brief(value)
     return "sparse or nested" if isinstance(value, Tensor) else instance_of(type(value))
 
 

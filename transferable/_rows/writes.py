@@ -12,7 +12,7 @@ from transferable._arrays import is_array
 from transferable._dispatch.cache import holds_tensors, plan_of
 from transferable._dispatch.form import Children
 from transferable._messages.errors import StructureError, passed
-from transferable._messages.formatting import brief, brief_array
+from transferable._messages.formatting import brief
 from transferable._private_torch import copy_all, is_view
 from transferable._rows.index import INDEXABLE, Picks, indexable
 from transferable._rows.memory import Region, any_overlap
@@ -110,7 +110,7 @@ class Writes:
         elif has_rows and type(target) is type(source) is list and not holds_tensors(target):
             self.others.append(partial(target.__setitem__, slice(None), list(source)))
         elif has_rows and is_array(target) and is_array(source) and target.shape != source.shape:
-            raise _cannot_resize(brief_array(target), brief_array(source))
+            raise _cannot_resize(brief(target), brief(source))
         elif plan.is_leaf or (target is None) != (source is None):
             raise _differs(target, source)
         else:
