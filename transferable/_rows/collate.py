@@ -76,6 +76,10 @@ _LISTS_OF_NUMBERS = (Size, range, array.array)
 _STOCK_FUNCTIONS = sum(
     getattr(each, "__module__", "").startswith("torch.") for each in COLLATE_FUNCTIONS.values()
 )
+# Each shared tensor is a file. In a batch of many, that pays only for large ones, and `pack` is
+# about to copy the small ones anyway.
+_LARGE = 1 << 18
+_MANY = 32
 
 
 @entry_point
@@ -131,10 +135,26 @@ class _Gathering:
 
     def __init__(self, sample: object) -> None:
         self.memo: dict[Any, Any] = {}
-        self.sharing = None if get_worker_info() is None else Sharing(sample)
+        self.is_in_worker = get_worker_info() is not None
+        self._sample = sample
+
+    @cached_property
+    def _has_few_fields(self) -> bool:
+        return len(leaves(self._sample, on=(Tensor, *array_classes()))) <= _MANY
+
+    def shares(self, byte_count: int) -> bool:
+        return self.is_in_worker and (byte_count >= _LARGE or self._has_few_fields)
 
     def allocate(self, tensors: Values, shape: Sequence[int]) -> Tensor | None:
-        return None if self.sharing is None else self.sharing.allocate(tensors, shape)
+        first = tensors[0]
+        if not self.shares(prod(shape) * first.itemsize) or first.is_quantized:
+            return None
+        is_plain = all(
+            type(each) is Tensor and each.dtype is first.dtype and not each.requires_grad
+            for each in tensors
+        )
+        is_dense = first.is_cpu and first.layout is torch.strided
+        return shared_empty(shape, first.dtype) if is_plain and is_dense else None
 
     def top(self, depth: Depth) -> Top:
         top = Top(depth)
@@ -181,7 +201,7 @@ class _Collate(RowWalk):
         return self._arrays if is_numpy(plan.cls, "ndarray") else self._plain
 
     def _like_tensors(self, first: Tensor, values: Any, run: _Gathering, depth: Depth) -> object:
-        if run.sharing is None and not has_torch_function(values):
+        if not run.is_in_worker and not has_torch_function(values):
             try:
                 return torch.stack(values)
             except (RuntimeError, TypeError):
@@ -214,7 +234,7 @@ class _Collate(RowWalk):
             if padder.is_needed:
                 return padder.stack(rules.dim, run.allocate)
             tensors = padder.tensors
-        if run.sharing is None or rules.dim or tensors[0].is_nested:
+        if not run.is_in_worker or rules.dim or tensors[0].is_nested:
             return torch.stack(tensors, rules.dim)
         return torch.stack(tensors, out=run.allocate(tensors, (len(tensors), *tensors[0].shape)))
 
@@ -227,7 +247,7 @@ class _Collate(RowWalk):
     def _arrays(self, first: Any, values: Values, run: _Gathering, depth: Depth) -> object:
         if not is_numeric_array(first):
             return self._plain(first, values, run, depth)
-        is_shared = run.sharing is not None and run.sharing.wants(first.nbytes * len(values))
+        is_shared = run.shares(first.nbytes * len(values))
         is_plain = not (is_shared or self.rules.dim or self.rules.fill)
         stacked = stack_like_arrays(values) if is_plain else None
         return self._stacked(first, values, run, depth) if stacked is None else stacked
@@ -410,32 +430,3 @@ def _torchs_for(plan: Plan) -> Callable[..., Any] | None:
         if function is not None and is_added and issubclass(plan.cls, base):
             return function
     return None
-
-
-# Each shared tensor is a file. In a batch of many, that pays only for large ones, and `pack` is
-# about to copy the small ones anyway.
-LARGE = 1 << 18
-_MANY = 32
-
-
-class Sharing:
-    def __init__(self, sample: object) -> None:
-        self._sample = sample
-
-    @cached_property
-    def _has_few_fields(self) -> bool:
-        return len(leaves(self._sample, on=(Tensor, *array_classes()))) <= _MANY
-
-    def wants(self, byte_count: int) -> bool:
-        return byte_count >= LARGE or self._has_few_fields
-
-    def allocate(self, tensors: Sequence[Tensor], shape: Sequence[int]) -> Tensor | None:
-        first = tensors[0]
-        if not self.wants(prod(shape) * first.itemsize) or first.is_quantized:
-            return None
-        is_plain = all(
-            type(each) is Tensor and each.dtype is first.dtype and not each.requires_grad
-            for each in tensors
-        )
-        is_dense = first.is_cpu and first.layout is torch.strided
-        return shared_empty(shape, first.dtype) if is_plain and is_dense else None
