@@ -149,6 +149,19 @@ def test_every_epoch_of_every_prefetch_uses_one_stream(device):
     assert len(STREAMS) == made
 
 
+def test_a_device_without_an_index_is_the_current_one_at_each_call(device, monkeypatch):
+    class Asking:
+        def __transfer__(self, visit):
+            seen.append(visit.target.device.index)
+            return self
+
+    seen = []
+    for index in (0, 1, 0, 1):
+        monkeypatch.setattr(torch.accelerator, "current_device_index", lambda index=index: index)
+        transfer(Asking(), device)
+    assert seen == [0, 1, 0, 1]
+
+
 def test_prefetch_chooses_no_device_until_it_is_iterated(device, monkeypatch):
     asked = []
     monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: asked.append(1) or 0)

@@ -84,9 +84,7 @@ def names_a_target(value: object) -> bool:
 
 
 def is_fixed(device: Any) -> bool:
-    """Whether `device` means the same at every call, unlike "cuda" or a tensor."""
-    if isinstance(device, torch.Tensor):
-        return False
+    """Whether `device` means the same at every call, unlike "cuda"."""
     if device is None or isinstance(device, torch.dtype):
         return True
     parsed = torch.device(device)

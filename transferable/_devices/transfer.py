@@ -25,6 +25,8 @@ Device: TypeAlias = torch.device | str | int
 # The walks for the first arguments seen, since parsing those costs more than walking a small batch.
 _known: dict[object, Move] = {}
 _MAX_KNOWN = 256
+# The arguments that mean the current device, as "cuda" does. Their walks are known by its index.
+_on_current: set[object] = set()
 _NAMES = (torch.device, str)
 
 
@@ -71,6 +73,8 @@ def transfer(
         walk = _known.get(key)
     except TypeError:  # An argument is not hashable.
         walk = key = None
+    if walk is None and key in _on_current:
+        walk = _known.get((key, torch.accelerator.current_device_index()))
     if walk is None:
         _check_order(batch, device)
         walk = move_for(device, dtype, non_blocking, copy, strict, keep)
@@ -137,8 +141,13 @@ def move_for(
 
 
 def _remember(key: object, device: object, walk: Move) -> None:
-    if key is not None and len(_known) < _MAX_KNOWN and is_fixed(device):
+    if key is None or len(_known) >= _MAX_KNOWN or isinstance(device, torch.Tensor):
+        return
+    if is_fixed(device):
         _known[key] = walk
+    elif (index := getattr(walk.setting.target.device, "index", None)) is not None:
+        _on_current.add(key)
+        _known[key, index] = walk
 
 
 def run_checked(walk: Move, batch: T, step: Step | None = None) -> T:
