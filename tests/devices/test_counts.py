@@ -52,6 +52,18 @@ def test_user_code_receives_finished_copies(device, keep):
     assert transfer(batch, "cpu", non_blocking=True, keep=keep)[1].name == ([3], [4])
 
 
+def test_a_conjugate_view_comes_to_the_host_by_a_blocking_copy(device, monkeypatch):
+    def note(tensor, device, dtype, non_blocking):
+        """The simulation cannot copy such a view."""
+        asked.append(non_blocking)
+        return torch.empty(tensor.shape, dtype=tensor.dtype)
+
+    asked, plain = [], torch.ones(2, dtype=torch.cfloat).to(device)
+    monkeypatch.setattr(torch.Tensor, "to", note)
+    transfer([plain, plain.conj(), plain.conj().imag], "cpu", non_blocking=True)
+    assert asked == [True, False, False]
+
+
 def test_own_transfers_to_the_host_block(device):
     class Own(Box):
         def to(self, device, non_blocking):

@@ -124,6 +124,9 @@ def _overlaps(memo: Memo, tensor: Tensor, device: torch.device, non_blocking: bo
     is_dense = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
     if not (is_dense and not tensor.is_nested and has_streams(source)):
         return False
+    # torch would resolve such a view on the host before its data has arrived.
+    if tensor.is_conj() or tensor.is_neg():
+        return False
     in_flight = memo.setdefault(IN_FLIGHT, {})
     if source not in in_flight:
         in_flight[source] = torch.accelerator.current_stream(source)
