@@ -151,3 +151,5 @@ def test_stacked_losses_are_not_put_down_to_a_scan():
     losses = tr.concat([part.mean() for part in tr.split(batch, 2)])
     assert (type(losses), losses.shape) == (torch.Tensor, (2,))
     assert tr.concat([losses, batch.mean()]).shape == (3,)
+    mixed = tr.concat([batch.mean((1, 2, 3, 4)), batch.mean()])
+    assert (type(mixed), mixed.shape) == (torch.Tensor, (5,))

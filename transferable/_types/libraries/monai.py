@@ -13,7 +13,6 @@ from .releases import rows_since
 
 # What a sample knows of itself: its attributes.
 Notes = dict[str, Any]
-_NO_NOTES: Notes = {"_meta": {}, "_applied_operations": []}
 
 
 @register_collection("monai.data.meta_tensor.MetaTensor")
@@ -37,7 +36,7 @@ class MetaTensors(Handler[Any]):
     def concat(self, obj: Any, others: Sequence[Any]) -> Any:
         data, scans = ops.concat(_plain(obj), list(map(_plain, others))), [obj, *others]
         if not all(each.ndim for each in scans):  # A loss belongs to no one scan.
-            return _with_notes(obj, data, {**vars(obj), **_NO_NOTES, "_is_batch": False})
+            return data
         if all(_is_same_scan(obj, each) for each in scans):
             return _with_notes(obj, data, vars(obj))
         return _batch(obj, data, [notes for each in scans for notes in _rows_of(each)])
@@ -145,7 +144,8 @@ def _batch(like: Any, data: Tensor, rows: list[Notes]) -> Any:
 
     _check_axis(data)
     if not rows:
-        return _with_notes(like, data, {**vars(like), **_NO_NOTES, "_is_batch": True})
+        nothing = {"_meta": {}, "_applied_operations": [], "_is_batch": True}
+        return _with_notes(like, data, {**vars(like), **nothing})
     # MONAI collates the metadata, on stand-ins that have the samples' dimensions and no data.
     blank = data.new_empty((0,) * (data.ndim - 1), device="cpu")
     try:
