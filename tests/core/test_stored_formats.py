@@ -23,7 +23,8 @@ from transferable import Axis, Keep, Pad, Rows, unflatten
 STORED = Path(__file__).with_name("stored")
 # The stored modules know their class by the name that its file had then.
 sys.modules["tests.core.test_module_mixin"] = sys.modules[Net.__module__]
-every_release = pytest.mark.parametrize("release", ["0.1", "0.2"])
+every_release = pytest.mark.parametrize("release", ["0.1", "0.2", "0.3"])
+since_rows = pytest.mark.parametrize("release", ["0.2", "0.3"])
 
 
 def stored_batch():
@@ -117,8 +118,9 @@ def test_module(release):
     assert module.double().anchors[0].dtype == torch.double
 
 
-def test_a_collated_batch_keeps_its_rows():
-    batch, packed, (found, structure), rules, pad = load("rows", "0.2")
+@since_rows
+def test_a_collated_batch_keeps_its_rows(release):
+    batch, packed, (found, structure), rules, pad = load("rows", release)
     assert (rules, pad.side, tr.batch_size(packed)) == (RULES, "left", 2)
     for each in (batch, packed.unpack(), unflatten(structure, found)):
         assert same(unmarked(tr.take(each, 1, keep=rules)), examples()[1])
@@ -138,14 +140,16 @@ def test_a_public_name_is_found_in_the_module_that_had_it(name):
     assert pickle.loads(f"ctransferable.{module}\n{last}\n.".encode()) is getattr(tr, last)
 
 
-def test_a_layout_with_gaps():
-    assert same(load("uneven", "0.2").unpack(), uneven())
+@since_rows
+def test_a_layout_with_gaps(release):
+    assert same(load("uneven", release).unpack(), uneven())
 
 
 @pytest.mark.skipif(not TRACES_WHOLE, reason="torch 2.13 wrote it, and older ones cannot read it")
-def test_a_saved_export():
+@since_rows
+def test_a_saved_export(release):
     with torch.serialization.safe_globals([Example, Point]):
-        module = torch.export.load(STORED / "export-0.2.pt2").module()
+        module = torch.export.load(STORED / f"export-{release}.pt2").module()
     assert same(module(exported_input()), Scaled()(exported_input()))
 
 

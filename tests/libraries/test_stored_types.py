@@ -65,7 +65,7 @@ CASES = [(file, name) for file in FILES for name in pickles(file) if name != "co
 
 
 def test_each_release_stored_every_type():
-    assert [len(pickles(file)) > 90 for file in FILES] == [True, True]
+    assert [len(pickles(file)) > 90 for file in FILES] == [True] * 3
 
 
 @pytest.mark.parametrize(("file", "name"), CASES, ids=lambda each: getattr(each, "stem", each))
