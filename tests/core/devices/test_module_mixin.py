@@ -124,6 +124,7 @@ def test_batches_follow_each_data_parallel_replica(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch 2.16 has no TorchScript")
 def test_jit_script():
     net = Net()
     assert torch.equal(torch.jit.script(net)(t()), net(t()))
