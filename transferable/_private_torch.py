@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator, Sequence
 from math import prod
 from types import CodeType
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, _weights_only_unpickler, nn
 from torch.fx import _pytree as fx_pytree
 from torch.utils import _pytree
 from torch.utils.data._utils.collate import default_collate_fn_map
@@ -41,6 +41,16 @@ def shared_empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Unlike `share_memory_`, it copies nothing."""
     storage = torch.UntypedStorage._new_shared(prod(shape) * dtype.itemsize)  # type: ignore[no-untyped-call]
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage).view(shape)
+
+
+def default_safe_globals() -> dict[str, Any]:
+    """What `torch.load` lets a pickle name without being told to, by its dotted name."""
+    return _weights_only_unpickler._get_allowed_globals()
+
+
+def load_pickled_storage(file: BinaryIO, pickle_module: object) -> Any:
+    """`torch.load` would run a TorchScript archive that stood in the storage's place."""
+    return torch.serialization._legacy_load(file, None, pickle_module, encoding="utf-8")  # type: ignore[no-untyped-call]
 
 
 def is_view(tensor: Tensor) -> bool:

@@ -33,10 +33,11 @@ class _OldModules:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__getattr__"] = _find
+        vars(module)["__getattr__"] = find_stored_name
 
 
-def _find(name: str) -> object:
+def find_stored_name(name: str) -> object:
+    """What a pickle means by `name`, whichever of our modules it looks in."""
     if name not in _MOVED and name not in sys.modules["transferable"].__all__:
         raise AttributeError(name)
     return resolve_name(f"transferable{_MOVED.get(name, f':{name}')}")

@@ -1,5 +1,8 @@
 """Each private torch API that the library uses. One of these fails when it changes."""
 
+import io
+import pickle
+
 import torch
 from torch import nn
 
@@ -68,3 +71,13 @@ def test_copy_all():
     buffer = torch.zeros(2, 2)
     private.copy_all([buffer[0], buffer[1, :1]], [t(1.0, 2.0), t(3.0)])
     assert buffer.tolist() == [[1, 2], [3, 0]]
+
+
+def test_default_safe_globals():
+    allowed = private.default_safe_globals()
+    assert (allowed["torch.Size"], "builtins.eval" in allowed) == (torch.Size, False)
+
+
+def test_load_pickled_storage():
+    _, (data,) = torch.tensor([1, 2], dtype=torch.uint8).__reduce_ex__(4)[1][0].__reduce__()
+    assert private.load_pickled_storage(io.BytesIO(data), pickle).untyped().tolist() == [1, 2]

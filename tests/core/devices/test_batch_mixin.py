@@ -115,6 +115,7 @@ def stored_spec(batch):
 
 def test_ordinary_static_values_load_with_only_the_users_classes_allowed():
     plain = [None, True, -1, 2**70, 0.5, 1j, "é" * 300, b"\xff", torch.half, torch.Size([2])]
+    plain += [{"a"}, frozenset([1])]
     containers = [deque([t()], 2), defaultdict(list), OrderedDict(a=t()), SimpleNamespace(a=())]
     many = [*map(str, range(300))] * 2
     batch = Model.Input([*plain, *containers, many, Rows([t()]), Model.Mode.FAST], constant=t())
@@ -142,6 +143,33 @@ def test_loading_calls_no_function_that_was_not_allowed():
     with safe_globals([Model.Input]), pytest.raises(pickle.UnpicklingError, match="note_a_call"):
         _pytree.treespec_loads(stored)
     assert not CALLS
+
+
+class InPlaceOfAStorage:
+    def __reduce__(self):
+        return torch.storage._load_from_bytes, (pickle.dumps(Calling()),)
+
+
+def test_the_pickle_of_a_tensors_bytes_is_restricted_too():
+    stored = stored_spec(Model.Input(InPlaceOfAStorage()))
+    with safe_globals([Model.Input]), pytest.raises(pickle.UnpicklingError, match="note_a_call"):
+        _pytree.treespec_loads(stored)
+    assert not CALLS
+
+
+def test_our_own_functions_are_not_allowed_either():
+    stored = stored_spec(Model.Input(transfer))
+    with safe_globals([Model.Input]), pytest.raises(pickle.UnpicklingError, match="transfer,"):
+        _pytree.treespec_loads(stored)
+
+
+def test_a_refused_class_loads_once_it_is_allowed():
+    batch = Model.Input(Model.Mode.FAST)
+    cure = r"safe_globals\(\[Model.Mode\]\)"
+    with safe_globals([Model.Input]), pytest.raises(pickle.UnpicklingError, match=cure):
+        _pytree.treespec_loads(stored_spec(batch))
+    with safe_globals([Model.Input, Model.Mode]):
+        assert _pytree.treespec_loads(stored_spec(batch)) == _pytree.tree_structure(batch)
 
 
 def test_register_pytree():
