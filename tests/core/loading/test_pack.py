@@ -143,9 +143,19 @@ def test_pickles_and_saves():
     assert same(torch.load(file, weights_only=False), batch)
 
 
+def seeded_batch(seed):
+    torch.manual_seed(seed)
+    return Frozen(assorted(), seed)
+
+
+def packed_batch(seed):
+    return pack(seeded_batch(seed))
+
+
 def test_through_a_worker():
-    batches = [Frozen(assorted(), n) for n in range(3)]
-    loader = DataLoader(batches, None, collate_fn=pack, num_workers=1, timeout=120)
+    # The worker makes the batches, since torch drops a view's conjugation on the way to it.
+    loader = DataLoader(range(3), None, collate_fn=packed_batch, num_workers=1, timeout=120)
+    batches = list(map(seeded_batch, range(3)))
     assert same(list(prefetch(loader, "cpu")), batches)
 
 

@@ -234,21 +234,28 @@ def report_sharing(samples):
     return [name for name, tensor in batch.items() if tensor.is_shared()], tr.pack(batch)
 
 
-def test_a_worker_shares_only_what_is_large_among_many():
-    def sample(n):
+class WideSamples:
+    """The worker makes them itself, since one that is not forked gets a file for each tensor."""
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
         large = {
-            "image": torch.rand(1 << 16),
+            "image": torch.full((1 << 16,), 0.5),
             "array": np.ones(1 << 16),
-            "audio": torch.rand(n << 16),
+            "audio": torch.ones(index + 1 << 16),
         }
         return {**large, **{f"small {at}": torch.ones(2) for at in range(1100)}}
 
-    samples = [sample(1), sample(2)]
+
+def test_a_worker_shares_only_what_is_large_among_many():
+    samples = WideSamples()
     ((shared, packed),) = DataLoader(
         samples, 2, collate_fn=report_sharing, num_workers=1, timeout=120
     )
     assert shared == ["image", "array", "audio"]
-    assert same(packed.unpack(), collate(samples, pad=0))
+    assert same(packed.unpack(), collate([samples[0], samples[1]], pad=0))
 
 
 def test_an_int_before_floats_does_not_round_a_timestamp():
