@@ -1,7 +1,5 @@
 """Reading per-field rules from a class's annotations."""
 
-import re
-import sys
 import typing
 from collections.abc import Iterator
 from functools import reduce
@@ -10,6 +8,7 @@ from typing import Annotated, Any, ForwardRef, Literal, get_args, get_origin
 from typing_extensions import Format, get_annotations, is_typeddict
 
 from transferable._messages.errors import RegistrationError
+from transferable._rules.deferred import evaluate, is_alias
 from transferable._rules.keep import PADDED, Axis, Keep, Mark, Pad, mark_of
 
 
@@ -38,12 +37,14 @@ def _annotations(owner: type) -> Iterator[tuple[str, object]]:
 def _rules_in(annotation: Any, owner: type, open_aliases: frozenset[object]) -> Mark:
     while isinstance(annotation, typing.NewType):
         annotation = annotation.__supertype__
-    if isinstance(annotation, ForwardRef):
-        annotation = annotation.__forward_arg__
-    if isinstance(annotation, str) or type(annotation).__name__ == "TypeAliasType":
-        if annotation in open_aliases:
+    if isinstance(annotation, str | ForwardRef) or is_alias(annotation):
+        # On Python 3.14, a ForwardRef may hold values that cannot be hashed.
+        spelling = annotation.__forward_arg__ if isinstance(annotation, ForwardRef) else annotation
+        if spelling in open_aliases:
             return Mark()
-        return _rules_in(_resolve(annotation, owner), owner, open_aliases | {annotation})
+        return _rules_in(evaluate(annotation, owner), owner, open_aliases | {spelling})
+    if isinstance(annotation, Keep | Axis | Pad):  # `Annotated` itself was not there at run time.
+        return _mark_in(annotation, owner)
 
     if is_typeddict(annotation) and annotation not in open_aliases:
         _refuse_lost_rules(annotation, open_aliases | {annotation})
@@ -52,12 +53,12 @@ def _rules_in(annotation: Any, owner: type, open_aliases: frozenset[object]) -> 
         return Mark()
     if origin is Annotated:
         found = [_rules_in(arguments[0], owner, open_aliases)]
-        found += map(_mark_in, arguments[1:])
+        found += [_mark_in(metadata, owner) for metadata in arguments[1:]]
     else:
         found = [_rules_in(item, owner, open_aliases) for item in arguments if item is not ...]
         if origin is tuple and len(set(found)) > 1:
             raise ValueError("a rule covers a whole field, so annotate the tuple, not one item.")
-        if type(origin).__name__ == "TypeAliasType":
+        if is_alias(origin):
             found.append(_rules_in(origin, owner, open_aliases))
     return reduce(lambda inner, outer: outer.over(inner), found, Mark())
 
@@ -71,23 +72,9 @@ def _refuse_lost_rules(cls: type, open_aliases: frozenset[object]) -> None:
             )
 
 
-def _mark_in(metadata: object) -> Mark:
+def _mark_in(metadata: object, owner: type) -> Mark:
+    if isinstance(metadata, ForwardRef):  # Python 3.14 makes one of what it could not evaluate.
+        metadata = evaluate(metadata, owner)
     if metadata is Keep or metadata is Axis or metadata is Pad:
         raise ValueError("that is the class. Write a rule, such as Keep.DEVICE, Axis(1) or Pad(0).")
     return Mark(PADDED, pad=metadata) if isinstance(metadata, Pad) else mark_of(metadata) or Mark()
-
-
-def _resolve(annotation: Any, owner: type) -> object:
-    module = getattr(sys.modules.get(owner.__module__), "__dict__", {})
-    try:
-        if not isinstance(annotation, str):
-            return annotation.__value__
-        # The module's names come first, so that a field's default cannot hide a type.
-        return eval(annotation, {owner.__name__: owner, **vars(owner)}, module)
-    except Exception as problem:
-        if not re.search(r"\b(Keep|Axis|Pad)\b", str(annotation)):
-            return typing.Any
-        raise ValueError(
-            f"{annotation!r} does not resolve ({problem}). Import its names at the top level of "
-            f"{owner.__module__}, outside `if TYPE_CHECKING`."
-        ) from problem

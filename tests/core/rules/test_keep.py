@@ -96,7 +96,7 @@ def test_a_rule_on_the_items_covers_the_field():
     assert moved(Many((t(),))).items[0].is_cpu
 
 
-@pytest.mark.parametrize("text", ["Annotated[Missing, Keep.DEVICE]", "tuple[Tensor, OnHost]"])
+@pytest.mark.parametrize("text", ["Annotated[Tensor, Keep.DEVIC]", "tuple[Tensor, OnHost]"])
 def test_a_rule_that_cannot_be_obeyed_is_an_error(text):
     cls = dataclass(type("Broken", (), {"__annotations__": {"x": text}, "__module__": __name__}))
     with pytest.raises(RegistrationError, match=r"batch\[0\].*Broken.x"):

@@ -1,0 +1,96 @@
+"""Evaluating annotations that Python has put off: strings, forward references and `type` aliases.
+
+Their names may be imported only under `TYPE_CHECKING`. Each such name gets a stand-in, so that
+`Sequence[Annotated[Tensor, Keep.DTYPE]]` shows its rule without `Sequence` or `Tensor`.
+"""
+
+import gc
+import re
+import sys
+from collections.abc import Callable
+from types import FunctionType, GenericAlias
+from typing import Any, ForwardRef
+
+_NAMES_A_RULE = re.compile(r"\b(Keep|Axis|Pad)\b")
+
+# Evaluates an annotation, given some names to use besides those of its module.
+_Evaluator = Callable[[dict[str, Any]], object]
+
+
+def is_alias(annotation: object) -> bool:
+    """Whether it comes from a `type` statement, or from typing_extensions' copy of that class."""
+    return type(annotation).__name__ == "TypeAliasType"
+
+
+def evaluate(annotation: Any, owner: type) -> object:
+    """The value of an annotation of the class `owner`, or `Any` if it has none.
+
+    Raises:
+        ValueError: The annotation has a rule that cannot be evaluated.
+    """
+    evaluator = _of_alias(annotation) if is_alias(annotation) else _of_text(annotation, owner)
+    try:
+        return _with_stand_ins(evaluator)
+    except Exception as problem:
+        if not _NAMES_A_RULE.search(f"{annotation} {problem}"):
+            return Any
+        spelling = getattr(annotation, "__forward_arg__", annotation)
+        raise ValueError(
+            f"{spelling!r} does not resolve ({problem}). Import its names at the top level of "
+            "its module, outside `if TYPE_CHECKING`."
+        ) from problem
+
+
+def _of_text(annotation: str | ForwardRef, owner: type) -> _Evaluator:
+    text = annotation if isinstance(annotation, str) else annotation.__forward_arg__
+    module = getattr(sys.modules.get(owner.__module__), "__dict__", {})
+    # Python 3.14 puts names of its own in the text, for the parts that it could evaluate.
+    evaluated_parts = getattr(annotation, "__extra_names__", None) or {}
+    in_class = {owner.__name__: owner, **vars(owner), **evaluated_parts}
+    # The module's names come first, so that a field's default cannot hide a type.
+    return lambda stand_ins: eval(text, {**in_class, **stand_ins}, module)
+
+
+def _of_alias(alias: Any) -> _Evaluator:
+    def evaluator(stand_ins: dict[str, Any]) -> object:
+        if not stand_ins:
+            return alias.__value__
+        # Before Python 3.14, only the garbage collector shows the function that gives the value.
+        (lazy,) = [each for each in gc.get_referents(alias) if isinstance(each, FunctionType)]
+        names = {**lazy.__globals__, **stand_ins}
+        return FunctionType(lazy.__code__, names, None, lazy.__defaults__, lazy.__closure__)()
+
+    return evaluator
+
+
+def _with_stand_ins(evaluator: _Evaluator) -> object:
+    stand_ins: dict[str, Any] = {}
+    while True:
+        try:
+            return evaluator(stand_ins)
+        except NameError as missing:
+            if missing.name is None or missing.name in stand_ins:
+                raise
+            stand_ins[missing.name] = _StandIn(missing.name, (), {})
+
+
+class _StandIn(type):
+    """A class in place of a missing name. It allows all that annotations do with one."""
+
+    def __getitem__(cls, arguments: Any) -> GenericAlias:
+        return GenericAlias(cls, arguments)
+
+    def __getattr__(cls, name: str) -> type:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        cls._refuse_rule()
+        return _StandIn(name, (), {})
+
+    def __call__(cls, *arguments: object, **options: object) -> type:
+        cls._refuse_rule()
+        return cls
+
+    def _refuse_rule(cls) -> None:
+        """As a field's type, `Keep` may be missing. `Keep.DTYPE` and `Axis(1)` may not."""
+        if _NAMES_A_RULE.fullmatch(cls.__name__):
+            raise NameError(f"name {cls.__name__!r} is not defined")
