@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import torch
@@ -65,13 +64,13 @@ def unpad(batch: T, mask: Any, fields: Keys | None = None) -> "tuple[T, Sequence
         which turns any nest of ``[total, ...]`` tensors back into ``[B, S, ...]``.
     """
     used = _used(mask)
-    lengths = used.sum(1)
+    lengths = used.long().sum(1)  # On XLA, a sum of bools can be a bool.
     counts = lengths.tolist()
     if used.is_cpu:
         places = used.flatten().nonzero().flatten()
     else:  # `nonzero` would wait again, to learn the total.
         ordinals = torch.arange(1, sum(counts) + 1, device=used.device)
-        places = torch.searchsorted(used.flatten().cumsum(0), ordinals)
+        places = torch.searchsorted(used.flatten().long().cumsum(0), ordinals)
     picks = Picks(places, used.numel())
 
     def pick(value: Any) -> Any:
@@ -79,7 +78,12 @@ def unpad(batch: T, mask: Any, fields: Keys | None = None) -> "tuple[T, Sequence
             return value.reshape(used.numel(), *value.shape[2:])[_index_for(value, picks)]
         return value.flatten(0, 1).index_select(0, _index_for(value, picks))
 
-    sequences = Sequences(lengths, max(counts, default=0), places, used.shape[1])
+    width = used.shape[1]
+    offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+    starts = offsets.index_select(0, places // width)
+    position_ids = torch.arange(len(places), device=used.device) - starts
+    longest = max(counts, default=0)
+    sequences = Sequences(lengths, offsets.int(), position_ids, longest, places, width)
     return _change_fields(pick, batch, fields, used), sequences
 
 
@@ -88,21 +92,14 @@ class Sequences:
     """Where the tokens of an unpadded batch came from."""
 
     lengths: Tensor
+    # Where each sequence starts, and then the total.
+    offsets: Tensor
+    # The number of tokens before each one in its sequence.
+    position_ids: Tensor
     max_length: int
     # The place of each token in the flattened mask, and the number of columns in the mask.
     _places: Tensor = field(repr=False)
     _width: int = field(repr=False)
-
-    @cached_property
-    def offsets(self) -> Tensor:
-        """Where each sequence starts, and then the total."""
-        return torch.nn.functional.pad(self.lengths.cumsum(0, dtype=torch.int32), (1, 0))
-
-    @cached_property
-    def position_ids(self) -> Tensor:
-        """The number of tokens before each one in its sequence."""
-        starts = self.offsets.index_select(0, self._places // self._width)
-        return torch.arange(len(starts), device=starts.device) - starts
 
     @entry_point
     def pad(self, flat: T, value: complex = 0) -> T:

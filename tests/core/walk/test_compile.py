@@ -116,6 +116,14 @@ def test_row_functions(use):
     assert counter.frame_count == 1 or not TRACES_WHOLE
 
 
+def test_the_layout_of_unpadded_sequences_can_be_read():
+    function, counter = compiled(lambda each: (each.offsets + 1, each.position_ids + 1))
+    for _ in range(2):
+        _, sequences = tr.unpad(tokens := t([1, 2], [3, 0]), tokens)
+        assert [each.tolist() for each in function(sequences)] == [[1, 3, 4], [1, 2, 1]]
+    assert counter.frame_count == 1
+
+
 def test_a_shared_tensor_stays_shared():
     x = t()
     result = compiled(lambda b: transfer(b, torch.half))[0](Frozen(x, [x]))
