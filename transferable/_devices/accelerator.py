@@ -13,6 +13,9 @@ from transferable._messages.formatting import instance_of
 _UNIFIED_MEMORY = "mps"
 _WITHOUT_INDEX = ("cpu", "meta")
 _ACCELERATORS = ("cuda", "mps", "xpu")
+# The kinds of device that may be handed an index that is out of range. CUDA stops at one, and meta
+# has no values. XLA gives other rows or NaN, and MPS writes out of bounds.
+CHECKS_INDICES = {"cuda", "meta"}
 # Targets use this one object for the host, which makes it quick to recognise.
 HOST = torch.device("cpu")
 

@@ -16,6 +16,7 @@ from transferable._rows.index import (
     Shape,
     along,
     as_index,
+    checkable,
     indexable,
     picks_for,
     sent,
@@ -69,7 +70,10 @@ class Grid(Picks):
 def picks_in(index: Index, shape_of: Callable[[int], Shape]) -> Picks:
     """`shape_of(ndim)` is the size of the batch in that many dimensions."""
     given = index if type(index) is tuple and index else (index,)
-    entries = [each if isinstance(each, (int, slice, range)) else as_index(each) for each in given]
+    entries = [
+        each if isinstance(each, (int, slice, range)) else checkable(as_index(each))
+        for each in given
+    ]
     ranks = [each.ndim if _is_mask(each) else 1 for each in entries]  # type: ignore[union-attr]
     if len(entries) == 1 and getattr(entries[0], "ndim", 1) <= 1:
         return picks_for(entries[0], shape_of(1)[0])

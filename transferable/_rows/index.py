@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from transferable._devices.accelerator import HOST, has_streams
+from transferable._devices.accelerator import CHECKS_INDICES, HOST, has_streams
 from transferable._messages.errors import StructureError
 from transferable._messages.formatting import instance_of
 
@@ -44,6 +44,12 @@ def sent(index: Tensor, device: torch.device) -> Tensor:
         return index
     overlaps = index.is_cpu and has_streams(device) and not index.is_pinned()
     return index.to(device, non_blocking=overlaps)
+
+
+def checkable(index: Tensor) -> Tensor:
+    """The index, brought to the host unless its device is known to check its range."""
+    is_checked = index.is_cpu or index.device.type in CHECKS_INDICES
+    return index if is_checked else index.cpu()
 
 
 class Picks:
@@ -120,7 +126,10 @@ class Picks:
 
     def write(self, target: Tensor, dim: int, indices: Tensor, source: Tensor) -> None:
         """`indices` are some of its own, and `source` has a row for each."""
-        target.index_copy_(dim, indices, source)
+        if target.is_cpu or target.device.type in CHECKS_INDICES:
+            target.index_copy_(dim, indices, source)
+        else:  # The host has checked them. MPS has no `index_copy_` in torch 2.6.
+            target[along(dim, indices)] = source
 
     def for_numpy(self) -> tuple[Any, ...]:
         return (self.on(HOST).numpy(),)
@@ -246,7 +255,7 @@ def picks_for(index: Index, total: int) -> Picks:
     if isinstance(index, range) and index:
         _check_range(min(index[0], index[-1]), max(index[0], index[-1]), total)
         index = torch.arange(index.start, index.stop, index.step, device=HOST)
-    indices = as_index(index)
+    indices = checkable(as_index(index))
     if indices.dtype is not torch.long or indices.ndim != 1:
         indices = _as_positions(indices, total, index)
         if not indices.ndim:

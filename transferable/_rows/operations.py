@@ -66,7 +66,8 @@ def take(batch: T, index: Index, *, keep: KeepRules | None = None) -> T:
         keep: Rules, as for :func:`transfer`.
 
     Raises:
-        IndexError: An index on the host is out of range, or a mask has another length.
+        IndexError: An index is out of range, or a mask has another length. CUDA checks an index
+            that lies on it by itself.
     """
     table = table_of(batch, keep)
     taken: T = table.take(_picks(index, table))
