@@ -83,12 +83,18 @@ def unfuse(buffers: Sequence[Tensor], grouping: Grouping) -> list[Tensor]:
 def unfuse_to(
     buffers: list[Tensor], grouping: Grouping, devices: list[torch.device]
 ) -> list[Tensor]:
-    """Each tensor on its device, at the cost of one transfer for each buffer and device."""
-    on = {
-        device: unfuse([buffer.to(device) for buffer in buffers], grouping)
-        for device in set(devices)
-    }
-    return [on[device][index] for index, device in enumerate(devices)]
+    """Each tensor on its device. A device gets only its own, in one transfer for each dtype."""
+    tensors = unfuse(buffers, grouping)
+    bound_for = defaultdict[torch.device, list[int]](list)
+    for index, (tensor, device) in enumerate(zip(tensors, devices, strict=True)):
+        if tensor.device != device:
+            bound_for[device].append(index)
+    for device, indices in bound_for.items():
+        outgoing, their_grouping = fuse([tensors[index] for index in indices])
+        arrived = unfuse([buffer.to(device) for buffer in outgoing], their_grouping)
+        for index, tensor in zip(indices, arrived, strict=True):
+            tensors[index] = tensor
+    return tensors
 
 
 def element_count(groups: Sequence[Group]) -> int:
