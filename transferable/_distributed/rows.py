@@ -125,14 +125,15 @@ def _compare_constants(batches: list[Any], pad: Padding | None, keep: KeepRules 
     moved: list[Tensor] = []
 
     def to_host(tensor: Tensor) -> Tensor:
-        moved.extend([] if tensor.is_cpu else [tensor])
+        if tensor.is_cpu or tensor.is_meta:
+            return tensor
+        moved.append(tensor)
         return tensor.cpu()
 
-    if torch.accelerator.is_available():
-        walk = _Constants.of(TENSORS).under(rules_for(keep))
-        on_host = [walk.walk(batch, to_host) for batch in batches]
-        if moved:
-            concat(on_host, pad=pad, keep=keep)
+    walk = _Constants.of(TENSORS).under(rules_for(keep))
+    on_host = [walk.walk(batch, to_host) for batch in batches]
+    if moved:
+        concat(on_host, pad=pad, keep=keep)
 
 
 class _Constants(Map):

@@ -83,7 +83,10 @@ class World:
 
     def home_of(self, kind: str) -> torch.device:
         """This rank's device of the kind that another rank's tensor was on."""
-        return own_device(self._used) if kind == accelerator_type() else HOST
+        if kind == accelerator_type():
+            return own_device(self._used)
+        # torch does not count every device as an accelerator. XLA's is one that it does not.
+        return next((device for device in self._used if device.type == kind != "meta"), HOST)
 
     def staged(self, tensor: Tensor) -> Tensor:
         tensor = tensor.detach() if tensor.requires_grad or type(tensor) is not Tensor else tensor
