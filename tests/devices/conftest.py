@@ -1,6 +1,7 @@
-"""Most files here run on the real accelerator if there is one.
+"""The same tests run on a real accelerator, on a simulated one, and on XLA.
 
-`test_launch.py` runs them again, with `test_counts.py`, in a process that simulates one.
+`TRANSFERABLE_DEVICE` is "simulated" under `test_launch.py`, and "xla" under `nox -s xla`. Without
+it, they run on the accelerator that torch finds, if any.
 """
 
 import contextlib
@@ -9,12 +10,15 @@ import os
 import pytest
 import torch
 
-IS_SIMULATED = os.environ.get("TRANSFERABLE_SIMULATE") == "1"
+CHOSEN = os.environ.get("TRANSFERABLE_DEVICE")
+IS_SIMULATED, IS_XLA = CHOSEN == "simulated", CHOSEN == "xla"
 
 if IS_SIMULATED:
     from tests.devices import scheduling, simulated
+    from transferable._devices.accelerator import CHECKS_INDICES
 
-    collect_ignore = ["test_launch.py", "test_cuda.py"]
+    CHECKS_INDICES.add(simulated.NAME)  # As CUDA does, which it stands for.
+    collect_ignore = ["test_launch.py", "test_cuda.py", "test_xla.py"]
 
     @pytest.fixture(autouse=True)
     def _worst_case():
@@ -34,6 +38,12 @@ if IS_SIMULATED:
         yield
         if count() > before:
             raise RuntimeError(f"called a synchronizing operation: {simulated.WAITS}")
+elif IS_XLA:
+    import torch_xla  # noqa: F401 - Importing it adds the device.
+
+    # XLA has no streams, and nothing that tells of a wait.
+    collect_ignore = ["test_launch.py", "test_cuda.py", "test_counts.py", "test_ordering.py"]
+    collect_ignore += ["test_waits.py", "test_lightning.py"]
 else:
 
     @contextlib.contextmanager
@@ -44,9 +54,10 @@ else:
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    collect_ignore = ["test_counts.py"]
+    collect_ignore = ["test_counts.py", "test_xla.py"]
     if not torch.accelerator.is_available():
         collect_ignore.extend(["test_accelerator.py", "test_sequences.py"])
+        collect_ignore.extend(["test_every_function.py", "test_training.py"])
     if not torch.accelerator.is_available() or torch.backends.mps.is_available():
         collect_ignore.append("test_ordering.py")
     if not torch.cuda.is_available():
@@ -56,7 +67,7 @@ else:
 @pytest.fixture
 def device():
     """Without an index, as users write it."""
-    return torch.accelerator.current_accelerator().type
+    return "xla" if IS_XLA else torch.accelerator.current_accelerator().type
 
 
 @pytest.fixture

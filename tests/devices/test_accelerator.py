@@ -16,13 +16,20 @@ from tests.core.devices.test_batch_mixin import MIXED_IN, make
 from tests.core.devices.test_copy import train, trained
 from tests.core.devices.test_module_mixin import Noisy
 from tests.core.loading.test_pack import Stopping, assorted
+from tests.devices.conftest import IS_XLA
 from tests.ranks import LOOPBACK
 from tests.samples import MAKERS, Box, Frozen, Graph
 from tests.support import same, t
 from transferable import Keep, distributed, leaves, pin_memory, transfer
 from transferable.testing import assert_close
 
-needs_streams = pytest.mark.skipif(torch.backends.mps.is_available(), reason="unified memory")
+needs_streams = pytest.mark.skipif(
+    IS_XLA or torch.backends.mps.is_available(), reason="the device has no streams"
+)
+
+
+def pinned_if_possible(batch):
+    return pin_memory(batch) if torch.accelerator.is_available() else batch
 
 
 def devices(batch):
@@ -33,14 +40,14 @@ def devices(batch):
 @pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
 def test_a_round_trip_can_be_read_at_once(device, make, non_blocking):
     batch = make(torch.rand(1000), [torch.arange(5), "text"])
-    there = transfer(pin_memory(batch), device, non_blocking=non_blocking, strict=True)
+    there = transfer(pinned_if_possible(batch), device, non_blocking=non_blocking, strict=True)
     assert devices(there) == {device}
     assert same(transfer(there, "cpu", non_blocking=non_blocking), batch)
 
 
 def test_a_tensor_on_the_current_device_is_not_copied(device):
     x = t().to(device)
-    for spelling in (device, x.device, 0):
+    for spelling in (device, x.device, *([] if IS_XLA else [0])):
         assert transfer([x], spelling)[0] is x
     assert transfer(x, "cpu", torch.half, non_blocking=True).tolist() == [1, 2]
 
@@ -104,13 +111,15 @@ def test_dataloader_pins_a_mixin(device, cls):
 
 def test_packed(device):
     batch = Frozen([x for x in assorted() if not x.is_complex()], Box(1, 2))
-    there = tr.pack(batch).pin_memory().to(device, non_blocking=True)
+    there = pinned_if_possible(tr.pack(batch)).to(device, non_blocking=True)
     assert devices(there.unpack()) == {device}
     assert same(transfer(there.unpack(), "cpu"), batch)
     assert same(tr.pack(there.unpack()).to("cpu", non_blocking=True).unpack(), batch)
 
 
-@pytest.mark.parametrize("prepare", [lambda b: b, pin_memory, tr.pack, lambda b: {"k": tr.pack(b)}])
+@pytest.mark.parametrize(
+    "prepare", [lambda b: b, pinned_if_possible, tr.pack, lambda b: {"k": tr.pack(b)}]
+)
 def test_prefetch(device, prepare):
     batches = [Frozen(torch.rand(100), Graph(torch.arange(n + 1), n)) for n in range(5)]
     loader = tr.prefetch([prepare(batch) for batch in batches], device)
@@ -154,6 +163,7 @@ def test_attention_takes_unpacked_tensors(device, dtype):
     torch.testing.assert_close(result.cpu().float(), expected, atol=0.01, rtol=0)
 
 
+@pytest.mark.skipif(IS_XLA, reason="a module gets new parameters there: see test_xla.py")
 @pytest.mark.parametrize("optimizer_class", ["Adam", "NAdam", "ASGD", "RMSprop", "Adagrad"])
 def test_training_goes_on_after_a_move(device, optimizer_class):
     model, optimizer = trained(getattr(torch.optim, optimizer_class))
