@@ -11,6 +11,7 @@ import nox
 nox.options.sessions = ["lint", "tests"]
 nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
+nox.options.error_on_missing_interpreters = True
 
 ROOT = Path(__file__).parent
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
@@ -18,6 +19,7 @@ PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 TORCH = "torch==2.13.0"
 # A file's tests stay together, since some share ranks that are slow to start.
 IN_PARALLEL = ("-q", "-n", "auto", "--maxprocesses", "8", "--dist", "loadfile")
+CONDA = "micromamba|mamba|conda"
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 
 
@@ -89,16 +91,43 @@ def package(session):
             session.run(*pip, "uninstall", "--yes", "transferable", external=True)
 
 
-@nox.session(venv_backend="micromamba|mamba|conda")
-@nox.parametrize("python,torch", [("3.11", "2.6"), ("3.13", "2.14")], ids=["oldest", "newest"])
+@nox.session(venv_backend=CONDA)
+@nox.parametrize("python,torch", [("3.11", "2.6"), ("3.13", "2.14")], ids=["oldest", "between"])
 def compatibility(session, torch):
-    """Run the core tests at both ends of the supported range, on conda-forge's CPU builds."""
+    """Run the core tests on older releases of torch, as conda-forge builds them for the CPU."""
     session.conda_install(f"pytorch={torch}.*=cpu*", channel="conda-forge")
     install(session, "core-tests", torch=())
     session.run("python", "-m", "pytest", *IN_PARALLEL, "tests/core", env=ONE_THREAD)
 
 
-@nox.session(venv_backend="micromamba|mamba|conda", python="3.11")
+@nox.session(venv_backend=CONDA, python="3.14")
+def newest(session):
+    """Run the core tests and those of DDP and FSDP on Python 3.14, with the newest torch."""
+    # uv, since it is quick with torch's CUDA build, and resolves without pip's local constraints.
+    session.install("uv")
+    group = nox.project.dependency_groups(PROJECT, "newest")
+    python = str(Path(session.bin, "python"))
+    session.run("uv", "pip", "install", "-q", "--upgrade", "--python", python, "-e", ".", *group)
+    session.run("python", "-c", "import torch; print('torch', torch.__version__)")
+    tests = ("tests/frameworks/test_wrappers.py", "tests/core")
+    session.run("python", "-m", "pytest", *IN_PARALLEL, *tests, env=ONE_THREAD)
+
+
+@nox.session(venv_backend=CONDA, python="3.11")
+def xla(session):
+    """Run the device tests on torch_xla, whose device needs no accelerator."""
+    session.conda_install("pytorch=2.9.*=cpu*", channel="conda-forge")
+    session.install("--no-deps", "torch-xla==2.9.0")
+    install(session, "xla", torch=["torch==2.9.*"])
+    settings = {
+        "TRANSFERABLE_DEVICE": "xla",
+        "PJRT_DEVICE": "CPU",
+        "LD_LIBRARY_PATH": str(Path(session.virtualenv.location, "lib")),  # For libpython.
+    }
+    session.run("python", "-m", "pytest", "-q", "-rs", "tests/devices", env=settings)
+
+
+@nox.session(venv_backend=CONDA, python="3.11")
 def vision(session):
     """Run the torchvision tests on conda-forge's CPU builds, which are made for each other."""
     session.conda_install("pytorch=2.13.*=cpu*", "torchvision=0.28.*=cpu*", channel="conda-forge")
