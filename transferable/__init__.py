@@ -4,6 +4,7 @@ A type describes its structure once, and every operation follows.
 """
 
 from transferable import forms, ops
+from transferable._conversion import to_numpy, to_torch
 from transferable._devices.batch_mixin import BatchMixin
 from transferable._devices.detaching import detach
 from transferable._devices.module_mixin import DeviceDtypeModuleMixin
@@ -14,7 +15,6 @@ from transferable._dispatch.form import Handler, Target, Transferable, Visitor
 from transferable._dispatch.inlining import inline_only as _inline_only
 from transferable._dispatch.register import register_collection, register_leaf, unregister
 from transferable._inspect.describe import describe
-from transferable._loading.arrays import to_numpy, to_torch
 from transferable._loading.pack import Packed, pack
 from transferable._loading.prefetch import prefetch
 from transferable._messages.errors import (
@@ -27,10 +27,11 @@ from transferable._messages.errors import (
 )
 from transferable._messages.paths import Path
 from transferable._rows.collate import collate
-from transferable._rows.dimensions import allocate, reshape, stack, where
+from transferable._rows.dimensions import reshape, stack, where
 from transferable._rows.operations import batch_size, concat, put, split, take, uncollate
-from transferable._rows.sequences import trim, unpad
 from transferable._rules.keep import Axis, Keep, Pad
+from transferable._sequences.sequences import trim, unpad
+from transferable._storage.allocate import allocate
 from transferable._stored import keep_old_names as _keep_old_names
 from transferable._tree.apply import apply, apply_with_path, leaves
 from transferable._tree.drop_in import (

@@ -45,7 +45,7 @@ def shared_empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 def default_safe_globals() -> dict[str, Any]:
     """What `torch.load` lets a pickle name without being told to, by its dotted name."""
-    return _weights_only_unpickler._get_allowed_globals()
+    return dict(_weights_only_unpickler._get_allowed_globals())
 
 
 def load_pickled_storage(file: BinaryIO, pickle_module: object) -> Any:

@@ -8,14 +8,12 @@ from importlib.machinery import ModuleSpec
 from pkgutil import resolve_name
 from types import ModuleType
 
-# The private modules and packages of 0.1 and 0.2.
-_GONE = ("_paths", "_compat", "_handlers", "_batching", "_core", "_ops", "_adapters")
-# Where each private name that they stored lives now. A public one is found by its name.
+# Where each private name that a release stored lives now. A public name needs no entry.
 _MOVED = {
     "Attr": ".forms:Attr",
     "Gathered": ":Rows",
     "SizeError": "._tree.drop_in:SizeError",
-    "batch_class": "._types.libraries.pyg:batch_class",
+    "batch_class": "._adapters.pyg:batch_class",
     "mapping_proxy_type": "._types.mappings:mapping_proxy_type",
 }
 
@@ -24,8 +22,7 @@ class _OldModules:
     """A finder and loader. It comes last, so it is asked only for modules that do not exist."""
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        package, _, old = name.partition(".")
-        if package != "transferable" or old.partition(".")[0] not in _GONE:
+        if not name.startswith("transferable._"):
             return None
         return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
 
@@ -45,3 +42,5 @@ def find_stored_name(name: str) -> object:
 
 def keep_old_names() -> None:
     sys.meta_path.append(_OldModules())
+    # In 0.2, `_ops` was a package. Python looks for submodules only of a module with a path.
+    sys.modules["transferable._ops"].__path__ = []

@@ -3,7 +3,7 @@
 Like a ``functools.singledispatch`` function, each has ``.register(cls)`` and ``.dispatch(cls)``.
 """
 
-from transferable._generic import (
+from transferable._ops import (
     batch_size,
     children,
     collate,

@@ -133,6 +133,8 @@ def test_a_collated_batch_keeps_its_rows(release):
         "_ops.devices.batch_mixin.BatchMixin",
         "_ops.rows.collate.collate",
         "_core.handler.Handler",
+        "_loading.arrays.to_torch",
+        "_rows.sequences.trim",
     ],
 )
 def test_a_public_name_is_found_in_the_module_that_had_it(name):

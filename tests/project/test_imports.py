@@ -1,5 +1,6 @@
 import ast
 import graphlib
+from collections import Counter
 
 from tests.support import ROOT, run_code
 
@@ -8,11 +9,13 @@ LAYERS = [
     {"_private_torch", "_stored"},
     {"_arrays", "_messages"},
     *({name} for name in ("_rules", "_dispatch", "_walk", "_types", "_tree", "_inspect")),
-    *({name} for name in ("_devices", "_rows", "_loading", "_distributed", "_testing")),
-    {"_generic"},
-    {"forms", "ops", "testing", "distributed", "integrations"},
+    *({name} for name in ("_devices", "_rows", "_sequences", "_storage", "_loading")),
+    *({name} for name in ("_conversion", "_distributed", "_testing", "_ops")),
+    {"forms", "ops", "testing", "distributed"},
     {"__init__"},
+    {"_adapters", "integrations"},
 ]
+MOST_FILES_IN_A_FOLDER = 18
 
 
 def import_graph():
@@ -34,15 +37,19 @@ def test_imports_flow_one_way():
         (module, imported)
         for module, imports in graph.items()
         for imported in imports
-        if not module.startswith("_types.libraries")
-        and row.get(imported.partition(".")[0], row["__init__"]) > row[module.partition(".")[0]]
+        if row.get(imported.partition(".")[0], row["__init__"]) > row[module.partition(".")[0]]
     ]
     assert upward == []
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) >= len(graph)
 
 
+def test_no_folder_is_crowded():
+    folders = Counter(file.parent.name for file in (ROOT / "transferable").rglob("*.py"))
+    assert [name for name, count in folders.items() if count > MOST_FILES_IN_A_FOLDER] == []
+
+
 def test_adapters_import_public_names_only():
-    files = sorted((ROOT / "transferable/_types/libraries").glob("[a-z]*.py"))
+    files = sorted((ROOT / "transferable/_adapters").glob("[a-z]*.py"))
     imported = {
         (file.stem, f"{getattr(node, 'module', '')}.{alias.name}".lstrip("."))
         for file in files

@@ -9,6 +9,7 @@ from weakref import WeakSet
 from torch.compiler import is_dynamo_compiling
 
 from transferable._dispatch import registry
+from transferable._dispatch.adapters import load_adapters
 from transferable._dispatch.plan import Plan
 from transferable._dispatch.precedence import sources_for
 from transferable._dispatch.search import search
@@ -48,7 +49,7 @@ def plan_of(cls: type) -> Plan:
 
 def remember(cache: dict[K, V], key: K, build: Callable[[K], V]) -> V:
     """Build a value for `key`, and cache it unless a registration came in between."""
-    registry.load_adapters()
+    load_adapters()
     generation = _generation
     value = build(key)
     with registry.lock:

@@ -1,6 +1,5 @@
 """What has been registered, by whom, and for which classes."""
 
-import importlib
 import itertools
 import os
 import sys
@@ -12,7 +11,6 @@ from weakref import WeakKeyDictionary
 
 from attrs import frozen
 
-from transferable._dispatch.inlining import inline_only
 from transferable._messages.errors import RegistrationError
 
 BATCHING = ("batch_size", "collate", "split", "concat", "uncollate", "take", "put")
@@ -44,7 +42,6 @@ _by_class: WeakKeyDictionary[type, _Sources] = WeakKeyDictionary()
 _by_name: dict[str, _Sources] = {}
 _by_family: dict[Predicate, _Sources] = {}
 _answers: dict[Predicate, WeakKeyDictionary[type, bool]] = {}
-_adapters: dict[str, str] = {}
 serials = itertools.count()
 
 listeners: list[Callable[[], None]] = []
@@ -91,19 +88,6 @@ def remove(subject: Subject) -> None:
         for sources in _lists_for(subject):
             sources[:] = [source for source in sources if source.shipped]
         _changed()
-
-
-def defer(library: str, adapter: str) -> None:
-    """Import the module `adapter` once someone else has imported `library`."""
-    _adapters[library] = adapter
-
-
-def load_adapters() -> None:
-    for library, adapter in list(_adapters.items()):
-        if sys.modules.get(library) is not None:
-            importlib.import_module(adapter)
-            inline_only(adapter)
-            _adapters.pop(library, None)
 
 
 def registered_for(cls: type) -> _Sources:

@@ -21,10 +21,12 @@ from transferable._dispatch.plan import Plan
 from transferable._messages.errors import StructureError
 from transferable._messages.formatting import instance_of
 from transferable._private_torch import COLLATE_FUNCTIONS, shared_empty
-from transferable._rows.columns import Top
-from transferable._rows.counted import counts_in, join, join_counted, within_counts
-from transferable._rows.dense import check_classes, with_attributes
-from transferable._rows.items import checked_items, joined_notes, stacked_rows
+from transferable._rows.columns.column import Top
+from transferable._rows.columns.counted import counts_in, join, join_counted, within_counts
+from transferable._rows.columns.dense import check_classes, with_attributes
+from transferable._rows.columns.items import checked_items, joined_notes, stacked_rows
+from transferable._rows.columns.own import Call, enclosing, evened_out, is_batch_of_one
+from transferable._rows.columns.whole import agreed, refuse_hidden_tensors
 from transferable._rows.numbers import (
     as_tensor,
     from_numbers,
@@ -34,7 +36,6 @@ from transferable._rows.numbers import (
     number_classes,
     stack_like_arrays,
 )
-from transferable._rows.own import Call, enclosing, evened_out, is_batch_of_one
 from transferable._rows.padding import Padder, check_shapes
 from transferable._rows.reader import Reader, RowWalk
 from transferable._rows.rule import (
@@ -45,7 +46,6 @@ from transferable._rows.rule import (
     items_of,
     marked,
 )
-from transferable._rows.whole import agreed, refuse_hidden_tensors
 from transferable._rules.arguments import Padding, rules_for
 from transferable._rules.keep import (
     AS_IS,

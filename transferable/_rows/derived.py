@@ -5,9 +5,9 @@ from typing import Any
 
 from transferable._dispatch.cache import plan_of
 from transferable._rows.collate import collate
-from transferable._rows.columns import Top
-from transferable._rows.index import Cuts, Index, picks_for
-from transferable._rows.own import Call, Own, enclosing, without
+from transferable._rows.columns.column import Top
+from transferable._rows.columns.own import Call, Own, enclosing, without
+from transferable._rows.indexing.index import Cuts, Index, picks_for
 from transferable._rows.reader import Reader
 from transferable._rows.table import unknown_size
 from transferable._rows.writes import Writes

@@ -1,7 +1,6 @@
 """The functions that make and use several batch dimensions."""
 
 import operator
-import os
 import reprlib
 from collections.abc import Iterable, Sequence
 from math import prod
@@ -10,13 +9,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from transferable._devices.transfer import Device, transfer
 from transferable._messages.errors import StructureError
-from transferable._rows.collate import collate, listed
-from transferable._rows.columns import Memory, Top
-from transferable._rows.disk import on_disk
-from transferable._rows.grid import Choice
-from transferable._rows.index import Shape, as_index
+from transferable._rows.collate import listed
+from transferable._rows.columns.column import Top
+from transferable._rows.indexing.grid import Choice
+from transferable._rows.indexing.index import Shape, as_index
 from transferable._rows.numbers import is_number
 from transferable._rows.operations import reader_for, table_of
 from transferable._rules.keep import KeepRules
@@ -24,7 +21,7 @@ from transferable._walk.walk import entry_point
 
 T = TypeVar("T")
 
-_MOST_ROWS = 1 << 40
+MOST_ROWS = 1 << 40
 
 
 @entry_point
@@ -56,12 +53,12 @@ def reshape(
     """
     if operator.index(ndim) < 1:
         raise ValueError(f"ndim must be at least 1, not {ndim}.")
-    table, new = table_of(batch, keep), _as_shape(shape)
+    table, new = table_of(batch, keep), as_shape(shape)
     old = table.shape(ndim)
     total, known = prod(old), -prod(new)
     if new.count(-1) == 1 and known > 0:
         new = tuple([total // known if size == -1 else size for size in new])
-    if prod(new) != total or min(new, default=0) < 0 or max(new, default=0) > _MOST_ROWS:
+    if prod(new) != total or min(new, default=0) < 0 or max(new, default=0) > MOST_ROWS:
         raise StructureError(f"a batch of {list(old)} cannot take the shape {reprlib.repr(shape)}.")
     reshaped: T = table.reshape(old, new)
     return reshaped
@@ -95,43 +92,6 @@ def where(mask: Any, a: Any, b: Any, *, keep: KeepRules | None = None) -> Any:
     return table.fill(choice, b) if is_number(type(b)) else table.where(choice, b)
 
 
-@entry_point
-def allocate(
-    sample: Any,
-    shape: int | Sequence[int],
-    *,
-    device: Device | None = None,
-    path: str | os.PathLike[str] | None = None,
-    keep: KeepRules | None = None,
-) -> Any:
-    """A buffer for :func:`put`: what :func:`collate` makes of such samples, filled with zeros.
-
-    Args:
-        sample: One sample, which shows the structure, the shapes and the dtypes.
-        shape: The sizes of the batch dimensions. Lists are ``Rows`` of ``None``.
-        device: Where the tensors go. By default they are where the sample's are.
-        path: A folder that holds each tensor as a memory-mapped file. A missing or empty folder is
-            new. Otherwise the same call opens it again, with all that was put into it.
-        keep: Rules, as for :func:`transfer`.
-
-    Raises:
-        StructureError: With `path`, the sample has a list, or the folder holds something else. The
-            folder is left as it is.
-    """
-    sizes = _as_shape(shape)
-    if not sizes or min(sizes) < 0 or prod(filter(None, sizes)) > _MOST_ROWS:
-        raise StructureError(f"a buffer cannot have the shape {reprlib.repr(shape)}.")
-    if path is not None and device is not None and torch.device(device).type != "cpu":
-        raise ValueError("a buffer on disk is on the host. Move the batches that you take from it.")
-    batch = collate([sample], keep=keep)
-    if device is not None:
-        batch = transfer(batch, device, keep=keep)
-    for _ in sizes[1:]:
-        batch = stack([batch], keep=keep)
-    table = table_of(batch, keep)
-    return table.allocate(sizes, Memory()) if path is None else on_disk(table, sizes, path)
-
-
-def _as_shape(shape: Any) -> Shape:
+def as_shape(shape: Any) -> Shape:
     sizes = shape.tolist() if isinstance(shape, Tensor) else shape
     return tuple(map(operator.index, sizes if isinstance(sizes, (tuple, list)) else [sizes]))

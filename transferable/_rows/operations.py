@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from transferable._rows.collate import collate, listed
-from transferable._rows.columns import Top
-from transferable._rows.counted import join
-from transferable._rows.grid import picks_in
-from transferable._rows.index import Index, Picks, cuts_for, even_cuts, picks_for
+from transferable._rows.columns.column import Top
+from transferable._rows.columns.counted import join
+from transferable._rows.indexing.grid import picks_in
+from transferable._rows.indexing.index import Index, Picks, cuts_for, even_cuts, picks_for
 from transferable._rows.reader import Reader
 from transferable._rows.table import Table
 from transferable._rows.writes import Writes

@@ -12,13 +12,15 @@ from transferable._dispatch.form import RECORD, SEQUENCE
 from transferable._dispatch.plan import Plan
 from transferable._messages.errors import passed
 from transferable._messages.paths import is_state, name_of
-from transferable._rows.columns import Branch, Column, Computed, Top
-from transferable._rows.counted import Counted, within_counts
-from transferable._rows.dense import Array, Dense, Subclass
-from transferable._rows.items import Items, Notes
+from transferable._rows.columns.column import Branch, Column, Computed, Top
+from transferable._rows.columns.counted import Counted, within_counts
+from transferable._rows.columns.dense import Array, Dense, Subclass
+from transferable._rows.columns.items import Items, Notes
+from transferable._rows.columns.own import Own, without
+from transferable._rows.columns.own_dimensions import OwnDimensions
+from transferable._rows.columns.sparse import Jagged, Nested, Sparse
+from transferable._rows.columns.whole import Undeclared, Whole
 from transferable._rows.numbers import is_number
-from transferable._rows.own import Own, without
-from transferable._rows.own_dimensions import OwnDimensions
 from transferable._rows.padding import row_count
 from transferable._rows.rule import (
     Reading,
@@ -28,9 +30,7 @@ from transferable._rows.rule import (
     reading_of,
     refusal,
 )
-from transferable._rows.sparse import Jagged, Nested, Sparse
 from transferable._rows.table import Table
-from transferable._rows.whole import Undeclared, Whole
 from transferable._rules.keep import (
     AS_IS,
     BESIDE_ITEMS,

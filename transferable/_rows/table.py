@@ -10,9 +10,18 @@ from torch.compiler import is_dynamo_compiling
 
 from transferable._dispatch.form import SEQUENCE, Children
 from transferable._messages.errors import StructureError, show
-from transferable._rows.columns import Branch, Column, Computed, Counts, Memory, Place, Top, Twins
-from transferable._rows.grid import Choice
-from transferable._rows.index import Cuts, Picks, Shape, Span
+from transferable._rows.columns.column import (
+    Branch,
+    Column,
+    Computed,
+    Counts,
+    Memory,
+    Place,
+    Top,
+    Twins,
+)
+from transferable._rows.indexing.grid import Choice
+from transferable._rows.indexing.index import Cuts, Picks, Shape, Span
 from transferable._rows.rule import (
     Reading,
     as_read,

@@ -14,7 +14,7 @@ from transferable._dispatch.form import Children
 from transferable._messages.errors import StructureError, passed
 from transferable._messages.formatting import brief
 from transferable._private_torch import copy_all, is_view
-from transferable._rows.index import INDEXABLE, Picks, indexable
+from transferable._rows.indexing.index import INDEXABLE, Picks, indexable
 from transferable._rows.memory import Region, any_overlap
 from transferable._rows.numbers import array_like, as_tensor, tensor_like
 from transferable._rows.rule import holds_data

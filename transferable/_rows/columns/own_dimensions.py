@@ -11,10 +11,10 @@ import torch
 
 from transferable._dispatch.cache import plan_of
 from transferable._messages.errors import StructureError
-from transferable._rows.columns import Column, Memory, Twins
-from transferable._rows.grid import Choice, Grid
-from transferable._rows.index import Cuts, One, Picks, Shape, Span
-from transferable._rows.own import Call, Own
+from transferable._rows.columns.column import Column, Memory, Twins
+from transferable._rows.columns.own import Call, Own
+from transferable._rows.indexing.grid import Choice, Grid
+from transferable._rows.indexing.index import Cuts, One, Picks, Shape, Span
 from transferable._rows.table import Table
 from transferable._rows.writes import Writes
 from transferable._walk.pairing import different_kinds

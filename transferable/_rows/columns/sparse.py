@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from transferable._messages.errors import StructureError
-from transferable._rows.columns import Column, Twins
-from transferable._rows.dense import Dense
-from transferable._rows.grid import Choice
-from transferable._rows.index import Cuts, One, Picks
+from transferable._rows.columns.column import Column, Twins
+from transferable._rows.columns.dense import Dense
+from transferable._rows.indexing.grid import Choice
+from transferable._rows.indexing.index import Cuts, One, Picks
 from transferable._rows.writes import Writes
 
 

@@ -13,9 +13,9 @@ from transferable._devices.transfer import transfer
 from transferable._dispatch.search import may_hide_tensors
 from transferable._messages.errors import StructureError
 from transferable._messages.formatting import instance_of
-from transferable._rows.columns import Column, Counts, Memory, Twins
-from transferable._rows.grid import Choice, Grid
-from transferable._rows.index import Cuts, Picks, Shape
+from transferable._rows.columns.column import Column, Counts, Memory, Twins
+from transferable._rows.indexing.grid import Choice, Grid
+from transferable._rows.indexing.index import Cuts, Picks, Shape
 from transferable._rows.padding import row_count
 from transferable._rows.rule import (
     JUDGED,

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from transferable._devices.accelerator import HOST
-from transferable._rows.index import (
+from transferable._rows.indexing.index import (
     INDEXABLE,
     Index,
     Picks,

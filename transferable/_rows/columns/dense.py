@@ -13,10 +13,10 @@ from transferable._devices.accelerator import HOST
 from transferable._dispatch.cache import plan_of
 from transferable._messages.errors import StructureError
 from transferable._messages.formatting import instance_of
-from transferable._rows.columns import Branch, Column, Counts, Memory, Twins
-from transferable._rows.grid import Choice
-from transferable._rows.index import INDEXABLE, Cuts, Picks, Shape, along, indexable
-from transferable._rows.items import copy_like, flat_items, is_blank
+from transferable._rows.columns.column import Branch, Column, Counts, Memory, Twins
+from transferable._rows.columns.items import copy_like, flat_items, is_blank
+from transferable._rows.indexing.grid import Choice
+from transferable._rows.indexing.index import INDEXABLE, Cuts, Picks, Shape, along, indexable
 from transferable._rows.numbers import (
     array_like,
     from_array,

@@ -47,7 +47,7 @@ def test_the_same_call_opens_it_again_in_another_process(tmp_path):
     buffer = filled(tmp_path / "new" / "buffer")
     assert same(buffer, EXPECTED)
     code = f"""
-        from tests.core.rows.test_disk import *
+        from tests.core.storage.test_disk import *
         buffer = allocate(sample(9), 4, path={str(tmp_path / "new" / "buffer")!r}, keep=KEEP)
         print(same(buffer, EXPECTED))
         put(buffer, 0, sample(7), keep=KEEP)
@@ -114,7 +114,7 @@ def test_workers_map_the_files_and_the_buffer_stays_on_them(tmp_path, start):
 
 
 def killed(code):
-    script = "from tests.core.rows.test_disk import *\nimport os\n" + textwrap.dedent(code)
+    script = "from tests.core.storage.test_disk import *\nimport os\n" + textwrap.dedent(code)
     done = subprocess.run(
         [sys.executable, "-c", script], cwd=ROOT, capture_output=True, timeout=120
     )

@@ -9,11 +9,11 @@ from transferable._dispatch.cache import plan_of
 from transferable._dispatch.search import may_hide_tensors, search
 from transferable._messages.errors import StructureError
 from transferable._messages.formatting import instance_of
-from transferable._rows.columns import Column, Counts, Memory, Twins, with_own_data
-from transferable._rows.dense import stacked_losses
-from transferable._rows.grid import Choice
-from transferable._rows.index import Cuts, Picks, Shape
-from transferable._rows.items import Items
+from transferable._rows.columns.column import Column, Counts, Memory, Twins, with_own_data
+from transferable._rows.columns.dense import stacked_losses
+from transferable._rows.columns.items import Items
+from transferable._rows.indexing.grid import Choice
+from transferable._rows.indexing.index import Cuts, Picks, Shape
 from transferable._rows.rule import (
     Reading,
     has_rows,

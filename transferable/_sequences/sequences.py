@@ -16,7 +16,7 @@ from transferable._inspect.unreached import Lookout, is_unknown
 from transferable._messages.errors import StructureError
 from transferable._messages.formatting import brief, instance_of
 from transferable._messages.paths import name_of
-from transferable._rows.index import Picks
+from transferable._rows.indexing.index import Picks
 from transferable._rows.numbers import as_tensor
 from transferable._rows.padding import check_fits, claim_bare_value
 from transferable._rules.arguments import rules_for

@@ -22,17 +22,17 @@ from transferable._dispatch.plan import Plan
 from transferable._dispatch.registry import BATCHING
 from transferable._messages.errors import RebuildError, StructureError
 from transferable._messages.formatting import instance_of
-from transferable._rows.columns import Branch, Column, Counts, Memory, Top, Twins
-from transferable._rows.counted import Read, join
-from transferable._rows.dense import with_rows
-from transferable._rows.grid import Choice, Grid
-from transferable._rows.index import Cuts, One, Picks, Shape, Span
-from transferable._rows.items import is_blank, placed_like
+from transferable._rows.columns.column import Branch, Column, Counts, Memory, Top, Twins
+from transferable._rows.columns.counted import Read, join
+from transferable._rows.columns.dense import with_rows
+from transferable._rows.columns.items import is_blank, placed_like
+from transferable._rows.columns.whole import agreed
+from transferable._rows.indexing.grid import Choice, Grid
+from transferable._rows.indexing.index import Cuts, One, Picks, Shape, Span
 from transferable._rows.numbers import number_like
 from transferable._rows.padding import Padder, check_shapes
 from transferable._rows.rule import items_of
 from transferable._rows.table import Table
-from transferable._rows.whole import agreed
 from transferable._rows.writes import Writes, check_detached
 from transferable._rules.keep import AS_IS, LIST, PAD_IS_GIVEN, PADDED, WHOLE, Axis
 from transferable._rules.rules import Rules

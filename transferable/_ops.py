@@ -22,7 +22,7 @@ from transferable._rows.derived import (
     derived_take,
     derived_uncollate,
 )
-from transferable._rows.index import Index, picks_for
+from transferable._rows.indexing.index import Index, picks_for
 from transferable._walk.pairing import columns
 from transferable._walk.walk import entry_point
 

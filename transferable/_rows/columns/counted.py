@@ -11,10 +11,10 @@ from torch import Tensor
 
 from transferable._messages.errors import StructureError
 from transferable._messages.paths import name_of
-from transferable._rows.columns import Branch, Column, Counts, Top, Twins
-from transferable._rows.grid import Choice
-from transferable._rows.index import Cuts, One, Picks
-from transferable._rows.items import is_blank
+from transferable._rows.columns.column import Branch, Column, Counts, Top, Twins
+from transferable._rows.columns.items import is_blank
+from transferable._rows.indexing.grid import Choice
+from transferable._rows.indexing.index import Cuts, One, Picks
 from transferable._rows.numbers import as_tensor
 from transferable._rows.table import Table
 from transferable._rows.writes import Writes

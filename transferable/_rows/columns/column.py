@@ -12,8 +12,8 @@ from transferable._dispatch.search import may_hide_tensors
 from transferable._messages.errors import StructureError, passed
 from transferable._messages.formatting import instance_of
 from transferable._messages.paths import ROOT, Path, extend
-from transferable._rows.grid import Choice
-from transferable._rows.index import Cuts, One, Picks, Shape
+from transferable._rows.indexing.grid import Choice
+from transferable._rows.indexing.index import Cuts, One, Picks, Shape
 from transferable._rows.rule import (
     Reading,
     holds_data,

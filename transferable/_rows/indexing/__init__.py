@@ -1,0 +1,1 @@
+"""Turning an index into the rows that it picks."""

@@ -1,0 +1,1 @@
+"""Taking padding off sequences, and putting it back. None of this needs a table."""

@@ -1,0 +1,1 @@
+"""Buffers in memory and on disk."""
