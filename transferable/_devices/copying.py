@@ -9,10 +9,11 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 from torch.optim import Optimizer
 
-from transferable._arrays import array_classes, is_numpy
+from transferable._arrays import array_classes
 from transferable._devices.accelerator import HOST
 from transferable._devices.move import BoundMover, Move, Order
 from transferable._devices.tensors import Memo, Mover
+from transferable._dispatch.cache import plan_of
 from transferable._dispatch.form import Target
 from transferable._dispatch.plan import Plan
 from transferable._dispatch.search import UNLIMITED, is_searchable, search
@@ -46,7 +47,7 @@ class Copy(Move):
         return super().derive(plan)
 
     def passing_on(self, cls: type) -> Step:
-        return _array if is_numpy(cls, "ndarray") else leave
+        return _array if plan_of(cls).is_array else leave
 
 
 class DeepCopy(Copy):
@@ -76,7 +77,7 @@ class DeepCopy(Copy):
     def passing_on(self, cls: type) -> Step:
         if is_dynamo_compiling():
             return super().passing_on(cls)
-        return _unknown if is_searchable(cls) else leave
+        return _unknown if is_searchable(cls) or plan_of(cls).is_array else leave
 
 
 def _copied(memo: Memo, obj: Any, copy: Callable[[Any], Any]) -> Any:
@@ -87,14 +88,19 @@ def _copied(memo: Memo, obj: Any, copy: Callable[[Any], Any]) -> Any:
 
 
 def _array(obj: object, run: BoundMover, depth: Depth) -> object:
-    """An array of objects is how NumPy holds ragged arrays, which its `copy` would share."""
-    return _copied(run.__self__, obj, deepcopy)
+    return _copied(run.__self__, obj, _copy_by_kind)
+
+
+def _copy_by_kind(array: object) -> object:
+    kind = plan_of(type(array)).leaf_kind
+    assert kind is not None
+    return kind.copy(array)
 
 
 def _unknown(obj: Any, run: BoundMover, depth: Depth) -> object:
     """What holds no tensor or array, such as a lock, is shared, unless it is a container."""
     memo = run.__self__
-    if is_numpy(type(obj), "ndarray") and not obj.dtype.hasobject:
+    if plan_of(type(obj)).is_plain_array(obj):
         return _array(obj, run, depth)
     finds = search(obj, (), memo.setdefault(_BARREN, {}), budget=UNLIMITED, besides=array_classes())
     if finds.tensors or finds.others:
@@ -124,8 +130,8 @@ def _deep_copy(obj: object, memo: Memo, copy: Mover) -> object:
         elif type(tensor) is Tensor and not (tensor.is_leaf and tensor.requires_grad):
             deep[id(tensor)] = copy(memo, tensor)
     for other in finds.others:
-        if is_numpy(type(other), "ndarray") and not other.dtype.hasobject:
-            deep[id(other)] = _copied(memo, other, deepcopy)
+        if plan_of(type(other)).is_plain_array(other):
+            deep[id(other)] = _copied(memo, other, _copy_by_kind)
     _copy_optimizers([x for x in finds.others if issubclass(type(x), Optimizer)], deep)
     return deepcopy(obj, deep)
 

@@ -5,7 +5,6 @@ from typing import Any, TypeVar
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from transferable._arrays import is_numpy
 from transferable._dispatch.own_to import Bodies
 from transferable._dispatch.plan import Plan
 from transferable._inspect.unreached import Lookout, is_unknown
@@ -50,11 +49,11 @@ class _Detach(Map):
         is_trained = "transfer" in plan.operations and not plan.is_users_choice
         if not is_unknown(plan) or is_trained:
             return super().derive(plan)
-        is_array = not is_dynamo_compiling() and is_numpy(plan.cls, "ndarray")
+        is_array = plan.is_array and not is_dynamo_compiling()
         has_method = callable(getattr(plan.cls, "detach", None))
 
         def step(obj: Any, run: Any, depth: Depth) -> object:
-            if is_array and not obj.dtype.hasobject:
+            if is_array and plan.is_plain_array(obj):
                 return obj
             if not has_method or (depth == 0 and Bodies(plan.cls, "detach").is_running_on(obj)):
                 self._lookout.check(obj, plan, run.notes, depth)

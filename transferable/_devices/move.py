@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, TypeAlias
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from transferable._arrays import is_numpy
 from transferable._devices.accelerator import HOST
 from transferable._devices.tensors import Memo, changes, has_arrived, masked, mover_for, settle
 from transferable._devices.training import check_optimizers, check_own_cast, is_training_state
@@ -168,10 +167,10 @@ class Move(Walk[Order]):
 
     def _at_other_leaf(self, plan: Plan) -> Step:
         step = leave if plan.moves_itself or plan.is_users_choice else self.passing_on(plan.cls)
-        is_array = not is_dynamo_compiling() and is_numpy(plan.cls, "ndarray")
+        is_array = plan.is_array and not is_dynamo_compiling()
 
         def checked(obj: Any, run: BoundMover, depth: Depth) -> object:
-            if not is_array or obj.dtype.hasobject:
+            if not (is_array and plan.is_plain_array(obj)):
                 self._lookout.check(obj, plan, run.__self__.setdefault(_NOTES, {}), depth)
             return step(obj, run, depth)
 

@@ -6,9 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from transferable._dispatch.form import LEAF, MAPPING, SEQUENCE, ClassToken
+from transferable._dispatch.leaf_kind import LeafKind
 from transferable._dispatch.own_to import OwnTo
 from transferable._dispatch.precedence import OWN_METHODS, Resolution
-from transferable._dispatch.registry import Source
+from transferable._dispatch.registry import LEAF_KIND, Source
 from transferable._dispatch.storage import storage_of
 from transferable._messages.paths import field_label, item_label
 from transferable._rules.annotations import annotated_rules
@@ -27,6 +28,12 @@ class Plan(Resolution):
         self.storage = storage_of(self.form)
         self.is_leaf = self.form is LEAF
         self.is_tensor = issubclass(cls, Tensor) and self.is_leaf and not self.is_users_choice
+        leaf_kind = self.operations.pop(LEAF_KIND, None)
+        has_kind = self.is_tensor if issubclass(cls, Tensor) else self.is_leaf
+        self.leaf_kind: LeafKind | None = leaf_kind if has_kind else None
+        # Data is a tensor or an array. An array is NumPy's, or another library's that has a kind.
+        self.is_data = self.leaf_kind is not None and self.leaf_kind.has_shape
+        self.is_array = self.is_data and not self.is_tensor
         self.operations = {
             name: operation
             for name, operation in self.operations.items()
@@ -54,6 +61,17 @@ class Plan(Resolution):
     @property
     def token(self) -> ClassToken:
         return (self.declared and self.declared.stored_as) or self.cls
+
+    @property
+    def children_have_rows(self) -> bool:
+        """Whether a type that batches itself keeps its rows in its children, as TensorDict does."""
+        return self.form.pads_children
+
+    def is_plain_array(self, obj: object) -> bool:
+        """Whether `obj` is an array that cannot hide a tensor, unlike an array of objects."""
+        return (
+            self.is_array and self.leaf_kind is not None and not self.leaf_kind.holds_objects(obj)
+        )
 
     def contents(self) -> Callable[[Any], Iterable[Any]]:
         """A function that gives an instance's children, without their keys."""

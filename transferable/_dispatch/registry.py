@@ -15,6 +15,8 @@ from transferable._messages.errors import RegistrationError
 
 BATCHING = ("batch_size", "collate", "split", "concat", "uncollate", "take", "put")
 OPERATIONS = ("form", "children", "rebuild", "map", "zip", "transfer", *BATCHING)
+# Registered and inherited as an operation is, but private: see `leaf_kind.py`.
+LEAF_KIND = "leaf_kind"
 
 Predicate: TypeAlias = Callable[[type], object]
 Subject: TypeAlias = type | str | Predicate
@@ -95,7 +97,7 @@ def registered_for(cls: type) -> _Sources:
     with lock:
         found = [source for sources in _lists_for(cls) for source in sources]
     # Single operations rank by name, so that the order of registering them does not matter.
-    ranking = (*reversed(OPERATIONS), None)
+    ranking = (LEAF_KIND, *reversed(OPERATIONS), None)
     return sorted(found, key=lambda each: (each.shipped, ranking.index(each.single), -each.serial))
 
 

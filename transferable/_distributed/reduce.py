@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from transferable._arrays import is_numpy
 from transferable._dispatch.plan import Plan
 from transferable._distributed.world import SUM, World
 from transferable._inspect.unreached import refuse_unreached
@@ -95,9 +94,9 @@ class _Summands(Flatten):
     def derive(self, plan: Plan) -> Step:
         if plan.cls is Packed:
             return _refuse_packed
-        is_number = issubclass(plan.cls, Number) and not issubclass(plan.cls, Enum)
+        is_number_or_array = issubclass(plan.cls, Number) or (plan.leaf_kind and not plan.is_tensor)
         is_excused = self.rules.flags & WHOLE or self.rules.in_state
-        if (is_number or is_numpy(plan.cls, "ndarray", "bool_")) and not is_excused:
+        if is_number_or_array and not (issubclass(plan.cls, Enum) or is_excused):
             return _refuse_number
         return super().derive(plan)
 

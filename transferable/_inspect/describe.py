@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 import torch
 
-from transferable._arrays import byte_count, is_numpy
+from transferable._arrays import byte_count
 from transferable._dispatch.form import SEQUENCE
 from transferable._inspect.survey import Spot, Survey
 from transferable._messages.errors import show
@@ -72,7 +72,7 @@ def _rows(spot: Spot, parent: Spot | None, usual: Any, depth: int) -> Iterator[_
     if spot.is_tensor:
         yield _Row(path, cls, brief(value), str(value.device), size_text(byte_count(value)), note)
         return
-    if _is_array(spot):
+    if spot.plan.is_array:
         yield _Row(path, cls, brief(value), size=size_text(value.nbytes), note=note)
         return
     if spot.plan.kind == SEQUENCE and spot.inside and all(map(_is_plain, spot.inside)):
@@ -91,11 +91,7 @@ def _rows(spot: Spot, parent: Spot | None, usual: Any, depth: int) -> Iterator[_
 
 
 def _is_plain(spot: Spot) -> bool:
-    return spot.plan.is_leaf and not (spot.is_tensor or spot.inside or _is_array(spot))
-
-
-def _is_array(spot: Spot) -> bool:
-    return is_numpy(spot.plan.cls, "ndarray")
+    return spot.plan.is_leaf and not (spot.is_tensor or spot.inside or spot.plan.is_array)
 
 
 def _summary(spot: Spot) -> str:
@@ -143,7 +139,7 @@ def _fold(spot: Spot) -> tuple[list[Spot], list[Spot]]:
 def _kind_of_data(spot: Spot) -> Hashable:
     if spot.is_tensor:
         return spot.value.dtype, spot.value.device
-    return _is_array(spot) and spot.value.dtype.kind
+    return spot.plan.is_array and getattr(spot.value.dtype, "kind", None)
 
 
 def _tensors_in(spots: Iterable[Spot]) -> list[torch.Tensor]:

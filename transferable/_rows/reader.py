@@ -12,6 +12,7 @@ from transferable._dispatch.form import RECORD, SEQUENCE
 from transferable._dispatch.plan import Plan
 from transferable._messages.errors import passed
 from transferable._messages.paths import is_state, name_of
+from transferable._rows.columns import arrays as arrays
 from transferable._rows.columns.column import Branch, Column, Computed, Top
 from transferable._rows.columns.counted import Counted, within_counts
 from transferable._rows.columns.dense import Array, Dense, Subclass
