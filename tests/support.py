@@ -7,7 +7,8 @@ from pathlib import Path
 
 import torch
 
-from transferable import Fields, Rows, apply, apply_with_path, flatten, leaves
+from tests.comparing import differences
+from transferable import Fields, Rows, apply, apply_with_path, leaves
 
 ROOT = Path(__file__).parent.parent
 # Older compilers break the graph at a walk. The result must be right all the same.
@@ -19,11 +20,14 @@ def t(*values):
 
 
 def same(first, second):
-    """Equal in classes, keys, order, plain values, and tensors' dtypes and values."""
-    (mine, my_structure), (theirs, their_structure) = flatten(first), flatten(second)
-    return my_structure == their_structure and all(
-        a.dtype == b.dtype and torch.equal(a, b) for a, b in zip(mine, theirs, strict=True)
-    )
+    """Whether two batches are equal in classes, keys, order, attributes, and tensors' values.
+
+    The differences are printed, so that pytest shows them beside a failure.
+    """
+    found = list(differences(first, second))
+    for line in found:
+        print(line)
+    return not found
 
 
 def unmarked(batch):

@@ -1,4 +1,4 @@
-"""The form of each supported type that a user would write first.
+"""An ordinary instance of each supported type: the one that a user would write first.
 
 Each maker takes a floating tensor `x` and an integer tensor `y` of the same length.
 """
@@ -91,7 +91,7 @@ WITH_ROWS = {
     },
 }
 
-# These know what their samples are.
+# The rows of these are not the first dimension of each tensor, so they have row operations.
 WITH_OWN_ROWS = {
     "lazy stack": lambda x, y: lazy_stack(_entries(x, y).unbind(0)),
     "PackedSequence": lambda x, y: pack_sequence(list(x)),
@@ -119,7 +119,11 @@ def rows(start=0, stop=4):
 
 
 def alike(first, second):
-    """Like `same`. TensorDict's own operations drop a note from a tensorclass, so look inside."""
+    """Like `same`, but a tensorclass goes by its entries.
+
+    TensorDict's own operations drop a private attribute of a tensorclass, which `same` would
+    notice.
+    """
 
     def unwrapped(batch):
         return tr.apply_with_path(lambda _, one: [Fields, one.to_tensordict()], batch, on=Fields)

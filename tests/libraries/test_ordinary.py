@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from tensordict import is_tensor_collection
 from torch import Tensor
 
 import transferable as tr
@@ -68,6 +69,8 @@ def test_every_map_reaches_every_tensor(make):
 @each_of({name: make for name, make in ORDINARY.items() if name != "Packed"})
 def test_every_copy_equals_its_input(make):
     batch = make(*rows())
+    if is_tensor_collection(batch):  # A move names the device in a TensorDict, as its `.to` does.
+        batch = batch.to("cpu")
     for name, copy in COPIES.items():
         assert alike(copy(batch), batch), name
 

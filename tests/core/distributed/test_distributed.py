@@ -179,7 +179,9 @@ def results():
 
 
 def test_all_gather(results):
-    assert same(results["gather_uneven"], [[uneven(0), uneven(1)]] * 2)
+    expected = [uneven(0), uneven(1)]
+    expected[0].y["extra"] = t()  # A parameter arrives as a plain tensor.
+    assert same(results["gather_uneven"], [expected] * 2)
     assert results["gather_odd_ones"] == [(True, [1, 1], [0, 1])] * 2
 
 
