@@ -7,73 +7,9 @@ from typing import Any, ClassVar, Self, cast
 import torch
 from torch import Tensor, nn
 
-from transferable._devices.move import Move, Order
-from transferable._devices.tensors import Memo
+from transferable._devices.module_move import check_module_move, follow_module
 from transferable._devices.transfer import transfer
-from transferable._dispatch.form import Target
 from transferable._private_torch import is_replica, module_tables, tensors_in
-from transferable._rules.rules import Rules
-from transferable._walk.walk import entry_point
-
-Convert = Callable[[Tensor], Tensor]
-
-# The memo's key for the function.
-_CONVERT = "convert"
-
-
-@entry_point
-def check_module_move(batch: dict[str, Any], convert: Convert, device: torch.device) -> None:
-    """Refuse a batch that could not follow the module to `device`."""
-    Move.of(Order(_target_of(convert, device))).rehearse(batch, {})
-
-
-@entry_point
-def follow_module(
-    batch: dict[str, Any], convert: Convert, device: torch.device, ties: list[tuple[Tensor, Tensor]]
-) -> Any:
-    """`device` is where the module is now, and `ties` its own tensors, as they were and are."""
-    order = Order(_target_of(convert, device), is_partial=True)
-    memo: Memo = {_CONVERT: (order, convert), **{id(old): (old, new) for old, new in ties}}
-    return _ModuleMove.of(order).move(batch, memo)
-
-
-def _target_of(convert: Convert, device: torch.device) -> Target:
-    return Target(_device_of(convert, device), dtype_of(convert))
-
-
-# Keep rules and objects' own `.to` need a device and a dtype, which only probing can tell.
-def _device_of(convert: Convert, device: torch.device) -> torch.device | None:
-    start = "cpu" if device.type == "meta" else "meta"
-    try:
-        return None if convert(torch.empty(0, device=start)).device.type == start else device
-    except RuntimeError:  # Includes the NotImplementedError of copying out of the meta device.
-        return device
-
-
-def dtype_of(convert: Convert) -> torch.dtype | None:
-    """The dtype that `convert` casts floating tensors to, if it casts them."""
-    probes = [torch.empty(0, device="cpu", dtype=dtype) for dtype in (torch.half, torch.float)]
-    first, second = (convert(probe).dtype for probe in probes)
-    return first if first == second and (first.is_floating_point or first.is_complex) else None
-
-
-class _ModuleMove(Move):
-    """Where no rule or own `.to` has taken a part of the order away, it calls the function."""
-
-    def __init__(self, setting: Order, rules: Rules) -> None:
-        super().__init__(setting, rules)
-        by_target = self.mover
-
-        def mover(memo: Memo, tensor: Tensor) -> Tensor:
-            order, convert = memo[_CONVERT]
-            if self.target != order.target:
-                return by_target(memo, tensor)
-            if id(tensor) not in memo:
-                memo[id(tensor)] = (tensor, convert(tensor))
-            converted: Tensor = memo[id(tensor)][1]
-            return converted
-
-        self.mover = mover
 
 
 class DeviceDtypeModuleMixin(nn.Module):

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from transferable._devices.module_mixin import dtype_of
+from transferable._devices.module_move import dtype_of
 from transferable._devices.move import BoundMover, Move, Order
 from transferable._devices.tensors import has_arrived
 from transferable._dispatch.form import Target

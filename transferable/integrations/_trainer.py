@@ -7,12 +7,10 @@ from typing import Any
 import torch
 
 from transferable._devices.transfer import move_data_to_device
-from transferable._dispatch.search import search
-from transferable._messages.errors import DepthError, StructureError
-from transferable._rows.operations import batch_size
 from transferable.integrations._leniency import or_stock
 from transferable.integrations._precision import PACKAGES, cast_like, is_lightnings
 from transferable.integrations._subclassing import extended, subclass
+from transferable.integrations._weights import weight_of
 from transferable.integrations._wrappers import guard_wrappers
 
 # The arguments of `LightningModule.log` that follow the name and the value.
@@ -158,25 +156,3 @@ def _lightning_module_of(cls: type) -> type | None:
         if base.__name__ == "LightningModule" and base.__module__.partition(".")[0] in PACKAGES:
             return base
     return None
-
-
-def weight_of(batch: object) -> int:
-    """Its size, which a batch that the rule for rows refuses may still show beyond doubt."""
-    try:
-        return batch_size(batch)
-    except (StructureError, DepthError) as error:
-        sizes = _first_dimensions(batch)
-        if len(sizes) == 1:
-            return sizes.pop()
-        raise StructureError(
-            f"self.log needs batch_size= to weight this batch in the epoch's mean. {error}"
-        ) from None
-
-
-def _first_dimensions(batch: object) -> set[int]:
-    """Empty if one may count the channels of an image in a sequence."""
-    found = search({"batch": batch}).tensors  # The batch itself may be a tensor.
-    is_image = (x.ndim == 3 and any(type(key) is int for key, _ in steps) for steps, x in found)
-    if not found or any(is_image):
-        return set()
-    return {x.size(0) for _, x in found if x.ndim} or {1}  # Scalars alone are one sample.
