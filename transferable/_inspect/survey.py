@@ -1,12 +1,13 @@
 """A batch as a tree of spots, for whatever has to name the things in it."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
 from transferable._dispatch.cache import holds_tensors, plan_of
+from transferable._dispatch.form import Children
 from transferable._dispatch.plan import Plan
 from transferable._dispatch.search import PLAIN, UNLIMITED, Steps, search
 from transferable._messages.errors import passed
@@ -86,25 +87,20 @@ class Survey:
         return found
 
     def _spot(self, obj: Any, rules: Rules, link: Link, depth: Depth) -> Spot | None:
-        plan, ignores = plan_of(type(obj)), self.ignores
-        inside: list[Spot] = []
-        if plan.is_leaf or rules.flags & AS_IS or (plan.is_users_choice and self.trusts_transfers):
-            return Spot(obj, plan, rules, link, inside)
-        if ignores and type(obj) in (list, tuple) and PLAIN.issuperset(map(type, obj)):
+        """The spot of `obj`, or None if `ignores` leaves nothing of interest in `obj`."""
+        plan = plan_of(type(obj))
+        if self._stops_at(plan, rules):
+            return Spot(obj, plan, rules, link, [])
+        if self.ignores and _is_list_of_plain_values(obj):
             return None
         if depth >= SHALLOW:
             depth = deeper(obj, depth)
         children = plan.form.open(obj)[0]
-        if plan.form.own_keep is not None:
-            rules = keeping(rules, plan.form.own_keep(obj, {}))
-        if rules.keep and plan.is_sequence:
-            rules = rules.at_length(length_of(children))
-        for key, child in children.items():
-            cls = type(child)
-            if ignores and (ignores(child) if cls is Tensor else cls in PLAIN):
-                continue
+        rules = _rules_inside(obj, plan, children, rules)
+        inside: list[Spot] = []
+        for key, child in self._not_ignored(children):
             below = rules.below(plan, key) if rules.keep or plan.rules else rules
-            if type(key) is not str and not below.flags & AS_IS and self._is_inert(key, child):
+            if self._is_inert(key, child, below):
                 continue
             try:
                 if spot := self._spot(child, below, (link, key, plan.label), depth + 1):
@@ -112,14 +108,53 @@ class Survey:
             except Exception as error:
                 passed(error, obj, key, plan.label(key))
                 raise
-        is_empty = not inside and plan.form.is_transparent and not plan.moves_itself
-        return None if ignores and is_empty else Spot(obj, plan, rules, link, inside)
+        is_dropped = self.ignores and not inside and _is_only_its_children(plan)
+        return None if is_dropped else Spot(obj, plan, rules, link, inside)
 
-    def _is_inert(self, key: Hashable, child: object) -> bool:
-        """Other instance state may have cycles, so it is entered only if it has a tensor."""
-        if not is_state(key) or holds_tensors(child):
+    def _stops_at(self, plan: Plan, rules: Rules) -> bool:
+        """Whether a value gets a spot but is not entered, as a tensor or a field under AS_IS."""
+        if plan.is_leaf or rules.flags & AS_IS:
+            return True
+        return plan.is_users_choice and self.trusts_transfers
+
+    def _not_ignored(self, children: Children) -> Iterable[tuple[Hashable, Any]]:
+        """The keys and children that may get a spot: all of them, unless there is `ignores`."""
+        ignores = self.ignores
+        if ignores is None:
+            return children.items()
+        return [
+            (key, child)
+            for key, child in children.items()
+            if not (ignores(child) if type(child) is Tensor else type(child) in PLAIN)
+        ]
+
+    def _is_inert(self, key: Hashable, child: object, rules: Rules) -> bool:
+        """Whether `child` is an undeclared attribute with no tensor in it, such as a logger.
+
+        Such state may have cycles, so the survey enters it only for the sake of a tensor.
+        """
+        if not is_state(key) or rules.flags & AS_IS or holds_tensors(child):
             return False
         return not search(child, (), self._barren, budget=self.budget).tensors
+
+
+def _is_list_of_plain_values(obj: Any) -> bool:
+    """Whether `obj` is a list or tuple of None, numbers, strings or bytes, such as token ids."""
+    return type(obj) in (list, tuple) and PLAIN.issuperset(map(type, obj))
+
+
+def _is_only_its_children(plan: Plan) -> bool:
+    """Whether a class, like dict, neither hides tensors nor has a transfer of its own."""
+    return plan.form.is_transparent and not plan.moves_itself
+
+
+def _rules_inside(obj: object, plan: Plan, children: Children, rules: Rules) -> Rules:
+    """`rules`, with those that `obj` brings along, and with negative positions counted out."""
+    if plan.form.own_keep is not None:
+        rules = keeping(rules, plan.form.own_keep(obj, {}))
+    if rules.keep and plan.is_sequence:
+        rules = rules.at_length(length_of(children))
+    return rules
 
 
 def path_of(steps: Steps) -> Path:
