@@ -33,33 +33,57 @@ def check_own_cast(obj: object, dtype: Any) -> None:
 def check_optimizers(batch: object, target: Target, rules: Rules, *, copies: bool) -> None:
     """Refuse to change a parameter so that an optimizer in the batch could no longer train it."""
     spots = Survey(ignores=lambda tensor: not tensor.requires_grad, budget=0).spots(batch, rules)
-    owners = [spot.value for spot in spots if is_training_state(spot.plan.cls)]
-    optimizers = search(owners, budget=UNLIMITED, besides=(Optimizer,)).others
+    optimizers = _optimizers_among(spots)
     trained = {id(p) for each in optimizers for g in each.param_groups for p in g["params"]}
     with_state = {id(p) for each in optimizers for p, state in each.state.items() if state}
     for spot in spots:
-        device, dtype, _ = goal = masked(target, spot.rules.flags)
-        if id(spot.value) in trained and (copies or not has_arrived(goal, spot.value)):
-            raise _refusal(
-                spot,
-                "this parameter would become a new tensor, and the optimizer would go on training "
-                "the old one. Hold it in a module, such as a ParameterList.",
-            )
-        if not isinstance(spot.value, nn.Module):
-            continue
-        parameters = [p for p in spot.value.parameters() if id(p) in trained]
-        if device and any(_replaces(source, device) for source in {p.device for p in parameters}):
-            raise _refusal(
-                spot,
-                f"on {device}, torch gives a module new parameters, and the optimizer would go on "
-                "training the old ones. Move the module first, and then make the optimizer.",
-            )
-        if any(id(p) in with_state and not has_arrived(Target(None, dtype), p) for p in parameters):
-            raise _refusal(
-                spot,
-                "the optimizer's state would not be cast with these parameters. Cast the module "
-                "alone, and then call optimizer.load_state_dict(optimizer.state_dict()).",
-            )
+        goal = masked(target, spot.rules.flags)
+        if id(spot.value) in trained:
+            _check_bare_parameter(spot, goal, copies=copies)
+        if isinstance(spot.value, nn.Module):
+            parameters = [p for p in spot.value.parameters() if id(p) in trained]
+            _check_move_of_module(spot, goal.device, parameters)
+            _check_cast_of_module(spot, goal.dtype, [p for p in parameters if id(p) in with_state])
+
+
+def _optimizers_among(spots: list[Spot]) -> list[Optimizer]:
+    """The optimizers in a batch, with those that only a scheduler or another optimizer holds."""
+    holders = [spot.value for spot in spots if is_training_state(spot.plan.cls)]
+    return search(holders, budget=UNLIMITED, besides=(Optimizer,)).others
+
+
+def _check_bare_parameter(spot: Spot, target: Target, *, copies: bool) -> None:
+    """Refuse to change a trained parameter outside a module, since that makes a new tensor."""
+    if copies or not has_arrived(target, spot.value):
+        raise _refusal(
+            spot,
+            "this parameter would become a new tensor, and the optimizer would go on training "
+            "the old one. Hold it in a module, such as a ParameterList.",
+        )
+
+
+def _check_move_of_module(
+    spot: Spot, device: torch.device | None, trained: list[nn.Parameter]
+) -> None:
+    """Refuse a move in which torch would replace the module's `trained` parameters, as to XLA."""
+    if device and any(_replaces(source, device) for source in {p.device for p in trained}):
+        raise _refusal(
+            spot,
+            f"on {device}, torch gives a module new parameters, and the optimizer would go on "
+            "training the old ones. Move the module first, and then make the optimizer.",
+        )
+
+
+def _check_cast_of_module(
+    spot: Spot, dtype: torch.dtype | None, with_state: list[nn.Parameter]
+) -> None:
+    """Refuse to cast parameters for which an optimizer has state, such as Adam's moments."""
+    if not all(has_arrived(Target(None, dtype), parameter) for parameter in with_state):
+        raise _refusal(
+            spot,
+            "the optimizer's state would not be cast with these parameters. Cast the module "
+            "alone, and then call optimizer.load_state_dict(optimizer.state_dict()).",
+        )
 
 
 def _replaces(source: torch.device, device: torch.device) -> bool:
