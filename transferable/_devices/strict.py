@@ -35,22 +35,19 @@ def check_arrival(result: object, target: Target, rules: Rules) -> None:
 def _meant_to_move(
     survey: Survey, spot: Spot, owner: Plan, *, is_handlers_choice: bool
 ) -> Iterator[tuple[Spot, Plan]]:
-    """Each tensor that nobody chose to leave, with the class that should have moved it."""
+    """Each tensor at or beneath `spot` that nobody chose to leave, with its owner.
+
+    `is_handlers_choice` says that a handler above `spot` reads the target. Such a handler may
+    leave a child behind on purpose, so only the tensors that it hides are held against it.
+    """
     plan = spot.plan
-    # A declared leaf, or one with a registered transfer such as an optimizer, knows what must stay.
-    is_exempt = plan.is_users_choice or (plan.is_sealed and plan.moves_itself)
-    if spot.rules.flags & AS_IS or (is_exempt and plan.own_to is None):
+    if _is_exempt(spot):
         return
     if plan.is_tensor:
         if spot.hidden_at or not is_handlers_choice:
             yield spot, owner
         return
-    if plan.is_leaf and not plan.moves_itself and issubclass(plan.cls, STREAMS):
-        problem = (
-            f"strict=True cannot see what {instance_of(plan.cls)} would yield. Pass a list of its "
-            "items, or mark its field Keep.AS_IS. To move a stream of batches, use prefetch."
-        )
-        raise at(spot.path, LeftBehindError(problem))
+    _refuse_stream_of_batches(spot)
     if not (children := spot.inside + survey.hidden_in(spot)):
         return
     if plan.own_to is not None:
@@ -58,9 +55,46 @@ def _meant_to_move(
     elif plan.may_follow_target and not is_handlers_choice:
         is_handlers_choice = plan.follows_target(spot.value)
     for child in children:
-        is_responsible = child.hidden_at or plan.moves_itself or not plan.form.is_transparent
-        responsible = plan if is_responsible and owner.own_to is None else owner
-        yield from _meant_to_move(survey, child, responsible, is_handlers_choice=is_handlers_choice)
+        childs_owner = _owner_of(child, plan, owner)
+        yield from _meant_to_move(
+            survey, child, childs_owner, is_handlers_choice=is_handlers_choice
+        )
+
+
+def _is_exempt(spot: Spot) -> bool:
+    """Whether the tensors in a value may stay where they are.
+
+    They may under Keep.AS_IS, in a class that the user declared a leaf, and in one with a
+    registered transfer: an optimizer, for one, knows that its step counts stay on the host.
+    """
+    plan = spot.plan
+    if spot.rules.flags & AS_IS:
+        return True
+    decides_for_itself = plan.is_users_choice or (plan.is_sealed and plan.moves_itself)
+    return decides_for_itself and plan.own_to is None
+
+
+def _refuse_stream_of_batches(spot: Spot) -> None:
+    """Refuse an iterator or a DataLoader, whose items cannot be checked without using them up."""
+    plan = spot.plan
+    if plan.is_leaf and not plan.moves_itself and issubclass(plan.cls, STREAMS):
+        problem = (
+            f"strict=True cannot see what {instance_of(plan.cls)} would yield. Pass a list of its "
+            "items, or mark its field Keep.AS_IS. To move a stream of batches, use prefetch."
+        )
+        raise at(spot.path, LeftBehindError(problem))
+
+
+def _owner_of(child: Spot, parent: Plan, parents_owner: Plan) -> Plan:
+    """The class to blame if `child` stays behind.
+
+    The outermost class with its own `.to` answers for all beneath it. Otherwise the parent does,
+    unless it is a plain container, such as a dict, that shows `child` to the walk.
+    """
+    if parents_owner.own_to is not None:
+        return parents_owner
+    is_parents_work = child.hidden_at or parent.moves_itself or not parent.form.is_transparent
+    return parent if is_parents_work else parents_owner
 
 
 def _remedy(owner: Plan) -> str:
