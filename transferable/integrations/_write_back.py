@@ -15,32 +15,44 @@ _ABSENT = object()
 
 def watch_copies(given: object, cast: object) -> Callable[[], None]:
     """A function that repeats in `given` what happens from now on to the records in `cast`."""
-    watched, pending, seen = [], [(given, cast)], {}
+    watched = [
+        (original, copy, _attributes(copy)) for original, copy in _copied_records(given, cast)
+    ]
+
+    def write_back() -> None:
+        for original, copy, before in watched:
+            _repeat_changes(original, before, _attributes(copy))
+
+    return write_back
+
+
+def _copied_records(given: object, cast: object) -> list[tuple[object, object]]:
+    """`(original, copy)` for each record in `given`, at any depth, that `cast` has a copy of."""
+    records, pending, seen = [], [(given, cast)], {}
     while pending:
         original, copy = pending.pop()
         plan = plan_of(type(copy))
         if plan.is_leaf or type(copy) is not type(original) or _is_same(copy, original):
             continue
-        if not is_dynamo_compiling():  # An own `.to` can copy a cycle.
+        if not is_dynamo_compiling():  # An object's own `.to` can copy a cycle.
             if id(copy) in seen:
                 continue
             seen[id(copy)] = copy
         old, new = plan.form.open(original)[0], plan.form.open(copy)[0]
         pending += [(old[key], new[key]) for key in new if key in old]
         if plan.kind & RECORD:
-            watched.append((original, copy, _attributes(copy)))
+            records.append((original, copy))
+    return records
 
-    def write_back() -> None:
-        for original, copy, before in watched:
-            after = _attributes(copy)
-            for name in before:
-                if name not in after and hasattr(original, name):
-                    delattr(original, name)
-            for name, value in after.items():
-                if not _is_same(before.get(name, _ABSENT), value):
-                    _set(original, name, value)
 
-    return write_back
+def _repeat_changes(original: object, before: dict[str, Any], after: dict[str, Any]) -> None:
+    """Delete and set in `original` what differs between two views of its copy's attributes."""
+    for name in before:
+        if name not in after and hasattr(original, name):
+            delattr(original, name)
+    for name, value in after.items():
+        if not _is_same(before.get(name, _ABSENT), value):
+            _set(original, name, value)
 
 
 def _set(obj: object, name: str, value: object) -> None:
