@@ -50,7 +50,7 @@ def target_for(device: Any, dtype: Any, non_blocking: bool) -> Target:
     non_blocking = bool(non_blocking)
     if device is None:
         return Target(None, dtype, non_blocking)
-    device = _exact(device)
+    device = _as_tensors_report(device)
     return Target(device, dtype, non_blocking and device.type not in ("cpu", _UNIFIED_MEMORY))
 
 
@@ -86,7 +86,7 @@ def names_a_target(value: object) -> bool:
     return isinstance(value, torch.device | torch.dtype)
 
 
-def is_fixed(device: Any) -> bool:
+def is_fixed_device(device: Any) -> bool:
     """Whether `device` means the same at every call, unlike "cuda"."""
     if device is None or isinstance(device, torch.dtype):
         return True
@@ -94,7 +94,7 @@ def is_fixed(device: Any) -> bool:
     return parsed.index is not None or parsed.type in _WITHOUT_INDEX
 
 
-def _exact(device: torch.device) -> torch.device:
+def _as_tensors_report(device: torch.device) -> torch.device:
     """The device as `tensor.device` will report it."""
     if device.type in _WITHOUT_INDEX:
         return HOST if device.type == "cpu" else torch.device("meta")

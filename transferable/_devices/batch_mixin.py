@@ -50,11 +50,11 @@ class BatchMixin:
             return transfer(
                 self, device, dtype, non_blocking=non_blocking, copy=copy, keep=keep, strict=strict
             )
-        return _for_override(self, move_for(device, dtype, non_blocking, copy, strict, keep))
+        return _move_children(self, move_for(device, dtype, non_blocking, copy, strict, keep))
 
     def cpu(self) -> Self:
         """The batch on the host."""
-        return _move(self, torch.device("cpu"), non_blocking=False)
+        return _checked_transfer(self, torch.device("cpu"), non_blocking=False)
 
     def cuda(self, device: Device | None = None, non_blocking: bool = False) -> Self:
         """The batch on a CUDA device, by default the current one."""
@@ -62,7 +62,7 @@ class BatchMixin:
             device = "cuda" if device is None else f"cuda:{device}"
         if torch.device(device).type != "cuda":
             raise ValueError(f"{device} is not a CUDA device. Use .to({str(device)!r}).")
-        return _move(self, device, non_blocking=non_blocking)
+        return _checked_transfer(self, device, non_blocking=non_blocking)
 
     def detach(self) -> Self:
         """See :func:`transferable.detach`."""
@@ -83,13 +83,13 @@ class BatchMixin:
 
 
 @entry_point
-def _for_override(batch: T, walk: Move) -> T:
+def _move_children(batch: T, walk: Move) -> T:
     """Traced code cannot see that the override is running, so the structure is asked for."""
     walk = walk.under(check_keys(batch, walk.rules))
     return run_checked(walk, batch, walk.derived_step(type(batch)))
 
 
-def _move(batch: T, device: Device, *, non_blocking: bool) -> T:
+def _checked_transfer(batch: T, device: Device, *, non_blocking: bool) -> T:
     if not plan_of(type(batch)).moves_itself:
         require_structure(batch)
     return transfer(batch, device, non_blocking=non_blocking)

@@ -22,7 +22,7 @@ from transferable._walk.depth import Depth
 from transferable._walk.walk import Step, leave
 
 # The memo's keys for the memos of `deepcopy` and of `search`, which one transfer's objects share.
-_DEEP, _BARREN = "deep copies", "barren"
+_DEEPCOPY_MEMO, _BARREN = "deep copies", "barren"
 
 
 class Copy(Move):
@@ -36,7 +36,7 @@ class Copy(Move):
             moved = move(memo, tensor)
             # A cast of a sparse tensor can keep the old indices.
             is_new = moved is not tensor and moved.layout is strided
-            return moved if is_new else _copied(memo, moved, lambda x: x.clone())
+            return moved if is_new else _copy_once(memo, moved, lambda x: x.clone())
 
         self.mover = mover
 
@@ -47,7 +47,7 @@ class Copy(Move):
         return super().derive(plan)
 
     def passing_on(self, cls: type) -> Step:
-        return _array if plan_of(cls).is_array else leave
+        return _at_array if plan_of(cls).is_array else leave
 
 
 class DeepCopy(Copy):
@@ -55,18 +55,20 @@ class DeepCopy(Copy):
 
     copies = True
 
-    def by_itself(self, plan: Plan) -> Step:
+    def by_own_transfer(self, plan: Plan) -> Step:
         move, own_to = Move.of(self.setting, self.rules), plan.own_to
         # A module or an optimizer goes straight to the host, since its device may be full.
-        is_direct = "transfer" in plan.operations and not plan.is_users_choice
-        first = Order(Target(HOST if is_direct and self.target.device is HOST else None))
+        has_shipped_transfer = "transfer" in plan.operations and not plan.is_users_choice
+        copy_order = Order(
+            Target(HOST if has_shipped_transfer and self.target.device is HOST else None)
+        )
 
         def copied_first(obj: object, run: BoundMover, depth: Depth) -> object:
             if depth == 0 and own_to is not None and own_to.is_running_on(obj):
                 return self.derived_step(plan.cls)(obj, run, depth)
             memo = run.__self__
             if plan.is_leaf:
-                new = _deep_copy(obj, memo, Copy.of(first).mover)
+                new = _deep_copy(obj, memo, Copy.of(copy_order).mover)
             else:
                 copy = self.of(Order(Target())).under(self.rules)
                 new = copy.cached(Move.enter, plan.cls)(obj, copy.bound(memo), depth)
@@ -77,18 +79,18 @@ class DeepCopy(Copy):
     def passing_on(self, cls: type) -> Step:
         if is_dynamo_compiling():
             return super().passing_on(cls)
-        return _unknown if is_searchable(cls) or plan_of(cls).is_array else leave
+        return _at_unknown if is_searchable(cls) or plan_of(cls).is_array else leave
 
 
-def _copied(memo: Memo, obj: Any, copy: Callable[[Any], Any]) -> Any:
+def _copy_once(memo: Memo, obj: Any, copy: Callable[[Any], Any]) -> Any:
     key = (obj, 0) if is_dynamo_compiling() else id(obj)
     if key not in memo:
         memo[key] = (obj, copy(obj))
     return memo[key][1]
 
 
-def _array(obj: object, run: BoundMover, depth: Depth) -> object:
-    return _copied(run.__self__, obj, _copy_by_kind)
+def _at_array(obj: object, run: BoundMover, depth: Depth) -> object:
+    return _copy_once(run.__self__, obj, _copy_by_kind)
 
 
 def _copy_by_kind(array: object) -> object:
@@ -97,11 +99,11 @@ def _copy_by_kind(array: object) -> object:
     return kind.copy(array)
 
 
-def _unknown(obj: Any, run: BoundMover, depth: Depth) -> object:
+def _at_unknown(obj: Any, run: BoundMover, depth: Depth) -> object:
     """What holds no tensor or array, such as a lock, is shared, unless it is a container."""
     memo = run.__self__
     if plan_of(type(obj)).is_plain_array(obj):
-        return _array(obj, run, depth)
+        return _at_array(obj, run, depth)
     finds = search(obj, (), memo.setdefault(_BARREN, {}), budget=UNLIMITED, besides=array_classes())
     if finds.tensors or finds.others:
         return _deep_copy(obj, memo, Copy.of(Order(Target())).mover)
@@ -121,27 +123,29 @@ def _copy_containers(obj: Any, memo: Memo) -> Any:
 
 def _deep_copy(obj: object, memo: Memo, copy: Mover) -> object:
     """`deepcopy` alone would refuse computed tensors, and copy all that a view is cut from."""
-    deep = memo.setdefault(_DEEP, {})
+    deepcopy_memo = memo.setdefault(_DEEPCOPY_MEMO, {})
     finds = search(obj, budget=UNLIMITED, besides=(Optimizer, *array_classes()))
     for _, tensor in finds.tensors:
-        if type(tensor) is Parameter and id(tensor) not in deep:
-            deep[id(tensor)] = Parameter(copy({}, tensor.detach()), tensor.requires_grad)
+        if type(tensor) is Parameter and id(tensor) not in deepcopy_memo:
+            deepcopy_memo[id(tensor)] = Parameter(copy({}, tensor.detach()), tensor.requires_grad)
         # What an optimizer may hold must stay a leaf.
         elif type(tensor) is Tensor and not (tensor.is_leaf and tensor.requires_grad):
-            deep[id(tensor)] = copy(memo, tensor)
+            deepcopy_memo[id(tensor)] = copy(memo, tensor)
     for other in finds.others:
         if plan_of(type(other)).is_plain_array(other):
-            deep[id(other)] = _copied(memo, other, _copy_by_kind)
-    _copy_optimizers([x for x in finds.others if issubclass(type(x), Optimizer)], deep)
-    return deepcopy(obj, deep)
+            deepcopy_memo[id(other)] = _copy_once(memo, other, _copy_by_kind)
+    _copy_optimizers([x for x in finds.others if issubclass(type(x), Optimizer)], deepcopy_memo)
+    return deepcopy(obj, deepcopy_memo)
 
 
-def _copy_optimizers(optimizers: list[Optimizer], deep: dict[int, Any]) -> None:
+def _copy_optimizers(optimizers: list[Optimizer], deepcopy_memo: dict[int, Any]) -> None:
     """`deepcopy` keeps three attributes of an optimizer, and many have more, besides hooks."""
-    fresh = [each for each in optimizers if id(each) not in deep]
-    deep.update({id(each): object.__new__(type(each)) for each in fresh})
+    fresh = [each for each in optimizers if id(each) not in deepcopy_memo]
+    deepcopy_memo.update({id(each): object.__new__(type(each)) for each in fresh})
     for optimizer in fresh:
         # A scheduler patches in a `step` that is bound to the original.
         state = {name: value for name, value in vars(optimizer).items() if name != "step"}
-        deep.update({id(x): x for x in state.values() if type(x).__name__ == "ProcessGroup"})
-        vars(deep[id(optimizer)]).update(deepcopy(state, deep))
+        deepcopy_memo.update(
+            {id(x): x for x in state.values() if type(x).__name__ == "ProcessGroup"}
+        )
+        vars(deepcopy_memo[id(optimizer)]).update(deepcopy(state, deepcopy_memo))

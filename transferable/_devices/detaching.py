@@ -31,13 +31,13 @@ def detach(batch: T) -> T:
     def run(tensor: Tensor) -> Tensor:
         return tensor.detach()
 
-    run.notes = {}  # type: ignore[attr-defined]
+    run.cleared = {}  # type: ignore[attr-defined]
     detached: T = (_Detach.of(TENSORS) if is_dynamo_compiling() else _DETACH).walk(batch, run)
     return detached
 
 
 class _Detach(Map):
-    """Its `run` detaches one tensor, and carries the `notes` of the call's lookouts."""
+    """Its `run` detaches one tensor, and carries the `cleared` of the call's lookouts."""
 
     def __init__(self, setting: Any, rules: Rules) -> None:
         super().__init__(setting, rules)
@@ -56,9 +56,9 @@ class _Detach(Map):
             if is_array and plan.is_plain_array(obj):
                 return obj
             if not has_method or (depth == 0 and Bodies(plan.cls, "detach").is_running_on(obj)):
-                self._lookout.check(obj, plan, run.notes, depth)
+                self._lookout.check(obj, plan, run.cleared, depth)
             # A file has a `detach` too, so the method is called only where there is a need.
-            elif self._lookout.stray_in(obj, plan, run.notes):
+            elif self._lookout.stray_in(obj, plan, run.cleared):
                 return obj if (detached := obj.detach()) is None else detached
             return obj
 
@@ -66,7 +66,7 @@ class _Detach(Map):
 
     def inert(self) -> Step:
         def step(obj: object, run: Any, depth: Depth) -> object:
-            is_attached = self._lookout.stray_in(obj, None, run.notes)
+            is_attached = self._lookout.stray_in(obj, None, run.cleared)
             return self.step(type(obj))(obj, run, depth) if is_attached else obj
 
         return step

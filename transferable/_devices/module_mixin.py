@@ -29,12 +29,12 @@ class DeviceDtypeModuleMixin(nn.Module):
     @property
     def device(self) -> torch.device:
         """The device of the first parameter, else of the first buffer, else of the last move."""
-        return next(_evidence(self)).device
+        return next(_tensors_then_probe(self)).device
 
     @property
     def dtype(self) -> torch.dtype:
         """Like :attr:`device`, among floating and complex tensors."""
-        for tensor in _evidence(self):
+        for tensor in _tensors_then_probe(self):
             if tensor.is_floating_point() or tensor.is_complex():
                 return tensor.dtype
         return torch.get_default_dtype()
@@ -105,7 +105,7 @@ def _batch_names(module: nn.Module) -> list[str]:
     return [name for name in state if name in state.get("_transferable_batches", ())]
 
 
-def _evidence(module: nn.Module) -> Iterator[Tensor]:
+def _tensors_then_probe(module: nn.Module) -> Iterator[Tensor]:
     for table in module_tables(module):
         yield from tensors_in(module, table)
     probe = getattr(module, "_transferable_probe", None)

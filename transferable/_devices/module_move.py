@@ -35,11 +35,11 @@ def follow_module(
 
 
 def _target_of(convert: Convert, device: torch.device) -> Target:
-    return Target(_device_of(convert, device), dtype_of(convert))
+    return Target(_move_device_of(convert, device), cast_dtype_of(convert))
 
 
 # Keep rules and objects' own `.to` need a device and a dtype, which only probing can tell.
-def _device_of(convert: Convert, device: torch.device) -> torch.device | None:
+def _move_device_of(convert: Convert, device: torch.device) -> torch.device | None:
     start = "cpu" if device.type == "meta" else "meta"
     try:
         return None if convert(torch.empty(0, device=start)).device.type == start else device
@@ -47,7 +47,7 @@ def _device_of(convert: Convert, device: torch.device) -> torch.device | None:
         return device
 
 
-def dtype_of(convert: Convert) -> torch.dtype | None:
+def cast_dtype_of(convert: Convert) -> torch.dtype | None:
     """The dtype that `convert` casts floating tensors to, if it casts them."""
     probes = [torch.empty(0, device="cpu", dtype=dtype) for dtype in (torch.half, torch.float)]
     first, second = (convert(probe).dtype for probe in probes)

@@ -9,7 +9,14 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from transferable._devices.accelerator import HOST
-from transferable._devices.tensors import Memo, changes, has_arrived, masked, mover_for, settle
+from transferable._devices.tensors import (
+    Memo,
+    change_flags,
+    has_arrived,
+    mover_for,
+    target_without,
+    wait_for_host_copies,
+)
 from transferable._devices.training import check_optimizers, check_own_cast, is_training_state
 from transferable._dispatch.cache import plan_of
 from transferable._dispatch.derive import check_rebuilt
@@ -34,7 +41,7 @@ BoundMover: TypeAlias = Any
 # The memo's key for the walk and its batch, until they have been rehearsed.
 UNREHEARSED = "unrehearsed"
 # Its keys for a lookout's notes, and for whether a rehearsal has met an optimizer.
-_NOTES, _TRAINS = "notes", "trains"
+_CLEARED, _MET_OPTIMIZER = "cleared", "met optimizer"
 
 
 class Order(NamedTuple):
@@ -49,11 +56,11 @@ class Order(NamedTuple):
     is_strict: bool = False
 
 
-class Foreseen(Exception):
+class RehearsalRefusal(Exception):
     """Carries an error that has its whole path already past the loops, which would add to it."""
 
 
-class _Traced:
+class _TracedMover:
     """torch.compile cannot make a bound method. Its loops never call `run`, so this will do."""
 
     def __init__(self, memo: Memo) -> None:
@@ -65,9 +72,9 @@ class Move(Walk[Order]):
 
     def __init__(self, order: Order, rules: Rules) -> None:
         super().__init__(order, rules)
-        self.obeys = AS_IS | changes(order.target.device, order.target.dtype)
-        self.target = masked(order.target, rules.flags)
-        self.is_whole = not rules.flags & (DEVICE | DTYPE)
+        self.obeys = AS_IS | change_flags(order.target.device, order.target.dtype)
+        self.target = target_without(order.target, rules.flags)
+        self.has_full_target = not rules.flags & (DEVICE | DTYPE)
         self.mover = mover_for(self.target, may_overlap=order.may_overlap)
         # A strict transfer names all the tensors that it left behind at its end.
         self.refuses_at_once = order.refuses and not order.is_strict
@@ -85,34 +92,34 @@ class Move(Walk[Order]):
         memo[UNREHEARSED] = (self, batch)
         try:
             result = step(batch, self.bound(memo), 0)
-        except Foreseen as foreseen:
-            raise foreseen.args[0] from None
-        settle(memo)
+        except RehearsalRefusal as refusal:
+            raise refusal.args[0] from None
+        wait_for_host_copies(memo)
         return result
 
-    def rehearse(self, batch: object, memo: Memo, *, is_entered: bool = False) -> None:
-        """Raise what a move would, but change nothing. `is_entered` bypasses the batch's `.to`."""
+    def rehearse(self, batch: object, memo: Memo, *, bypasses_own_to: bool = False) -> None:
+        """Raise what a move would, but change nothing. `bypasses_own_to` bypasses the batch's `.to`."""
         walk = self._rehearsal
-        step = walk.derived_step(type(batch)) if is_entered else walk.step(type(batch))
+        step = walk.derived_step(type(batch)) if bypasses_own_to else walk.step(type(batch))
         step(batch, MethodType(walk.mover, memo), 0)
-        if _TRAINS in memo:
+        if _MET_OPTIMIZER in memo:
             check_optimizers(batch, self.setting.target, self.rules, copies=self.copies)
 
     def bound(self, memo: Memo) -> BoundMover:
-        return _Traced(memo) if is_dynamo_compiling() else MethodType(self.mover, memo)
+        return _TracedMover(memo) if is_dynamo_compiling() else MethodType(self.mover, memo)
 
     def usual(self) -> type | None:
-        return Tensor if self.is_whole and plan_of(Tensor).is_tensor else None
+        return Tensor if self.has_full_target and plan_of(Tensor).is_tensor else None
 
     def choose(self, plan: Plan) -> Step:
         is_own = plan.moves_itself and not self.rules.flags & AS_IS
-        return self.by_itself(plan) if is_own else super().choose(plan)
+        return self.by_own_transfer(plan) if is_own else super().choose(plan)
 
     def derive(self, plan: Plan) -> Step:
         target, mover, transfer = self.target, self.mover, plan.operations.get("transfer")
         if transfer is not None:
             return lambda obj, run, depth: check_rebuilt(obj, transfer(obj, target))
-        if plan.is_tensor and (self.is_whole or changes(target.device, target.dtype)):
+        if plan.is_tensor and (self.has_full_target or change_flags(target.device, target.dtype)):
             return lambda obj, run, depth: mover(run.__self__, obj)
         if plan.is_leaf:
             return self._at_other_leaf(plan)
@@ -123,7 +130,7 @@ class Move(Walk[Order]):
         lanes = self.lanes(plan)
         may_be_in_flight = self.setting.may_overlap and self.target.device is HOST
         if may_be_in_flight and not (plan.form.is_transparent or is_dynamo_compiling()):
-            lanes = lanes.wrapped(_settling)
+            lanes = lanes.wrapped(_then_waiting)
         return rebuilding(plan, lanes, self.target)
 
     def passing_on(self, cls: type) -> Step:
@@ -131,9 +138,9 @@ class Move(Walk[Order]):
         return leave
 
     def inert(self) -> Step:
-        return self._at_state
+        return self._at_instance_state
 
-    def by_itself(self, plan: Plan) -> Step:
+    def by_own_transfer(self, plan: Plan) -> Step:
         """The step for an object that has its own `.to`, or a registered transfer."""
         own_to, derived = plan.own_to, self.derive(plan)
         move = derived if own_to is None else self._by_own_to(own_to)
@@ -151,7 +158,7 @@ class Move(Walk[Order]):
         return self.only_once(step)
 
     def only_once(self, step: Step) -> Step:
-        change = changes(self.target.device, self.target.dtype)
+        change = change_flags(self.target.device, self.target.dtype)
 
         def once(obj: object, run: BoundMover, depth: Depth) -> object:
             memo, key = run.__self__, id(obj) + change
@@ -171,17 +178,17 @@ class Move(Walk[Order]):
 
         def checked(obj: Any, run: BoundMover, depth: Depth) -> object:
             if not (is_array and plan.is_plain_array(obj)):
-                self._lookout.check(obj, plan, run.__self__.setdefault(_NOTES, {}), depth)
+                self._lookout.check(obj, plan, run.__self__.setdefault(_CLEARED, {}), depth)
             return step(obj, run, depth)
 
         return checked if self.refuses_at_once and is_unknown(plan) else step
 
-    def _at_state(self, obj: object, run: BoundMover, depth: Depth) -> object:
+    def _at_instance_state(self, obj: object, run: BoundMover, depth: Depth) -> object:
         """Other instance state may have cycles, so it is entered only if it hides a stray."""
         is_searched = self.refuses_at_once and may_hide_tensors(type(obj))
         if is_searched and type(obj) is list and not is_dynamo_compiling():
             is_searched = any(self.step(cls) is not leave for cls in set(map(type, obj)))
-        if is_searched and self._lookout.stray_in(obj, None, run.__self__.setdefault(_NOTES, {})):
+        if is_searched and self._lookout.stray_in(obj, None, run.__self__.setdefault(_CLEARED, {})):
             return self.step(type(obj))(obj, run, depth)
         return self.passing_on(type(obj))(obj, run, depth)
 
@@ -196,8 +203,8 @@ class Move(Walk[Order]):
 
     def _by_own_to(self, own_to: OwnTo) -> Step:
         """What the method does not take, such as a dtype, is done to its result."""
-        target, rest = self.target, masked(self.target, own_to.takes)
-        is_called = (self.is_whole and not self.setting.is_partial) or rest != target
+        target, rest = self.target, target_without(self.target, own_to.takes)
+        is_called = (self.has_full_target and not self.setting.is_partial) or rest != target
 
         def step(obj: object, run: BoundMover, depth: Depth) -> object:
             moved = own_to.call(obj, target) if is_called else obj
@@ -227,24 +234,28 @@ class _Rehearsal(Move):
 
     def enter(self, plan: Plan) -> Step:
         lanes, contents = self.lanes(plan), plan.contents()
-        loop, is_harmless = folding(plan, lanes), lanes.skipped.issuperset
+        loop, are_all_skipped = folding(plan, lanes), lanes.skipped.issuperset
         return lambda obj, run, depth: (
-            is_harmless(map(type, contents(obj))) or loop(obj, run, depth)
+            are_all_skipped(map(type, contents(obj))) or loop(obj, run, depth)
         )
 
-    def by_itself(self, plan: Plan) -> Step:
-        own_to, asked = plan.own_to, changes(self.target.device, self.target.dtype)
+    def by_own_transfer(self, plan: Plan) -> Step:
+        own_to, asked = plan.own_to, change_flags(self.target.device, self.target.dtype)
         # What the object does itself, where no rule reaches. The rest goes through its structure.
-        taken = asked if own_to is None or "transfer" in plan.operations else asked & own_to.takes
+        done_by_object = (
+            asked if own_to is None or "transfer" in plan.operations else asked & own_to.takes
+        )
         checks: list[Step] = []
-        if taken != asked:
-            rest = self.under(self.rules._replace(flags=self.rules.flags | taken))
+        if done_by_object != asked:
+            rest = self.under(self.rules._replace(flags=self.rules.flags | done_by_object))
             checks.append(rest.derived_step(plan.cls))
-        if lost := tuple(entry for entry in self.rules.keep if entry.value.flags & (taken | AS_IS)):
-            checks.append(lambda obj, *_: refuse_keys_inside("keep", obj, lost))
+        if unreachable := tuple(
+            entry for entry in self.rules.keep if entry.value.flags & (done_by_object | AS_IS)
+        ):
+            checks.append(lambda obj, *_: refuse_keys_inside("keep", obj, unreachable))
         if is_training_state(plan.cls):
-            checks.append(lambda obj, run, depth: run.__self__.setdefault(_TRAINS))
-        if own_to is not None and own_to.takes & taken & DTYPE:
+            checks.append(lambda obj, run, depth: run.__self__.setdefault(_MET_OPTIMIZER))
+        if own_to is not None and own_to.takes & done_by_object & DTYPE:
             checks.append(lambda obj, *_: check_own_cast(obj, self.target.dtype))
 
         def step(obj: object, run: BoundMover, depth: Depth) -> None:
@@ -257,18 +268,18 @@ class _Rehearsal(Move):
 def _rehearse_batch(memo: Memo, depth: Depth) -> None:
     walk, batch = memo.pop(UNREHEARSED)
     try:
-        walk.rehearse(batch, memo, is_entered=depth != 0)
+        walk.rehearse(batch, memo, bypasses_own_to=depth != 0)
     except TransferableError as error:
         locate(error)
-        raise Foreseen(error) from None
+        raise RehearsalRefusal(error) from None
 
 
-def _settling(step: Step) -> Step:
+def _then_waiting(step: Step) -> Step:
     """User code must not see a child before its copies are complete."""
 
-    def settled(obj: object, run: BoundMover, depth: Depth) -> object:
+    def waiting(obj: object, run: BoundMover, depth: Depth) -> object:
         new = step(obj, run, depth)
-        settle(run.__self__)
+        wait_for_host_copies(run.__self__)
         return new
 
-    return settled
+    return waiting

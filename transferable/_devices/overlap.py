@@ -23,14 +23,14 @@ T = TypeVar("T")
 class _ByOwnMethod(Walk[str]):
     """A walk that stops at tensors, and at objects that have the method that it is set to."""
 
-    def at_end(self, plan: Plan) -> Step:
+    def by_method(self, plan: Plan) -> Step:
         raise NotImplementedError
 
     def choose(self, plan: Plan) -> Step:
         derived = super().choose(plan)
         if self.rules.flags or self.setting not in plan.operations:
             return derived
-        bodies, own = Bodies(plan.cls, self.setting), self.at_end(plan)
+        bodies, own = Bodies(plan.cls, self.setting), self.by_method(plan)
 
         def step(obj: object, run: object, depth: Depth) -> object:
             # The method may be the one that called us, to have its object's structure walked.
@@ -53,7 +53,7 @@ def pin_memory(batch: T) -> T:
 
 
 class _Pin(_ByOwnMethod):
-    def at_end(self, plan: Plan) -> Step:
+    def by_method(self, plan: Plan) -> Step:
         def step(obj: Any, memo: Memo, depth: Depth) -> object:
             if id(obj) not in memo:
                 pinned = obj.pin_memory()
@@ -64,11 +64,11 @@ class _Pin(_ByOwnMethod):
 
     def derive(self, plan: Plan) -> Step:
         if plan.is_leaf:
-            return _pin if plan.is_tensor else leave
+            return _pin_tensor if plan.is_tensor else leave
         return rebuilding(plan, self.lanes(plan))
 
 
-def _pin(tensor: Tensor, memo: Memo, depth: Depth) -> object:
+def _pin_tensor(tensor: Tensor, memo: Memo, depth: Depth) -> object:
     if (key := id(tensor)) in memo:
         return memo[key][1]
     if not (tensor.is_cpu and can_pin()):
@@ -88,17 +88,17 @@ def record_stream(batch: Any, stream: torch.Stream) -> None:
 
     An object that has its own ``.record_stream(stream)`` is recorded by that method.
     """
-    record(users_in(batch), stream)
+    record_users(memory_users_in(batch), stream)
 
 
-def users_in(batch: Any, rules: Rules = NO_RULES) -> list[Any]:
+def memory_users_in(batch: Any, rules: Rules = NO_RULES) -> list[Any]:
     """Tensors, those in objects that move themselves too, and objects that record themselves."""
     users: list[Any] = []
-    _Users.of("record_stream").under(rules).walk(batch, users)
+    _MemoryUsers.of("record_stream").under(rules).walk(batch, users)
     return users
 
 
-def tensors_of(users: Iterable[Any]) -> Iterator[Tensor]:
+def plain_tensors_of(users: Iterable[Any]) -> Iterator[Tensor]:
     """The ordinary tensors whose memory they use."""
     pending, seen = list(users), dict[int, object]()
     for user in pending:
@@ -112,21 +112,21 @@ def tensors_of(users: Iterable[Any]) -> Iterator[Tensor]:
             yield from components(user)
 
 
-def record(users: list[Any], stream: torch.Stream) -> None:
+def record_users(users: list[Any], stream: torch.Stream) -> None:
     for owner in {id(user): user for user in users if not isinstance(user, Tensor)}.values():
         owner.record_stream(stream)
-    for tensor in tensors_of(user for user in users if isinstance(user, Tensor)):
+    for tensor in plain_tensors_of(user for user in users if isinstance(user, Tensor)):
         if not tensor.is_cpu and has_streams(tensor.device):
             tensor.record_stream(stream)
 
 
-class _Users(_ByOwnMethod):
-    def at_end(self, plan: Plan) -> Step:
+class _MemoryUsers(_ByOwnMethod):
+    def by_method(self, plan: Plan) -> Step:
         return lambda obj, users, depth: users.append(obj)
 
     def derive(self, plan: Plan) -> Step:
         if plan.is_leaf and not plan.moves_itself:
-            return self.at_end(plan) if plan.is_tensor else leave
+            return self.by_method(plan) if plan.is_tensor else leave
         loop = folding(plan, self.lanes(plan))
 
         def with_search(obj: object, users: list[Any], depth: Depth) -> None:

@@ -7,7 +7,7 @@ from transferable._devices.tensors import has_arrived
 from transferable._dispatch.form import Target
 from transferable._dispatch.plan import Plan
 from transferable._inspect.survey import Spot, Survey
-from transferable._inspect.unreached import STREAMS, remedy_for
+from transferable._inspect.unreached import LAZY_SOURCES, remedy_for
 from transferable._messages.errors import LeftBehindError, at, show
 from transferable._messages.formatting import brief, instance_of, plural
 from transferable._rules.keep import AS_IS
@@ -47,7 +47,7 @@ def _meant_to_move(
         if spot.hidden_at or not is_handlers_choice:
             yield spot, owner
         return
-    _refuse_stream_of_batches(spot)
+    _refuse_lazy_source(spot)
     if not (children := spot.inside + survey.hidden_in(spot)):
         return
     if plan.own_to is not None:
@@ -74,10 +74,10 @@ def _is_exempt(spot: Spot) -> bool:
     return decides_for_itself and plan.own_to is None
 
 
-def _refuse_stream_of_batches(spot: Spot) -> None:
+def _refuse_lazy_source(spot: Spot) -> None:
     """Refuse an iterator or a DataLoader, whose items cannot be checked without using them up."""
     plan = spot.plan
-    if plan.is_leaf and not plan.moves_itself and issubclass(plan.cls, STREAMS):
+    if plan.is_leaf and not plan.moves_itself and issubclass(plan.cls, LAZY_SOURCES):
         problem = (
             f"strict=True cannot see what {instance_of(plan.cls)} would yield. Pass a list of its "
             "items, or mark its field Keep.AS_IS. To move a stream of batches, use prefetch."

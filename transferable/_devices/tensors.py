@@ -34,7 +34,7 @@ def is_castable(source: torch.dtype, dtype: torch.dtype) -> bool:
 def has_arrived(target: Target, tensor: Tensor, flags: int = 0) -> bool:
     """Whether a tensor under those Keep flags is as a transfer to `target` would leave it."""
     if flags:
-        target = masked(target, flags)
+        target = target_without(target, flags)
     device, dtype = target.device, target.dtype
     if dtype is not None and tensor.dtype is not dtype and is_castable(tensor.dtype, dtype):
         return False
@@ -44,17 +44,17 @@ def has_arrived(target: Target, tensor: Tensor, flags: int = 0) -> bool:
     return found == device or (device.index is None and found.type == device.type)
 
 
-def masked(target: Target, flags: int) -> Target:
+def target_without(target: Target, flags: int) -> Target:
     device = None if flags & DEVICE else target.device
     return Target(device, None if flags & DTYPE else target.dtype, target.non_blocking)
 
 
-def changes(device: object, dtype: object) -> int:
+def change_flags(device: object, dtype: object) -> int:
     """Added to an object's id, this keys one result. Ids lie at least eight apart."""
     return (0 if device is None else DEVICE) | (0 if dtype is None else DTYPE)
 
 
-def settle(memo: Memo) -> None:
+def wait_for_host_copies(memo: Memo) -> None:
     """Wait for the copies to the host, which hold garbage until they are complete."""
     for stream in memo.pop(IN_FLIGHT, {}).values():
         stream.synchronize()
@@ -75,11 +75,11 @@ def mover_for(target: Target, *, may_overlap: bool) -> Mover:
         return lambda memo, tensor: tensor if tensor.device == device else move(memo, tensor)
     if dtype not in _CASTS or device not in (None, HOST):
         return move
-    convert, stays = _CASTS[dtype], device is None
+    convert, keeps_device = _CASTS[dtype], device is None
 
     def cast(memo: Memo, tensor: Tensor) -> Tensor:
         old = tensor.dtype
-        if type(tensor) is not Tensor or not (stays or tensor.is_cpu):
+        if type(tensor) is not Tensor or not (keeps_device or tensor.is_cpu):
             return move(memo, tensor)
         if old is dtype or not old.is_floating_point:
             return tensor
@@ -102,21 +102,21 @@ def _move(memo: Memo, tensor: Tensor, target: Target, may_overlap: bool) -> Tens
     if device is None and dtype is None:
         return tensor
     # torch.compile would compile again for every batch if it saw ids.
-    is_traced, change = is_dynamo_compiling(), changes(device, dtype)
+    is_traced, change = is_dynamo_compiling(), change_flags(device, dtype)
     key = (tensor, change) if is_traced else id(tensor) + change
     if key not in memo:
         if device is None:
             moved = tensor.to(dtype=dtype)
         else:
             if may_overlap and not is_traced:
-                non_blocking = _overlaps(memo, tensor, device, non_blocking)
+                non_blocking = _prepare_overlap(memo, tensor, device, non_blocking)
             moved = tensor.to(device=device, dtype=dtype, non_blocking=non_blocking)
         memo[key] = (tensor, moved)
     result: Tensor = memo[key][1]
     return result
 
 
-def _overlaps(memo: Memo, tensor: Tensor, device: torch.device, non_blocking: bool) -> bool:
+def _prepare_overlap(memo: Memo, tensor: Tensor, device: torch.device, non_blocking: bool) -> bool:
     source = tensor.device
     if device.type != "cpu":
         return non_blocking and source.type in ("cpu", device.type)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from transferable._devices.tensors import has_arrived, is_castable, masked
+from transferable._devices.tensors import has_arrived, is_castable, target_without
 from transferable._dispatch.form import Target
 from transferable._dispatch.search import UNLIMITED, search
 from transferable._inspect.survey import Spot, Survey
@@ -37,7 +37,7 @@ def check_optimizers(batch: object, target: Target, rules: Rules, *, copies: boo
     trained = {id(p) for each in optimizers for g in each.param_groups for p in g["params"]}
     with_state = {id(p) for each in optimizers for p, state in each.state.items() if state}
     for spot in spots:
-        goal = masked(target, spot.rules.flags)
+        goal = target_without(target, spot.rules.flags)
         if id(spot.value) in trained:
             _check_bare_parameter(spot, goal, copies=copies)
         if isinstance(spot.value, nn.Module):
@@ -66,7 +66,9 @@ def _check_move_of_module(
     spot: Spot, device: torch.device | None, trained: list[nn.Parameter]
 ) -> None:
     """Refuse a move in which torch would replace the module's `trained` parameters, as to XLA."""
-    if device and any(_replaces(source, device) for source in {p.device for p in trained}):
+    if device and any(
+        _gets_new_parameters(source, device) for source in {p.device for p in trained}
+    ):
         raise _refusal(
             spot,
             f"on {device}, torch gives a module new parameters, and the optimizer would go on "
@@ -86,7 +88,7 @@ def _check_cast_of_module(
         )
 
 
-def _replaces(source: torch.device, device: torch.device) -> bool:
+def _gets_new_parameters(source: torch.device, device: torch.device) -> bool:
     """Whether a module gets new parameters in this move. Only trying can tell."""
     old: Tensor = nn.Parameter(torch.empty(0, device=source))
     return nn.ParameterList([old]).to(device)[0] is not old

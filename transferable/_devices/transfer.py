@@ -6,11 +6,11 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from transferable._devices.accelerator import HOST, is_fixed, names_a_target, target_for
+from transferable._devices.accelerator import HOST, is_fixed_device, names_a_target, target_for
 from transferable._devices.copying import DeepCopy
-from transferable._devices.move import UNREHEARSED, Foreseen, Move, Order
+from transferable._devices.move import UNREHEARSED, Move, Order, RehearsalRefusal
 from transferable._devices.strict import check_arrival
-from transferable._devices.tensors import IN_FLIGHT, Memo, settle
+from transferable._devices.tensors import IN_FLIGHT, Memo, wait_for_host_copies
 from transferable._dispatch.cache import refresh
 from transferable._messages.errors import locate
 from transferable._messages.formatting import instance_of
@@ -23,11 +23,11 @@ T = TypeVar("T")
 Device: TypeAlias = torch.device | str | int
 
 # The walks for the first arguments seen, since parsing those costs more than walking a small batch.
-_known: dict[object, Move] = {}
-_MAX_KNOWN = 256
+_known_walks: dict[object, Move] = {}
+_MAX_KNOWN_WALKS = 256
 # The arguments that mean the current device, as "cuda" does. Their walks are known by its index.
-_on_current: set[object] = set()
-_NAMES = (torch.device, str)
+_keys_for_current_device: set[object] = set()
+_DEVICE_OR_NAME = (torch.device, str)
 
 
 def transfer(
@@ -65,20 +65,20 @@ def transfer(
         StructureError: A key of `keep` names no field, or one in an object that moves itself.
     """
     if is_dynamo_compiling():
-        _check_order(batch, device)
+        _refuse_swapped_arguments(batch, device)
         return run_checked(move_for(device, dtype, non_blocking, copy, strict, keep), batch)
     rules = tuple(keep.items()) if type(keep) is dict else keep
     key: object = (device, dtype, non_blocking, copy, strict, rules)
     try:
-        walk = _known.get(key)
+        walk = _known_walks.get(key)
     except TypeError:  # An argument is not hashable.
         walk = key = None
-    if walk is None and key in _on_current:
-        walk = _known.get((key, torch.accelerator.current_device_index()))
+    if walk is None and key in _keys_for_current_device:
+        walk = _known_walks.get((key, torch.accelerator.current_device_index()))
     if walk is None:
-        _check_order(batch, device)
+        _refuse_swapped_arguments(batch, device)
         walk = move_for(device, dtype, non_blocking, copy, strict, keep)
-        _remember(key, device, walk)
+        _remember_walk(key, device, walk)
     # What `entry_point` and `run_checked` do, without the calls.
     refresh()
     try:
@@ -88,12 +88,12 @@ def transfer(
         step = walk.steps.get(type(batch)) or walk.step(type(batch))
         result: T = step(batch, MethodType(walk.mover, memo), 0)
         if non_blocking and IN_FLIGHT in memo:
-            settle(memo)
+            wait_for_host_copies(memo)
         if strict:
             check_arrival(result, walk.setting.target, walk.rules)
         return result
-    except Foreseen as foreseen:
-        raise foreseen.args[0] from None
+    except RehearsalRefusal as refusal:
+        raise refusal.args[0] from None
     except Exception as error:
         locate(error)
         raise
@@ -107,13 +107,13 @@ def move_data_to_device(batch: T, device: Device) -> T:
     key = walk = None
     if not is_dynamo_compiling():
         refresh()
-        key = device if isinstance(device, _NAMES) else None
-        walk = _known.get(key)
+        key = device if isinstance(device, _DEVICE_OR_NAME) else None
+        walk = _known_walks.get(key)
     if walk is None:
-        _check_order(batch, device)
+        _refuse_swapped_arguments(batch, device)
         target = target_for(device, None, non_blocking=True)
         walk = Move.of(Order(target, may_overlap=target.device is not HOST))
-        _remember(key, device, walk)
+        _remember_walk(key, device, walk)
     try:
         # No copy to the host is left running, so there is none to wait for.
         moved: T = walk.walk(batch, walk.bound({}))
@@ -123,7 +123,7 @@ def move_data_to_device(batch: T, device: Device) -> T:
         raise
 
 
-def _check_order(batch: object, device: object) -> None:
+def _refuse_swapped_arguments(batch: object, device: object) -> None:
     """A tensor is a batch and a target, so swapped arguments could pass in silence."""
     if names_a_target(batch) and not isinstance(device, Device | torch.dtype | None):
         raise TypeError(
@@ -140,14 +140,14 @@ def move_for(
     return (DeepCopy if copy else Move).of(order).under(rules_for(keep))
 
 
-def _remember(key: object, device: object, walk: Move) -> None:
-    if key is None or len(_known) >= _MAX_KNOWN or isinstance(device, torch.Tensor):
+def _remember_walk(key: object, device: object, walk: Move) -> None:
+    if key is None or len(_known_walks) >= _MAX_KNOWN_WALKS or isinstance(device, torch.Tensor):
         return
-    if is_fixed(device):
-        _known[key] = walk
+    if is_fixed_device(device):
+        _known_walks[key] = walk
     elif (index := getattr(walk.setting.target.device, "index", None)) is not None:
-        _on_current.add(key)
-        _known[key, index] = walk
+        _keys_for_current_device.add(key)
+        _known_walks[key, index] = walk
 
 
 def run_checked(walk: Move, batch: T, step: Step | None = None) -> T:

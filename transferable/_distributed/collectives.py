@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from transferable._distributed.gradients import Needs, link, needs_of
+from transferable._distributed.gradients import GradNeeds, attach_gradients, grad_needs_of
 from transferable._distributed.world import World
 from transferable._inspect.unreached import refuse_unreached
 from transferable._loading.buffers import Grouping, fuse, is_dense, unfuse_to
@@ -59,22 +59,22 @@ def gather(
 ) -> tuple[list[T], list[Any]]:
     """Every rank's batch and note. `check` gives this rank's rules and note, or fails on all."""
 
-    def prepare() -> tuple[Any, tuple[_Manifest, Needs, Any]]:
-        rules, note = check()
+    def prepare() -> tuple[Any, tuple[_Manifest, GradNeeds, Any]]:
+        rules, extra = check()
         flat = _flatten(batch, rules, sync_grads)
         buffers, manifest = _take_apart(flat, world) if world.is_real else ({}, _NOTHING)
-        return (flat, buffers), (manifest, needs_of(*flat) if is_linked else [], note)
+        return (flat, buffers), (manifest, grad_needs_of(*flat) if carries_gradients else [], extra)
 
-    is_linked = sync_grads and torch.is_grad_enabled()
+    carries_gradients = sync_grads and torch.is_grad_enabled()
     if sync_grads:
-        call += " with sync_grads" if is_linked else " with sync_grads, under no_grad"
+        call += " with sync_grads" if carries_gradients else " with sync_grads, under no_grad"
     (flat, buffers), messages = world.announce(call, prepare)
-    manifests, needs, notes = map(list, zip(*messages, strict=True))
+    manifests, needs, extras = map(list, zip(*messages, strict=True))
     flats = _exchange(buffers, manifests, world) if world.is_real else [_copy(flat)]
     tensors, structures = map(list, zip(*flats, strict=True))
-    if is_linked:
-        tensors = link(flat[0], tensors, needs, world)
-    return list(map(unflatten, structures, tensors)), notes
+    if carries_gradients:
+        tensors = attach_gradients(flat[0], tensors, needs, world)
+    return list(map(unflatten, structures, tensors)), extras
 
 
 @entry_point
@@ -88,7 +88,7 @@ def broadcast(batch: T | None, src: int = 0, *, group: "dist.ProcessGroup | None
         if world.is_real and world.rank == src:
             return _take_apart(_flatten(batch), world)
         with suppress(TransferableError):  # What the others pass need not be a sound batch.
-            world.settle_among(leaves(batch))
+            world.choose_device(leaves(batch))
         return {}, _NOTHING
 
     mine, manifests = world.announce(f"broadcast with src={src}", prepare)
@@ -134,7 +134,7 @@ def _copy(flat: Flat) -> Flat:
 
 def _take_apart(flat: Flat, world: World) -> tuple[Buffers, _Manifest]:
     tensors, structure = flat
-    world.settle_among(tensors)
+    world.choose_device(tensors)
     fused, others, place_of = list[Tensor](), list[Tensor](), dict[int, tuple[int, str]]()
     for tensor in tensors:
         if id(tensor) not in place_of:
@@ -164,7 +164,7 @@ def _exchange(mine: Buffers, manifests: list[_Manifest], world: World) -> list[F
 
 def _put_together(manifest: _Manifest, data: Buffers, world: World) -> Flat:
     structure, others = pickle.loads(manifest.rest)
-    homes = {kind: world.home_of(kind) for kind in {kind for _, kind in manifest.places}}
+    homes = {kind: world.device_of_kind(kind) for kind in {kind for _, kind in manifest.places}}
     device_of = {place: homes[kind] for place, kind in manifest.places}
     buffers = [
         data[dtype].view(dtype) if count else data[dtype].to(dtype)

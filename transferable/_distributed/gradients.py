@@ -12,28 +12,28 @@ from transferable._messages.errors import StructureError, at
 from transferable._tree.structure import Structure, paths_of_leaves
 
 
-class _Need(NamedTuple):
+class _GradNeed(NamedTuple):
     path: str
     requires_grad: bool
     is_empty: bool
 
 
 # One for each leaf of a rank's batch.
-Needs: TypeAlias = list[_Need]
+GradNeeds: TypeAlias = list[_GradNeed]
 
 
-def needs_of(tensors: list[Tensor], structure: Structure) -> Needs:
-    needs: Needs = []
+def grad_needs_of(tensors: list[Tensor], structure: Structure) -> GradNeeds:
+    needs: GradNeeds = []
     for tensor, path in zip(tensors, paths_of_leaves(structure), strict=True):
         if tensor.requires_grad and not is_dense(tensor.detach()):
             problem = "sync_grads takes plain dense tensors only. Convert this one, or detach it."
             raise at(path, StructureError(problem))
-        needs.append(_Need(f"batch{path}", tensor.requires_grad, not tensor.numel()))
+        needs.append(_GradNeed(f"batch{path}", tensor.requires_grad, not tensor.numel()))
     return needs
 
 
-def link(
-    mine: list[Tensor], gathered: list[list[Tensor]], needs: list[Needs], world: World
+def attach_gradients(
+    mine: list[Tensor], gathered: list[list[Tensor]], needs: list[GradNeeds], world: World
 ) -> list[list[Tensor]]:
     """Every rank's leaves again, with all that require grad as the outputs of one node.
 
@@ -54,13 +54,13 @@ def link(
     return [[by_id.get(id(tensor), tensor) for tensor in each] for each in gathered]
 
 
-def _requiring_grad(tensors: list[Tensor], needs: Needs) -> list[Tensor]:
+def _requiring_grad(tensors: list[Tensor], needs: GradNeeds) -> list[Tensor]:
     """Each once, however many fields hold it."""
     pairs = zip(tensors, needs, strict=True)
     return list({id(tensor): tensor for tensor, need in pairs if need.requires_grad}.values())
 
 
-def _require_agreement(needs: list[Needs], ranks: list[int]) -> None:
+def _require_agreement(needs: list[GradNeeds], ranks: list[int]) -> None:
     """An empty tensor has no say, since it may only stand in for rows that a rank lacks."""
     rank_with: dict[tuple[str, bool], int] = {}
     for rank, each in zip(ranks, needs, strict=True):

@@ -57,10 +57,10 @@ def all_reduce(
         tensors, structure = walk.flatten(batch, [])
         by_path = _by_path(tensors, structure)
         refuse_unreached(batch, "it would not be reduced", walk.rules)
-        world.settle_among(list(by_path.values()))
+        world.choose_device(list(by_path.values()))
         # Sorted by path, since mappings pair by key and ranks may have filled them in any order.
         buffers, grouping = fuse([world.staged(by_path[x]).contiguous() for x in sorted(by_path)])
-        staged = [(x.to(_wide(x.dtype)) if is_mean else x, x.dtype) for x in buffers]
+        staged = [(x.to(_dtype_for_sum(x.dtype)) if is_mean else x, x.dtype) for x in buffers]
         return (by_path, structure, staged, grouping), {
             path: brief(tensor) for path, tensor in by_path.items()
         }
@@ -77,7 +77,7 @@ def all_reduce(
     return result
 
 
-def _wide(dtype: torch.dtype) -> torch.dtype:
+def _dtype_for_sum(dtype: torch.dtype) -> torch.dtype:
     is_inexact = dtype.is_floating_point or dtype.is_complex
     return torch.promote_types(dtype, torch.float) if is_inexact else torch.long
 

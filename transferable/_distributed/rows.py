@@ -56,7 +56,7 @@ def gather_rows(
         return rules_for(keep), None if ids is None else _checked_ids(ids, batch, keep)
 
     name = "gather_rows" if ids is None else "gather_rows with ids"
-    name += _spelled("pad", pad) + _spelled("keep", keep)
+    name += _argument_text("pad", pad) + _argument_text("keep", keep)
     batches, all_ids = gather(name, batch, World(group), sync_grads, check)
     # From here on the ranks have the same values, so all raise or none does.
     _compare_constants(batches, pad, keep)
@@ -71,7 +71,7 @@ def gather_rows(
     return take(joined, order[is_first], keep=keep)
 
 
-def _spelled(name: str, argument: object) -> str:
+def _argument_text(name: str, argument: object) -> str:
     """The order of a mapping's keys may differ between ranks."""
     if isinstance(argument, Mapping):
         argument = {key: argument[key] for key in sorted(argument, key=repr)}
@@ -94,7 +94,7 @@ def _checked_ids(ids: Any, batch: object, keep: KeepRules | None) -> Tensor:
     if size != len(numbers):
         raise StructureError(f"ids= has {len(numbers)} integers, but the batch has {size} rows.")
     if size:
-        _refuse_losses(batch, keep)
+        _refuse_single_values(batch, keep)
     return torch.tensor(numbers, dtype=torch.long, device="cpu")
 
 
@@ -103,7 +103,7 @@ def _is_integer(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
 
 
-def _refuse_losses(batch: object, keep: KeepRules | None) -> None:
+def _refuse_single_values(batch: object, keep: KeepRules | None) -> None:
     """Refuse what a join would stack. Which values those are shows in a join of no rows."""
 
     def refuse_stacked(before: Any, after: Any) -> Any:

@@ -28,17 +28,17 @@ class World:
             dist.get_process_group_ranks(group or dist.group.WORLD) if self.is_real else [0]
         )
         self.rank = dist.get_rank() if self.is_real else 0
-        self.settle_among([])
+        self.choose_device([])
 
-    def settle_among(self, tensors: Sequence[Tensor]) -> None:
+    def choose_device(self, tensors: Sequence[Tensor]) -> None:
         """Take the rank's own tensors as evidence of which accelerator is its own."""
-        self._used = [tensor.device for tensor in tensors if not tensor.is_cpu]
+        self._used_devices = [tensor.device for tensor in tensors if not tensor.is_cpu]
         # Where buffers must be for the backend, or None if they go nowhere.
         self.device: torch.device | None = None
         if self.is_real:
             bound = getattr(self.group or dist.group.WORLD, "bound_device_id", None)
-            self._used = self._used if bound is None else [bound]
-            self.device = buffer_device(dist.get_backend_config(self.group), self._used)
+            self._used_devices = self._used_devices if bound is None else [bound]
+            self.device = buffer_device(dist.get_backend_config(self.group), self._used_devices)
 
     def announce(self, call: str, prepare: Callable[[], tuple[T, Any]]) -> tuple[T, list[Any]]:
         """Run `prepare` for `(something local, a message)`, and gather every rank's message.
@@ -53,9 +53,9 @@ class World:
             local, message = entry_point(prepare)()  # Which gives an error its path.
             payload = pickle.dumps(message)
         except Exception as error:
-            self._gather(f"{type(error).__name__}: {error}")
+            self._gather_objects(f"{type(error).__name__}: {error}")
             raise
-        received = self._gather((call, self.device == HOST, payload))
+        received = self._gather_objects((call, self.device == HOST, payload))
         for rank, each in zip(self.ranks, received, strict=True):
             if isinstance(each, str):
                 raise TransferableError(f"rank {rank} could not send its batch. {each}")
@@ -73,7 +73,7 @@ class World:
             for rank, each in zip(self.ranks, payloads, strict=True)
         ]
 
-    def _gather(self, payload: object) -> list[Any]:
+    def _gather_objects(self, payload: object) -> list[Any]:
         received: list[Any] = [None] * len(self.ranks)
         device = self.device or HOST
         # torch sends objects from the current device.
@@ -81,12 +81,14 @@ class World:
             dist.all_gather_object(received, payload, group=self.group)
         return received
 
-    def home_of(self, kind: str) -> torch.device:
+    def device_of_kind(self, kind: str) -> torch.device:
         """This rank's device of the kind that another rank's tensor was on."""
         if kind == accelerator_type():
-            return own_device(self._used)
+            return own_device(self._used_devices)
         # torch does not count every device as an accelerator. XLA's is one that it does not.
-        return next((device for device in self._used if device.type == kind != "meta"), HOST)
+        return next(
+            (device for device in self._used_devices if device.type == kind != "meta"), HOST
+        )
 
     def staged(self, tensor: Tensor) -> Tensor:
         tensor = tensor.detach() if tensor.requires_grad or type(tensor) is not Tensor else tensor

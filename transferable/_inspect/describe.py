@@ -19,11 +19,11 @@ from transferable._walk.walk import entry_point
 # Siblings that are alike are folded in containers longer than these.
 _LONG_SEQUENCE, _LONG_MAPPING = 6, 32
 _SHOWN_OF_EACH_KIND = 2
-_SHOWN_RULES = sum(rule.value for rule in Keep)
+_KEEP_FLAGS = sum(rule.value for rule in Keep)
 
 
 @attrs.frozen
-class _Row:
+class _Line:
     path: str
     cls: str = ""
     summary: str = ""
@@ -41,12 +41,12 @@ def describe(batch: Any) -> str:
     survey = Survey()
     root = survey.of(batch)
     assert root is not None
-    for spot in reversed(list(root.everything())):
+    for spot in reversed(list(root.with_descendants())):
         spot.inside += survey.hidden_in(spot)
     tensors = _tensors_in([root])
     devices = Counter(tensor.device for tensor in tensors)
-    usual = devices.most_common(1)[0][0] if devices else None
-    lines = _aligned(list(_rows(root, None, usual, 0)))
+    usual_device = devices.most_common(1)[0][0] if devices else None
+    lines = _aligned(list(_lines(root, None, usual_device, 0)))
 
     total = f"total: {plural(len(tensors), 'tensor')}, {size_text(sum(map(byte_count, tensors)))}"
     if len(devices) > 1:
@@ -54,9 +54,9 @@ def describe(batch: Any) -> str:
             f" ({', '.join(f'{count} on {device}' for device, count in devices.most_common())})"
         )
     elif devices:
-        total += f" on {usual}"
+        total += f" on {usual_device}"
     lines.append(total)
-    owners = {p.plan.cls.__qualname__ for p in root.everything() if _has_unreached(p)}
+    owners = {p.plan.cls.__qualname__ for p in root.with_descendants() if _has_unreached(p)}
     if owners:
         lines.append(
             f"No walk reaches some tensors in {', '.join(sorted(owners))}. Describe them with "
@@ -65,32 +65,32 @@ def describe(batch: Any) -> str:
     return "\n".join(lines)
 
 
-def _rows(spot: Spot, parent: Spot | None, usual: Any, depth: int) -> Iterator[_Row]:
+def _lines(spot: Spot, parent: Spot | None, usual_device: Any, depth: int) -> Iterator[_Line]:
     indent, value = "  " * depth, spot.value
     path = indent + (show(spot.path).removeprefix("batch") if depth else "batch")
-    cls, note = spot.plan.cls.__name__, _note(spot, parent, usual)
+    cls, note = spot.plan.cls.__name__, _note(spot, parent, usual_device)
     if spot.is_tensor:
-        yield _Row(path, cls, brief(value), str(value.device), size_text(byte_count(value)), note)
+        yield _Line(path, cls, brief(value), str(value.device), size_text(byte_count(value)), note)
         return
     if spot.plan.is_array:
-        yield _Row(path, cls, brief(value), size=size_text(value.nbytes), note=note)
+        yield _Line(path, cls, brief(value), size=size_text(value.nbytes), note=note)
         return
-    if spot.plan.kind == SEQUENCE and spot.inside and all(map(_is_plain, spot.inside)):
+    if spot.plan.kind == SEQUENCE and spot.inside and all(map(_is_single_value, spot.inside)):
         kinds = " | ".join(dict.fromkeys(each.plan.cls.__name__ for each in spot.inside))
-        yield _Row(path, cls, f"{len(spot.inside)} x {kinds}", note=note)
+        yield _Line(path, cls, f"{len(spot.inside)} x {kinds}", note=note)
         return
-    yield _Row(path, cls, _summary(spot), note=note)
+    yield _Line(path, cls, _summary(spot), note=note)
     shown, folded = _fold(spot)
     for child in shown:
-        yield from _rows(child, spot, usual, depth + 1)
+        yield from _lines(child, spot, usual_device, depth + 1)
     if folded:
         tensors = _tensors_in(folded)
         devices = ", ".join(dict.fromkeys(str(tensor.device) for tensor in tensors))
         size = size_text(sum(map(byte_count, tensors))) if tensors else ""
-        yield _Row(f"{indent}  ... {len(folded)} more like these", device=devices, size=size)
+        yield _Line(f"{indent}  ... {len(folded)} more like these", device=devices, size=size)
 
 
-def _is_plain(spot: Spot) -> bool:
+def _is_single_value(spot: Spot) -> bool:
     return spot.plan.is_leaf and not (spot.is_tensor or spot.inside or spot.plan.is_array)
 
 
@@ -102,13 +102,13 @@ def _summary(spot: Spot) -> str:
     return plural(len(spot.inside), "item") if spot.plan.kind == SEQUENCE and spot.inside else ""
 
 
-def _note(spot: Spot, parent: Spot | None, usual: Any) -> str:
+def _note(spot: Spot, parent: Spot | None, usual_device: Any) -> str:
     notes = []
-    if spot.is_tensor and spot.value.device != usual:
+    if spot.is_tensor and spot.value.device != usual_device:
         notes.append("other device" if spot.rules.flags & (DEVICE | AS_IS) else "<-- OTHER DEVICE")
     if spot.hidden_at and parent is not None and not spot.rules.flags & AS_IS:
         notes.append("moved only by its owner" if parent.plan.moves_itself else "<-- NOT REACHED")
-    if own_flags := _SHOWN_RULES & spot.rules.flags & ~(parent.rules.flags if parent else 0):
+    if own_flags := _KEEP_FLAGS & spot.rules.flags & ~(parent.rules.flags if parent else 0):
         notes.append(f"Keep.{Keep(own_flags).name}")
     return ", ".join(notes)
 
@@ -129,7 +129,7 @@ def _fold(spot: Spot) -> tuple[list[Spot], list[Spot]]:
     for child in spot.inside:
         likeness = frozenset(
             (p.plan.cls, bool(p.hidden_at), p.rules.flags, _kind_of_data(p))
-            for p in child.everything()
+            for p in child.with_descendants()
         )
         counts[likeness] += 1
         (shown if counts[likeness] <= _SHOWN_OF_EACH_KIND else folded).append(child)
@@ -143,14 +143,14 @@ def _kind_of_data(spot: Spot) -> Hashable:
 
 
 def _tensors_in(spots: Iterable[Spot]) -> list[torch.Tensor]:
-    found = {id(p.value): p.value for spot in spots for p in spot.everything() if p.is_tensor}
+    found = {id(p.value): p.value for spot in spots for p in spot.with_descendants() if p.is_tensor}
     return list(found.values())
 
 
-def _aligned(rows: list[_Row]) -> list[str]:
+def _aligned(lines: list[_Line]) -> list[str]:
     columns = []
-    for name in attrs.fields_dict(_Row):
-        cells: list[str] = [getattr(row, name) for row in rows]
+    for name in attrs.fields_dict(_Line):
+        cells: list[str] = [getattr(line, name) for line in lines]
         if width := max(map(len, cells)):
             columns.append([x.rjust(width) if name == "size" else x.ljust(width) for x in cells])
     return ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]

@@ -37,10 +37,10 @@ class Spot:
     def is_tensor(self) -> bool:
         return self.plan.is_leaf and issubclass(self.plan.cls, Tensor)
 
-    def everything(self) -> Iterator["Spot"]:
+    def with_descendants(self) -> Iterator["Spot"]:
         yield self
         for child in self.inside:
-            yield from child.everything()
+            yield from child.with_descendants()
 
 
 @dataclass(eq=False, slots=True)
@@ -66,7 +66,11 @@ class Survey:
     def spots(self, batch: object, rules: Rules) -> list[Spot]:
         """The same spots in one list, without those under Keep.AS_IS."""
         root = self.of(batch, rules)
-        return [each for each in root.everything() if not each.rules.flags & AS_IS] if root else []
+        return (
+            [each for each in root.with_descendants() if not each.rules.flags & AS_IS]
+            if root
+            else []
+        )
 
     def hidden_in(self, spot: Spot) -> list[Spot]:
         """The tensors that an object holds and no walk reaches."""
@@ -75,7 +79,7 @@ class Survey:
         listing = declared if declared and declared.is_transparent and not plan.own_to else None
         if listing is plan.form or spot.is_tensor or spot.rules.flags & AS_IS:
             return []
-        reached = [id(each.value) for each in spot.everything()]
+        reached = [id(each.value) for each in spot.with_descendants()]
         holder = obj if listing is None else listing.open(obj)[0]
         found = []
         for steps, tensor in search(holder, reached, self._barren, budget=self.budget).tensors:

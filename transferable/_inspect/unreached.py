@@ -19,10 +19,10 @@ from transferable._rules.rules import NO_RULES, Rules
 from transferable._walk.depth import Depth
 
 # What the searches of one call have seen already.
-Notes: TypeAlias = dict[Any, Any]
+Cleared: TypeAlias = dict[Any, Any]
 
 # A search cannot see what these would yield.
-STREAMS = (Iterator, DataLoader)
+LAZY_SOURCES = (Iterator, DataLoader)
 
 
 def is_unknown(plan: Plan) -> bool:
@@ -32,7 +32,7 @@ def is_unknown(plan: Plan) -> bool:
         return False
     if is_dynamo_compiling():
         return may_hide_tensors(plan.cls)
-    return is_searchable(plan.cls) or issubclass(plan.cls, STREAMS)
+    return is_searchable(plan.cls) or issubclass(plan.cls, LAZY_SOURCES)
 
 
 class Lookout:
@@ -46,25 +46,27 @@ class Lookout:
     ) -> None:
         self._may_stay, self._fate, self._rules, self._budget = may_stay, fate, rules, budget
 
-    def stray_in(self, obj: Any, plan: Plan | None, notes: Notes) -> tuple[Steps, Tensor] | None:
+    def stray_in(
+        self, obj: Any, plan: Plan | None, cleared: Cleared
+    ) -> tuple[Steps, Tensor] | None:
         """The first stray, and the way to it."""
         if is_dynamo_compiling():
             return self._first_stray(_tensor_attributes(obj), plan)
-        if (id(obj), self) in notes:
+        if (id(obj), self) in cleared:
             return None
-        stray = self._first_stray(search(obj, (), notes, budget=self._budget).tensors, plan)
+        stray = self._first_stray(search(obj, (), cleared, budget=self._budget).tensors, plan)
         if stray is None:
-            notes[id(obj), self] = obj
+            cleared[id(obj), self] = obj
         return stray
 
-    def check(self, obj: object, plan: Plan, notes: Notes, depth: Depth) -> None:
+    def check(self, obj: object, plan: Plan, cleared: Cleared, depth: Depth) -> None:
         """Refuse an unknown object that holds a stray."""
-        if depth == 0 and not is_dynamo_compiling() and issubclass(plan.cls, STREAMS):
+        if depth == 0 and not is_dynamo_compiling() and issubclass(plan.cls, LAZY_SOURCES):
             raise LeftBehindError(
                 f"no walk enters {instance_of(plan.cls)}. Pass a list of its items, or one "
                 "batch at a time. To move a stream of batches, use prefetch."
             )
-        if stray := self.stray_in(obj, plan, notes):
+        if stray := self.stray_in(obj, plan, cleared):
             steps, tensor = stray
             problem = (
                 f"this tensor, {brief(tensor)} on {tensor.device}, is inside "
@@ -90,13 +92,13 @@ def refuse_unreached(
     may_stay: Callable[[Tensor, int], bool] = lambda tensor, flags: False,
 ) -> None:
     """Refuse any tensor that no walk reaches. `fate` says what would become of it."""
-    notes: Notes = {}
+    cleared: Cleared = {}
     spots = Survey(ignores=lambda tensor: True, budget=QUICK).spots(batch, rules)
     for spot in {(id(each.value), each.rules): each for each in spots}.values():
         if is_unknown(spot.plan):
             lookout, is_inside = Lookout(may_stay, fate, spot.rules), spot.link is not TOP
             try:
-                lookout.check(spot.value, spot.plan, notes, int(is_inside))
+                lookout.check(spot.value, spot.plan, cleared, int(is_inside))
             except LeftBehindError as error:
                 error.path = join(spot.path, error.path)
                 raise

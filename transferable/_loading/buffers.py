@@ -34,27 +34,31 @@ def fuse(tensors: Sequence[Tensor]) -> tuple[list[Tensor], Grouping]:
     # The indices by whole shape first, since slicing each tensor's shape would be slow.
     pieces, alike = list(tensors), defaultdict[Any, list[int]](list)
     for index, tensor in enumerate(tensors):
-        shape, order = tensor.shape, None
-        if not (shape and tensor.is_contiguous()) and (order := _memory_order(tensor)) is not None:
-            pieces[index] = tensor.permute(order) if order else tensor.view(1)
+        shape, permutation = tensor.shape, None
+        if (
+            not (shape and tensor.is_contiguous())
+            and (permutation := _contiguous_permutation(tensor)) is not None
+        ):
+            pieces[index] = tensor.permute(permutation) if permutation else tensor.view(1)
             shape = pieces[index].shape
-        alike[tensor.is_cpu or tensor.device, tensor.dtype, shape, order].append(index)
+        alike[tensor.is_cpu or tensor.device, tensor.dtype, shape, permutation].append(index)
 
     # By device and dtype, and then by trailing shape and order.
-    kinds: dict[Any, dict[Any, tuple[list[int], list[int]]]] = {}
-    for (_, dtype, shape, order), members in alike.items():
-        kind = kinds.setdefault((pieces[members[0]].device, dtype), {})
-        rows, indices = kind.setdefault((tuple(shape)[1:], order), ([], []))
+    by_buffer: dict[Any, dict[Any, tuple[list[int], list[int]]]] = {}
+    for (_, dtype, shape, permutation), members in alike.items():
+        by_group = by_buffer.setdefault((pieces[members[0]].device, dtype), {})
+        rows, indices = by_group.setdefault((tuple(shape)[1:], permutation), ([], []))
         rows += [shape[0]] * len(members)
         indices += members
 
     buffers, grouping = [], []
-    for (device, dtype), kind in kinds.items():
+    for (device, dtype), by_group in by_buffer.items():
         groups: list[Group] = [
-            (trailing, order, rows, indices) for (trailing, order), (rows, indices) in kind.items()
+            (trailing, permutation, rows, indices)
+            for (trailing, permutation), (rows, indices) in by_group.items()
         ]
         buffer = torch.empty(element_count(groups), device=device, dtype=dtype)
-        for block, (_, indices) in zip(_blocks(buffer, groups), kind.values(), strict=True):
+        for block, (_, indices) in zip(_blocks(buffer, groups), by_group.values(), strict=True):
             torch.cat([pieces[index] for index in indices], out=block)
         buffers.append(buffer)
         grouping.append(groups)
@@ -66,14 +70,18 @@ def unfuse(buffers: Sequence[Tensor], grouping: Grouping) -> list[Tensor]:
     found: dict[int, Tensor] = {}
     for buffer, groups in zip(buffers, grouping, strict=True):
         for block, group in zip(_blocks(buffer, groups), groups, strict=True):
-            _, order, rows, indices, *flattened = group
-            if order is None and not flattened:
+            _, permutation, rows, indices, *flattened = group
+            if permutation is None and not flattened:
                 found.update(zip(indices, _split_into_copies(block, rows), strict=True))
                 continue
-            undo = sorted(range(len(order)), key=order.__getitem__) if order else None
+            undo = (
+                sorted(range(len(permutation)), key=permutation.__getitem__)
+                if permutation
+                else None
+            )
             for index, piece in zip(indices, block.split_with_sizes(rows), strict=True):
                 if index != _GAP:
-                    if flattened or not order:
+                    if flattened or not permutation:
                         piece = piece.view(flattened[0] if flattened else ())
                     found[index] = (piece.permute(undo) if undo else piece).clone()
     found.pop(_GAP, None)
@@ -107,7 +115,7 @@ def _blocks(buffer: Tensor, groups: Sequence[Group]) -> list[Tensor]:
     return [block.view(shape) for block, shape in zip(flat, shapes, strict=True)]
 
 
-def _memory_order(tensor: Tensor) -> Dims | None:
+def _contiguous_permutation(tensor: Tensor) -> Dims | None:
     strides = tensor.stride()
     if 0 in strides:
         return None

@@ -108,7 +108,7 @@ def pack(batch: T, *, keep: KeepRules | None = None) -> Packed[T]:
         batch: Any nesting of supported types. It is not changed.
         keep: The :class:`Keep` rules for all later transfers of the result.
     """
-    walk, found = _Movables.of(TENSORS).under(check_keys(batch, rules_for(keep))), _Found()
+    walk, found = _Movables.of(TENSORS).under(check_keys(batch, rules_for(keep))), _FoundLeaves()
     _, structure = walk.flatten(batch, found)
     by_place = dict(zip(found.places, found, strict=True))
     beside = [by_place.pop(~index) for index in range(len(found.flags))]
@@ -141,7 +141,7 @@ def _label(key: Any) -> str:
     return f".unpack(){path}" if has_path else item_label(key)
 
 
-class _Found(list[Any]):
+class _FoundLeaves(list[Any]):
     """All leaves in order, and how they travel. `places` is as in `_Manifest`."""
 
     __slots__ = ("flags", "place_by_id", "places")
@@ -166,7 +166,7 @@ class _Movables(Flatten):
     def inert(self) -> Step:
         beside, kept = self.at_leaf(), super().inert()
 
-        def step(obj: object, found: _Found, depth: Depth) -> object:
+        def step(obj: object, found: _FoundLeaves, depth: Depth) -> object:
             return (beside if search(obj, budget=QUICK).tensors else kept)(obj, found, depth)
 
         return step
@@ -175,9 +175,9 @@ class _Movables(Flatten):
         flags, node = self.rules.flags, (NEXT_LEAF,)
         # These keys mean something only from here, and a later transfer starts from the top.
         local = [entry for entry in self.rules.keep if entry.has_begun or entry.is_position]
-        lost = tuple(entry for entry in local if entry.value.flags & self.obeys)
+        unreachable = tuple(entry for entry in local if entry.value.flags & self.obeys)
 
-        def step(leaf: Any, found: _Found, depth: Depth) -> object:
+        def step(leaf: Any, found: _FoundLeaves, depth: Depth) -> object:
             found.append(leaf)
             # What `is_dense` tests is spelt out, since a call for each tensor would cost too much.
             if (
@@ -189,8 +189,8 @@ class _Movables(Flatten):
             ):
                 place = found.place_by_id.setdefault(id(leaf), len(found.place_by_id))
             else:
-                if lost:
-                    refuse_keys_inside("keep", leaf, lost)
+                if unreachable:
+                    refuse_keys_inside("keep", leaf, unreachable)
                 place = ~len(found.flags)
                 found.flags.append(flags)
             found.places.append(place)
@@ -200,7 +200,7 @@ class _Movables(Flatten):
 
 
 @register_collection(Packed)
-class _Packeds(Handler[Packed[Any]]):
+class _PackedHandler(Handler[Packed[Any]]):
     def form(self, cls: type) -> Form:
         return Form(
             Kind.RECORD,

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 from transferable._devices.accelerator import has_streams, parse_target, target_for
 from transferable._devices.copying import Copy
 from transferable._devices.move import Move, Order
-from transferable._devices.overlap import record, tensors_of, users_in
+from transferable._devices.overlap import memory_users_in, plain_tensors_of, record_users
 from transferable._devices.transfer import Device, transfer
 from transferable._dispatch.cache import plan_of
 from transferable._dispatch.form import Target
@@ -122,7 +122,7 @@ class Prefetcher(Generic[T]):
                     raise
                 # Without its batch, which the consumer may let go of before the source is asked.
                 last = attrs.evolve(ahead[-1], batch=None, users=[])
-                while len(ahead) > (0 if last.is_shared else self._depth):
+                while len(ahead) > (0 if last.shares_source_memory else self._depth):
                     yield route.arrive(ahead.popleft())
                 route.release(last)
             while ahead:
@@ -147,7 +147,7 @@ class _Flight:
     pinned: Sequence[Callable[[], object]] = ()
     reads_the_device: bool = False
     # Whether the result still has some of the source's tensors, in an object that moves itself.
-    is_shared: bool = False
+    shares_source_memory: bool = False
 
 
 class _Route:
@@ -157,7 +157,7 @@ class _Route:
         self, source: Iterable[Any], device: torch.device, target: Target, keep: KeepRules | None
     ) -> None:
         self._device, self._side = device, _side_stream(device)
-        self._is_loader = isinstance(source, DataLoader)
+        self._is_dataloader = isinstance(source, DataLoader)
         self._may_refill = not (isinstance(source, DataLoader) and source.num_workers)
         self._rules = rules_for(keep)
         self._order = Order(target, may_overlap=True, refuses=True)
@@ -166,24 +166,33 @@ class _Route:
     def start(self, batch: Any) -> _Flight:
         rules = check_keys(batch, self._rules)
         walk = (Copy if self._may_refill else Move).of(self._order).under(rules)
-        users = users_in(batch, rules)
-        read = list(tensors_of(users))
+        users = memory_users_in(batch, rules)
+        read = list(plain_tensors_of(users))
         reads_the_device = any(tensor.device == self._device for tensor in read)
         if reads_the_device:
             # The consumer's stream may still be computing them, and may reuse their memory.
             self._side.wait_stream(torch.accelerator.current_stream(self._device))
-            _record(users, self._side)
+            _record_device_tensors(users, self._side)
         with self._side:
             moved = walk.move(batch, {})
-        done, users = self._side.record_event(), users_in(moved, rules)
+        done, users = self._side.record_event(), memory_users_in(moved, rules)
         if not self._may_refill:
             return _Flight(moved, users, done)
-        is_shared = not set(map(id, read)).isdisjoint(map(id, tensors_of(users)))
-        return _Flight(moved, users, done, self._pinned(read), reads_the_device, is_shared)
+        shares_source_memory = not set(map(id, read)).isdisjoint(map(id, plain_tensors_of(users)))
+        return _Flight(
+            moved,
+            users,
+            done,
+            self._pinned_memory_checks(read),
+            reads_the_device,
+            shares_source_memory,
+        )
 
-    def _pinned(self, read: list[Tensor]) -> list[Callable[[], object]]:
+    def _pinned_memory_checks(self, read: list[Tensor]) -> list[Callable[[], object]]:
         pinned = (tensor for tensor in read if tensor.is_cpu and tensor.is_pinned())
-        if self._is_loader:  # Once it has let go, torch guards the memory until the copy is done.
+        if (
+            self._is_dataloader
+        ):  # Once it has let go, torch guards the memory until the copy is done.
             return [ref(tensor.untyped_storage()) for tensor in pinned]
         return [] if next(pinned, None) is None else [lambda: True]
 
@@ -197,7 +206,7 @@ class _Route:
     def arrive(self, flight: _Flight) -> Any:
         consumer = torch.accelerator.current_stream(self._device)
         consumer.wait_event(flight.done)
-        _record(flight.users, consumer)
+        _record_device_tensors(flight.users, consumer)
         return unpacked(flight.batch, self._rules)
 
 
@@ -207,10 +216,10 @@ def _side_stream(device: torch.device) -> torch.Stream:
     return torch.Stream(device)
 
 
-def _record(users: list[Any], stream: torch.Stream) -> None:
+def _record_device_tensors(users: list[Any], stream: torch.Stream) -> None:
     """An object's own `record_stream` would fail on its host tensors, so those are passed by."""
     safe = list[Any]()
     for user in users:
-        inside = [] if isinstance(user, Tensor) else list(tensors_of([user]))
+        inside = [] if isinstance(user, Tensor) else list(plain_tensors_of([user]))
         safe += inside if any(tensor.is_cpu for tensor in inside) else [user]
-    record(safe, stream)
+    record_users(safe, stream)

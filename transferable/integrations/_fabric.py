@@ -19,7 +19,7 @@ from transferable.integrations._precision import (
     AutocastArgumentCast,
     Cast,
     cast_like,
-    is_lightnings,
+    is_stock,
 )
 from transferable.integrations._subclassing import extend_in_place, extended
 from transferable.integrations._wrappers import guard_wrappers
@@ -72,7 +72,7 @@ class _CastingPrecision:
     def _convert_by(self, name: str, data: Any, cast: type[Cast]) -> Any:
         # torch.compile cannot tell where a method of `super()` comes from.
         method = getattr(type(self).__bases__[-1], name)
-        if not is_lightnings(method):
+        if not is_stock(method):
             return method(self, data)
 
         def stock(part: Any) -> Any:

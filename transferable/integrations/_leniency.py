@@ -27,7 +27,7 @@ def or_stock(ours: Callable[[Any], Any], stock: Callable[[Any], Any], batch: Any
         plan = plan_of(type(batch))
         is_culprit = plan.moves_itself or (isinstance(error, RebuildError) and not len(error.path))
         if is_culprit or has_rules(plan) or not _is_container(batch):
-            if _holds_rules(batch):  # Lightning would ignore them.
+            if _has_rules_at_any_depth(batch):  # Lightning would ignore them.
                 raise
             return stock(batch)
     children, frame = plan.form.open(batch)
@@ -41,9 +41,11 @@ def _is_container(obj: object) -> bool:
     return is_known and not plan_of(type(obj)).is_leaf
 
 
-def _holds_rules(obj: object) -> bool:
+def _has_rules_at_any_depth(obj: object) -> bool:
     plan = plan_of(type(obj))
-    return has_rules(plan) or (_is_container(obj) and any(map(_holds_rules, plan.contents()(obj))))
+    return has_rules(plan) or (
+        _is_container(obj) and any(map(_has_rules_at_any_depth, plan.contents()(obj)))
+    )
 
 
 inline_only(__name__)

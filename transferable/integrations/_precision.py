@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from transferable._devices.module_move import dtype_of
+from transferable._devices.module_move import cast_dtype_of
 from transferable._devices.move import BoundMover, Move, Order
 from transferable._devices.tensors import has_arrived
 from transferable._dispatch.form import Target
@@ -17,12 +17,12 @@ from transferable._types.layout import is_record
 from transferable._walk.depth import Depth
 from transferable._walk.walk import Step, entry_point, leave
 
-PACKAGES = ("lightning", "pytorch_lightning", "lightning_fabric")
+LIGHTNING_PACKAGES = ("lightning", "pytorch_lightning", "lightning_fabric")
 
 
-def is_lightnings(function: object) -> bool:
+def is_stock(function: object) -> bool:
     """Whether a hook is still the stock one. A user's override of it has the last word."""
-    return str(getattr(function, "__module__", "")).partition(".")[0] in PACKAGES
+    return str(getattr(function, "__module__", "")).partition(".")[0] in LIGHTNING_PACKAGES
 
 
 class Cast(Move):
@@ -38,14 +38,14 @@ class Cast(Move):
 @entry_point
 def cast_like(convert: Callable[[Any], Any], batch: Any, cast: type[Cast] = Cast) -> Any:
     """Cast `batch` as `convert`, a plugin's method, casts a tensor."""
-    dtype = dtype_of(convert)
+    dtype = cast_dtype_of(convert)
     if dtype is None:
         return batch
     return cast.of(Order(Target(None, dtype), is_partial=True)).move(batch, {})
 
 
 # The memo's key for a count of the changes so far.
-_CHANGES = "changes"
+_CHANGE_COUNT = "changes"
 
 
 class ArgumentCast(Cast):
@@ -62,12 +62,12 @@ class ArgumentCast(Cast):
             if may_be_spared and self._is_at_target(obj):
                 return obj
             memo = run.__self__
-            before = memo.setdefault(_CHANGES, 0)
+            before = memo.setdefault(_CHANGE_COUNT, 0)
             new = step(obj, run, depth)
-            is_unchanged = new is obj if is_opaque else memo[_CHANGES] == before
+            is_unchanged = new is obj if is_opaque else memo[_CHANGE_COUNT] == before
             if is_unchanged:
                 return obj
-            memo[_CHANGES] += 1
+            memo[_CHANGE_COUNT] += 1
             return new
 
         return sparing

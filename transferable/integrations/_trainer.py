@@ -8,7 +8,7 @@ import torch
 
 from transferable._devices.transfer import move_data_to_device
 from transferable.integrations._leniency import or_stock
-from transferable.integrations._precision import PACKAGES, cast_like, is_lightnings
+from transferable.integrations._precision import LIGHTNING_PACKAGES, cast_like, is_stock
 from transferable.integrations._subclassing import extended, subclass
 from transferable.integrations._weights import weight_of
 from transferable.integrations._wrappers import guard_wrappers
@@ -26,7 +26,7 @@ class _CastingPrecision:
 
     def convert_input(self, data: Any) -> Any:
         stock = super().convert_input  # type: ignore[misc]
-        if not is_lightnings(stock):
+        if not is_stock(stock):
             return stock(data)
         return or_stock(partial(cast_like, stock), stock, data)
 
@@ -36,7 +36,7 @@ class _CurrentBatch:
 
     _batch: Any = None
     _size: int | None = None
-    _is_first = True
+    _is_first_batch = True
 
     def size(self) -> int | None:
         if self._batch is not None:
@@ -44,7 +44,7 @@ class _CurrentBatch:
         return self._size
 
     def setup(self, *_: Any, **__: Any) -> None:
-        self._is_first = True
+        self._is_first_batch = True
 
     def forget(self, *_: Any, **__: Any) -> None:
         self._batch = self._size = None
@@ -53,8 +53,8 @@ class _CurrentBatch:
         self, trainer: Any, module: Any, batch: Any, *_: Any, **__: Any
     ) -> None:
         self._batch, self._size = batch, None
-        if self._is_first:  # Every hook that could wrap the model has run by now.
-            self._is_first = False
+        if self._is_first_batch:  # Every hook that could wrap the model has run by now.
+            self._is_first_batch = False
             guard_wrappers(trainer.strategy.model)
 
     on_validation_batch_start = on_test_batch_start = on_predict_batch_start = on_train_batch_start
@@ -74,7 +74,7 @@ class _TransferHook:
 
     def __get__(self, module: Any, owner: type) -> Any:
         stock = super(LightningMixin, owner if module is None else module).transfer_batch_to_device  # type: ignore[misc]
-        if module is None or not is_lightnings(stock):
+        if module is None or not is_stock(stock):
             return stock
 
         @wraps(stock)
@@ -153,6 +153,9 @@ def _current_batch(module: Any) -> _CurrentBatch | None:
 
 def _lightning_module_of(cls: type) -> type | None:
     for base in cls.__mro__:
-        if base.__name__ == "LightningModule" and base.__module__.partition(".")[0] in PACKAGES:
+        if (
+            base.__name__ == "LightningModule"
+            and base.__module__.partition(".")[0] in LIGHTNING_PACKAGES
+        ):
             return base
     return None

@@ -68,12 +68,12 @@ class _DDP:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         forward, inputs = super().forward, (args, kwargs)  # type: ignore[misc]
         if self.mixed_precision is not None:
-            _refuse(inputs, Target(None, self.mixed_precision.param_dtype), _DDP_CAST)
+            _refuse_broken_rule(inputs, Target(None, self.mixed_precision.param_dtype), _DDP_CAST)
         device = torch.device(self.device_type, self.device_ids[0]) if self.device_ids else None
         if not _is_rule_at_stake(inputs, Target(device)):
             return forward(*args, **kwargs)
         args, kwargs = _converted(inputs, Target(device))
-        with _option(self, "device_ids", None):
+        with _option_set_to(self, "device_ids", None):
             return forward(*args, **kwargs)
 
 
@@ -81,24 +81,24 @@ class _FSDP:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         forward, inputs = super().forward, (args, kwargs)  # type: ignore[misc]
         if self.check_is_root():
-            _refuse(inputs, Target(self.compute_device), _FSDP_MOVE)
+            _refuse_broken_rule(inputs, Target(self.compute_device), _FSDP_MOVE)
         cast = Target(None, fsdp_input_dtype(self))
         if not _is_rule_at_stake(inputs, cast):
             return forward(*args, **kwargs)
         args, kwargs = _converted(inputs, cast)
         off = {"cast_forward_inputs": False, "cast_root_forward_inputs": False}
-        with _option(self, "mixed_precision", replace(self.mixed_precision, **off)):
+        with _option_set_to(self, "mixed_precision", replace(self.mixed_precision, **off)):
             return forward(*args, **kwargs)
 
 
 def _check_fully_shard(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     device, dtype = fully_shard_input_target(module)
-    _refuse((args, kwargs), Target(device), _FSDP_MOVE)
-    _refuse((args, kwargs), Target(None, dtype), _FULLY_SHARD_CAST)
+    _refuse_broken_rule((args, kwargs), Target(device), _FSDP_MOVE)
+    _refuse_broken_rule((args, kwargs), Target(None, dtype), _FULLY_SHARD_CAST)
 
 
 @contextmanager
-def _option(wrapper: nn.Module, name: str, value: object) -> Iterator[None]:
+def _option_set_to(wrapper: nn.Module, name: str, value: object) -> Iterator[None]:
     before = getattr(wrapper, name)
     setattr(wrapper, name, value)
     try:
@@ -107,7 +107,7 @@ def _option(wrapper: nn.Module, name: str, value: object) -> Iterator[None]:
         setattr(wrapper, name, before)
 
 
-def _refuse(inputs: Inputs, target: Target, message: str) -> None:
+def _refuse_broken_rule(inputs: Inputs, target: Target, message: str) -> None:
     """Raise if the rules leave a tensor short of `target`, where the wrapper would take it."""
     if not _is_rule_at_stake(inputs, target):
         return
@@ -131,7 +131,7 @@ def _link_to_ruled(
         return link if (is_ruled or plan.moves_itself) and not has_arrived(target, obj) else None
     if target.dtype is not None and _is_changed_by_its_constructor(obj):
         return link
-    if _is_entered(plan, target):
+    if _is_entered_by_torch(plan, target):
         is_ruled = is_ruled or has_rules(plan) or plan.moves_itself
         for key, child in plan.form.open(obj)[0].items():
             if found := _link_to_ruled(child, target, is_ruled, (link, key, plan.label)):
@@ -151,7 +151,7 @@ def _is_changed_by_its_constructor(obj: Any) -> bool:
     return list(map(id, leaves(again))) != list(map(id, leaves(probe)))
 
 
-def _is_entered(plan: Plan, target: Target) -> bool:
+def _is_entered_by_torch(plan: Plan, target: Target) -> bool:
     """Whether torch looks inside. Its move knows fewer types than its cast."""
     if target.device is None and hasattr(plan.cls, "__dataclass_fields__"):
         return True
@@ -168,8 +168,12 @@ class _AsWrapper(ArgumentCast):
     """It reaches no further than the wrapper would have."""
 
     def choose(self, plan: Plan) -> Step:
-        is_whole = issubclass(plan.cls, Tensor) or plan.cls is PackedSequence
-        return super().choose(plan) if is_whole or _is_entered(plan, self.setting.target) else leave
+        is_converted_as_one = issubclass(plan.cls, Tensor) or plan.cls is PackedSequence
+        return (
+            super().choose(plan)
+            if is_converted_as_one or _is_entered_by_torch(plan, self.setting.target)
+            else leave
+        )
 
 
 inline_only(__name__)
