@@ -1,4 +1,7 @@
-"""What differs between devices. All accelerators follow one path, with the exceptions here."""
+"""Reading a device argument, and all that differs from one kind of device to another.
+
+The *host* is the CPU. All accelerators follow one path, with the exceptions in this file.
+"""
 
 from functools import cache
 from typing import Any
@@ -13,8 +16,8 @@ from transferable._messages.formatting import instance_of
 _UNIFIED_MEMORY = "mps"
 _WITHOUT_INDEX = ("cpu", "meta")
 _ACCELERATORS = ("cuda", "mps", "xpu")
-# The kinds of device that may be handed an index that is out of range. CUDA stops at one, and meta
-# has no values. XLA gives other rows or NaN, and MPS writes out of bounds.
+# The kinds of device on which a row index that is out of range does no silent harm. CUDA fails on
+# such an index, and meta has no values. XLA gives other rows or NaN, and MPS writes out of bounds.
 CHECKS_INDICES = {"cuda", "meta"}
 # Targets use this one object for the host, which makes it quick to recognise.
 HOST = torch.device("cpu")
@@ -34,8 +37,9 @@ def has_streams(device: torch.device) -> bool:
     return device.type != _UNIFIED_MEMORY and device.type == accelerator_type()
 
 
-@cache  # Asking is slower than pinning a small tensor. An error is not remembered.
+@cache  # Asking torch is slower than pinning a small tensor. The error is not cached.
 def can_pin() -> bool:
+    """Whether pinning does anything, which on MPS it does not. Raises with no accelerator."""
     if not torch.accelerator.is_available():
         raise RuntimeError(
             "pinning memory needs an accelerator, and torch found none. Pin only if "
@@ -45,7 +49,11 @@ def can_pin() -> bool:
 
 
 def target_for(device: Any, dtype: Any, non_blocking: bool) -> Target:
-    """The target as user code sees it. Only our own copies to the host are ever left running."""
+    """The `Target` for a transfer's arguments, as handlers and `.to` methods will see it.
+
+    Its `non_blocking` is never set for the host, since nobody would wait for a copy that the user's
+    code left running.
+    """
     device, dtype = parse_target(device, dtype)
     non_blocking = bool(non_blocking)
     if device is None:
@@ -55,7 +63,7 @@ def target_for(device: Any, dtype: Any, non_blocking: bool) -> Target:
 
 
 def parse_target(device: Any, dtype: Any) -> tuple[torch.device | None, torch.dtype | None]:
-    """Check the arguments of a transfer, without starting the accelerator."""
+    """The device and dtype that two arguments mean. This does not start the accelerator."""
     if isinstance(device, torch.Tensor):
         is_inexact = device.is_floating_point() or device.is_complex()
         device, dtype = device.device, device.dtype if dtype is None and is_inexact else dtype
@@ -80,14 +88,14 @@ def parse_target(device: Any, dtype: Any) -> tuple[torch.device | None, torch.dt
 
 
 def names_a_target(value: object) -> bool:
-    """Whether it is a dtype, a device, or the name of a usual one."""
+    """Whether `value` is a dtype, a `torch.device`, or a usual device's name such as "cuda:1"."""
     if type(value) is str:
         return value.partition(":")[0] in (*_WITHOUT_INDEX, *_ACCELERATORS, accelerator_type())
     return isinstance(value, torch.device | torch.dtype)
 
 
 def is_fixed_device(device: Any) -> bool:
-    """Whether `device` means the same at every call, unlike "cuda"."""
+    """Whether `device` means the same at every call: "cuda:0" does, and "cuda" does not."""
     if device is None or isinstance(device, torch.dtype):
         return True
     parsed = torch.device(device)
@@ -95,7 +103,7 @@ def is_fixed_device(device: Any) -> bool:
 
 
 def _as_tensors_report(device: torch.device) -> torch.device:
-    """The device as `tensor.device` will report it."""
+    """`device` as `tensor.device` will report it: "cuda" becomes "cuda:0", for example."""
     if device.type in _WITHOUT_INDEX:
         return HOST if device.type == "cpu" else torch.device("meta")
     if device.index is not None or is_dynamo_compiling() or device.type != accelerator_type():

@@ -1,4 +1,4 @@
-"""`BatchMixin`."""
+"""`BatchMixin`, which offers `transfer`, `detach` and pinning as methods of a batch."""
 
 from typing import Any, Self, TypeVar
 
@@ -84,12 +84,17 @@ class BatchMixin:
 
 @entry_point
 def _move_children(batch: T, walk: Move) -> T:
-    """Traced code cannot see that the override is running, so the structure is asked for."""
+    """Move what is inside `batch`, for a subclass's `.to` that has called `super().to`.
+
+    `transfer` would have to notice that the override is running, or else call it again. Traced code
+    has no stack in which to notice that.
+    """
     walk = walk.under(check_keys(batch, walk.rules))
     return run_checked(walk, batch, walk.derived_step(type(batch)))
 
 
 def _checked_transfer(batch: T, device: Device, *, non_blocking: bool) -> T:
+    """`transfer`, but a class with neither a structure nor its own `.to` is an error."""
     if not plan_of(type(batch)).moves_itself:
         require_structure(batch)
     return transfer(batch, device, non_blocking=non_blocking)

@@ -1,4 +1,9 @@
-"""Transfers whose results share no memory with their inputs."""
+"""Transfers whose results share no memory with their inputs.
+
+`DeepCopy` is the walk of `copy=True`, and `Copy` the cheaper one that `prefetch` uses. The *memo*
+is the dict of one transfer's results (see `tensors.py`), by which an object that occurs twice is
+copied once.
+"""
 
 from collections.abc import Callable
 from copy import deepcopy
@@ -26,7 +31,7 @@ _DEEPCOPY_MEMO, _BARREN = "deep copies", "barren"
 
 
 class Copy(Move):
-    """It copies the tensors and arrays that a move would pass on as they are."""
+    """A move that also copies the tensors and arrays that need no change."""
 
     def __init__(self, setting: Order, rules: Rules) -> None:
         super().__init__(setting, rules)
@@ -51,13 +56,14 @@ class Copy(Move):
 
 
 class DeepCopy(Copy):
-    """It also copies objects that move themselves, and unknown ones that hold tensors or arrays."""
+    """A `Copy` that also copies objects that move themselves, and unknown ones that hold data."""
 
     copies = True
 
     def by_own_transfer(self, plan: Plan) -> Step:
+        """The step that copies an object and then moves the copy, which may change in place."""
         move, own_to = Move.of(self.setting, self.rules), plan.own_to
-        # A module or an optimizer goes straight to the host, since its device may be full.
+        # A module or an optimizer is copied straight to the host, since its device may be full.
         has_shipped_transfer = "transfer" in plan.operations and not plan.is_users_choice
         copy_order = Order(
             Target(HOST if has_shipped_transfer and self.target.device is HOST else None)
@@ -83,6 +89,7 @@ class DeepCopy(Copy):
 
 
 def _copy_once(memo: Memo, obj: Any, copy: Callable[[Any], Any]) -> Any:
+    """`copy(obj)`, or the copy that this transfer has made of `obj` before."""
     key = (obj, 0) if is_dynamo_compiling() else id(obj)
     if key not in memo:
         memo[key] = (obj, copy(obj))
@@ -100,7 +107,11 @@ def _copy_by_kind(array: object) -> object:
 
 
 def _at_unknown(obj: Any, run: BoundMover, depth: Depth) -> object:
-    """What holds no tensor or array, such as a lock, is shared, unless it is a container."""
+    """The step for an unknown object, which is deep-copied if it holds a tensor or an array.
+
+    Any other object, such as a lock, is shared with the input. Only lists, dicts and sets around it
+    are new.
+    """
     memo = run.__self__
     if plan_of(type(obj)).is_plain_array(obj):
         return _at_array(obj, run, depth)
@@ -111,6 +122,7 @@ def _at_unknown(obj: Any, run: BoundMover, depth: Depth) -> object:
 
 
 def _copy_containers(obj: Any, memo: Memo) -> Any:
+    """Copy nested lists, dicts and sets, which may have cycles, and share all else in them."""
     if type(obj) not in (list, dict, set):
         return obj
     if id(obj) not in memo:
@@ -122,13 +134,17 @@ def _copy_containers(obj: Any, memo: Memo) -> Any:
 
 
 def _deep_copy(obj: object, memo: Memo, copy: Mover) -> object:
-    """`deepcopy` alone would refuse computed tensors, and copy all that a view is cut from."""
+    """`deepcopy(obj)`, with the tensors, arrays and optimizers in `obj` copied beforehand.
+
+    `deepcopy` alone would refuse a tensor that autograd computed, and would copy the whole storage
+    of a view. It takes the copies from its memo instead.
+    """
     deepcopy_memo = memo.setdefault(_DEEPCOPY_MEMO, {})
     finds = search(obj, budget=UNLIMITED, besides=(Optimizer, *array_classes()))
     for _, tensor in finds.tensors:
         if type(tensor) is Parameter and id(tensor) not in deepcopy_memo:
             deepcopy_memo[id(tensor)] = Parameter(copy({}, tensor.detach()), tensor.requires_grad)
-        # What an optimizer may hold must stay a leaf.
+        # A leaf that requires grad is left to `deepcopy`: an optimizer needs it to stay a leaf.
         elif type(tensor) is Tensor and not (tensor.is_leaf and tensor.requires_grad):
             deepcopy_memo[id(tensor)] = copy(memo, tensor)
     for other in finds.others:
@@ -139,12 +155,17 @@ def _deep_copy(obj: object, memo: Memo, copy: Mover) -> object:
 
 
 def _copy_optimizers(optimizers: list[Optimizer], deepcopy_memo: dict[int, Any]) -> None:
-    """`deepcopy` keeps three attributes of an optimizer, and many have more, besides hooks."""
+    """Put a full copy of each optimizer into `deepcopy_memo`.
+
+    `deepcopy` would keep only `defaults`, `state` and `param_groups`, and lose hooks and the other
+    attributes that many optimizers have.
+    """
     fresh = [each for each in optimizers if id(each) not in deepcopy_memo]
     deepcopy_memo.update({id(each): object.__new__(type(each)) for each in fresh})
     for optimizer in fresh:
         # A scheduler patches in a `step` that is bound to the original.
         state = {name: value for name, value in vars(optimizer).items() if name != "step"}
+        # A process group cannot be copied, so the two optimizers share it.
         deepcopy_memo.update(
             {id(x): x for x in state.values() if type(x).__name__ == "ProcessGroup"}
         )

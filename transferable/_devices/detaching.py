@@ -1,4 +1,8 @@
-"""`detach`."""
+"""`detach`, which cuts a batch from the autograd graph.
+
+A *stray* here is a tensor that requires grad, inside an object that no walk enters. A `Lookout`
+searches for strays.
+"""
 
 from typing import Any, TypeVar
 
@@ -37,7 +41,11 @@ def detach(batch: T) -> T:
 
 
 class _Detach(Map):
-    """Its `run` detaches one tensor, and carries the `cleared` of the call's lookouts."""
+    """The walk of `detach`.
+
+    Its `run` detaches one tensor. `run.cleared` holds the objects in which this call's searches
+    have found no stray.
+    """
 
     def __init__(self, setting: Any, rules: Rules) -> None:
         super().__init__(setting, rules)
@@ -57,7 +65,7 @@ class _Detach(Map):
                 return obj
             if not has_method or (depth == 0 and Bodies(plan.cls, "detach").is_running_on(obj)):
                 self._lookout.check(obj, plan, run.cleared, depth)
-            # A file has a `detach` too, so the method is called only where there is a need.
+            # A file has a `detach` too, so the method is called only if there is a stray.
             elif self._lookout.stray_in(obj, plan, run.cleared):
                 return obj if (detached := obj.detach()) is None else detached
             return obj
@@ -65,6 +73,8 @@ class _Detach(Map):
         return step
 
     def inert(self) -> Step:
+        """The step for an undeclared attribute, which is entered only if it holds a stray."""
+
         def step(obj: object, run: Any, depth: Depth) -> object:
             is_attached = self._lookout.stray_in(obj, None, run.cleared)
             return self.step(type(obj))(obj, run, depth) if is_attached else obj

@@ -1,4 +1,8 @@
-"""`DeviceDtypeModuleMixin`, whose batches move as `nn.Module._apply` moves parameters."""
+"""`DeviceDtypeModuleMixin`: a module that knows its device and dtype, and can hold batches.
+
+The *probe* is an empty tensor that goes through each of the module's moves and casts. A *replica*
+is the copy of a module that `nn.DataParallel` makes for each device.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -23,7 +27,7 @@ class DeviceDtypeModuleMixin(nn.Module):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         # Stored modules hold the attributes `_transferable_*`, so their names cannot change.
-        # The probe remembers moves and casts for a module that has no tensors to show for them.
+        # The probe tells the device and dtype of a module that has no parameters or buffers.
         self._transferable_probe = torch.empty(0)
 
     @property
@@ -84,7 +88,10 @@ class DeviceDtypeModuleMixin(nn.Module):
 
 @cache
 def _replica_class(cls: Any) -> Any:
-    """A replica gets its device after it is made, so it moves a batch when that is first read."""
+    """A subclass of `cls` that moves each registered batch when it is first read.
+
+    A replica gets its device only after it is made, so its batches cannot be moved sooner.
+    """
 
     def getattr_(replica: DeviceDtypeModuleMixin, name: str) -> Any:
         state = vars(replica)
@@ -101,11 +108,13 @@ def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 
 def _batch_names(module: nn.Module) -> list[str]:
+    """The names given to `register_batch`, without those that have been deleted since."""
     state = vars(module)
     return [name for name in state if name in state.get("_transferable_batches", ())]
 
 
 def _tensors_then_probe(module: nn.Module) -> Iterator[Tensor]:
+    """The tensors that tell the device and dtype, best first: parameters, buffers, the probe."""
     for table in module_tables(module):
         yield from tensors_in(module, table)
     probe = getattr(module, "_transferable_probe", None)

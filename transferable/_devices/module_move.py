@@ -1,4 +1,9 @@
-"""Moving a batch as `nn.Module._apply` moves parameters."""
+"""Moving a batch as `nn.Module._apply` moves parameters.
+
+`module.to(...)`, `.half()` and the like all end in `_apply(convert)`, where `convert` is an opaque
+function from tensor to tensor. Keep rules and an object's own `.to` need a device and a dtype, so
+those are found by trying `convert` on empty tensors.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +19,7 @@ from transferable._walk.walk import entry_point
 
 Convert = Callable[[Tensor], Tensor]
 
-# The memo's key for the function.
+# The key of `(order, convert)` in the memo, the dict that holds the state of one move.
 _CONVERT = "convert"
 
 
@@ -28,7 +33,11 @@ def check_module_move(batch: dict[str, Any], convert: Convert, device: torch.dev
 def follow_module(
     batch: dict[str, Any], convert: Convert, device: torch.device, ties: list[tuple[Tensor, Tensor]]
 ) -> Any:
-    """`device` is where the module is now, and `ties` its own tensors, as they were and are."""
+    """The batch, converted as its module has just been.
+
+    `device` is where the module is now. `ties` has `(old, new)` for the module's own tensors, so
+    that a batch that held an old one holds the new one.
+    """
     order = Order(_target_of(convert, device), is_partial=True)
     memo: Memo = {_CONVERT: (order, convert), **{id(old): (old, new) for old, new in ties}}
     return _ModuleMove.of(order).move(batch, memo)
@@ -38,8 +47,8 @@ def _target_of(convert: Convert, device: torch.device) -> Target:
     return Target(_move_device_of(convert, device), cast_dtype_of(convert))
 
 
-# Keep rules and objects' own `.to` need a device and a dtype, which only probing can tell.
 def _move_device_of(convert: Convert, device: torch.device) -> torch.device | None:
+    """`device` if `convert` moves tensors, or None if it leaves them where they are."""
     start = "cpu" if device.type == "meta" else "meta"
     try:
         return None if convert(torch.empty(0, device=start)).device.type == start else device
@@ -55,7 +64,11 @@ def cast_dtype_of(convert: Convert) -> torch.dtype | None:
 
 
 class _ModuleMove(Move):
-    """Where no rule or own `.to` has taken a part of the order away, it calls the function."""
+    """A move that calls `convert` on each tensor.
+
+    Where a Keep rule or an own `.to` has taken the device or the dtype out of the target, `convert`
+    would do too much, so the tensor takes the ordinary move.
+    """
 
     def __init__(self, setting: Order, rules: Rules) -> None:
         super().__init__(setting, rules)

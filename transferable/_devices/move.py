@@ -1,4 +1,14 @@
-"""The walk that moves and casts, and its rehearsal, which finds what it would have to refuse."""
+"""The walk that moves and casts a batch, and its rehearsal.
+
+- An *order* is what one transfer was asked to do: its target and its options.
+- The *memo* is the dict that holds one call's results and state. See `tensors.py`.
+- An object *moves itself* if it has its own `.to` or a registered transfer, as a module has. Such
+  an object may change in place.
+- A *rehearsal* walks the batch, changes nothing, and raises what the move would raise. It runs
+  before the first object moves itself, so that a refused transfer leaves the batch as it was. A
+  batch with no such object needs no rehearsal.
+- A *stray* is a tensor that has to change, but lies in an object that no walk enters.
+"""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -38,45 +48,59 @@ from transferable._walk.walk import Step, Walk, leave
 # and any other step finds the memo in `run.__self__`.
 BoundMover: TypeAlias = Any
 
-# The memo's key for the walk and its batch, until they have been rehearsed.
+# The memo's key for `(walk, batch)`. The rehearsal removes it, and so runs at most once.
 UNREHEARSED = "unrehearsed"
-# Its keys for a lookout's notes, and for whether a rehearsal has met an optimizer.
+# The memo's keys for the objects in which searches found no stray, and for the sign that the
+# rehearsal has met an optimizer or a scheduler.
 _CLEARED, _MET_OPTIMIZER = "cleared", "met optimizer"
 
 
 class Order(NamedTuple):
+    """What a transfer was asked to do. Calls with equal orders and rules share one walk."""
+
     target: Target
-    # Whether the user asked for overlap.
+    # Whether the caller asked for `non_blocking`. A target for the host never says so itself.
     may_overlap: bool = False
-    # Whether this is only part of what the user asked for. If so, an object's own `.to` is not
-    # called when it would receive nothing.
+    # Whether this is only part of what the user asked for, such as the cast that is left after an
+    # object's own `.to`. If so, an own `.to` is not called when it would receive nothing.
     is_partial: bool = False
-    # Whether what cannot be done is an error. If not, unknown objects are passed on as they are.
+    # Whether a stray is an error. If not, unknown objects are passed on as they are.
     refuses: bool = False
+    # Whether unknown objects are searched in full, and the caller checks the result.
     is_strict: bool = False
 
 
 class RehearsalRefusal(Exception):
-    """Carries an error that has its whole path already past the loops, which would add to it."""
+    """Carries a rehearsal's error, as `args[0]`, up to the top of the move.
+
+    The error has its whole path already. Unwrapped, it would get a key from each loop again.
+    """
 
 
 class _TracedMover:
-    """torch.compile cannot make a bound method. Its loops never call `run`, so this will do."""
+    """Stands in for a `BoundMover` under torch.compile, which cannot make a bound method.
+
+    Traced loops never call `run`, so only `__self__` is needed.
+    """
 
     def __init__(self, memo: Memo) -> None:
         self.__self__ = memo
 
 
 class Move(Walk[Order]):
+    """The walk that carries out an order, under one set of Keep rules."""
+
+    # Whether even a parameter that needs no change becomes a new tensor, as with `copy=True`.
     copies = False
 
     def __init__(self, order: Order, rules: Rules) -> None:
         super().__init__(order, rules)
         self.obeys = AS_IS | change_flags(order.target.device, order.target.dtype)
         self.target = target_without(order.target, rules.flags)
+        # Whether no Keep rule has taken the device or the dtype out of the order's target.
         self.has_full_target = not rules.flags & (DEVICE | DTYPE)
         self.mover = mover_for(self.target, may_overlap=order.may_overlap)
-        # A strict transfer names all the tensors that it left behind at its end.
+        # A strict transfer waits until its end, and then names all the strays together.
         self.refuses_at_once = order.refuses and not order.is_strict
         self._lookout = Lookout(
             lambda tensor, flags: has_arrived(order.target, tensor, flags),
@@ -86,9 +110,11 @@ class Move(Walk[Order]):
         )
 
     def move(self, batch: object, memo: Memo) -> Any:
+        """Move a whole batch. When this returns, the result can be read."""
         return self.run(self.step(type(batch)), batch, memo)
 
     def run(self, step: Step, batch: object, memo: Memo) -> Any:
+        """Like `move`, but with `step` as the step for the outermost object."""
         memo[UNREHEARSED] = (self, batch)
         try:
             result = step(batch, self.bound(memo), 0)
@@ -98,7 +124,10 @@ class Move(Walk[Order]):
         return result
 
     def rehearse(self, batch: object, memo: Memo, *, bypasses_own_to: bool = False) -> None:
-        """Raise what a move would, but change nothing. `bypasses_own_to` bypasses the batch's `.to`."""
+        """Raise what a move would, but change nothing.
+
+        With `bypasses_own_to`, the outermost object is entered even if it has its own `.to`.
+        """
         walk = self._rehearsal
         step = walk.derived_step(type(batch)) if bypasses_own_to else walk.step(type(batch))
         step(batch, MethodType(walk.mover, memo), 0)
@@ -106,6 +135,7 @@ class Move(Walk[Order]):
             check_optimizers(batch, self.setting.target, self.rules, copies=self.copies)
 
     def bound(self, memo: Memo) -> BoundMover:
+        """The `run` argument for the steps of a call with this memo."""
         return _TracedMover(memo) if is_dynamo_compiling() else MethodType(self.mover, memo)
 
     def usual(self) -> type | None:
@@ -116,6 +146,7 @@ class Move(Walk[Order]):
         return self.by_own_transfer(plan) if is_own else super().choose(plan)
 
     def derive(self, plan: Plan) -> Step:
+        """The step for a class, without regard to the class's own `.to`."""
         target, mover, transfer = self.target, self.mover, plan.operations.get("transfer")
         if transfer is not None:
             return lambda obj, run, depth: check_rebuilt(obj, transfer(obj, target))
@@ -127,6 +158,7 @@ class Move(Walk[Order]):
         return self.enter(plan) if own_keep is None else self._under_own_keep(plan, own_keep)
 
     def enter(self, plan: Plan) -> Step:
+        """The step that moves a container's children and builds a new container around them."""
         lanes = self.lanes(plan)
         may_be_in_flight = self.setting.may_overlap and self.target.device is HOST
         if may_be_in_flight and not (plan.form.is_transparent or is_dynamo_compiling()):
@@ -148,9 +180,11 @@ class Move(Walk[Order]):
         has_checks = rehearses and self._rehearsal.step(plan.cls) is not leave
 
         def step(obj: object, run: BoundMover, depth: Depth) -> object:
+            # The object's own `.to` has called `transfer(self)`, and must not be called again.
             if depth == 0 and own_to is not None and own_to.is_running_on(obj):
                 return derived(obj, run, depth)
-            # It may move in place, so the whole batch is checked before the first of its kind.
+            # `obj` may move in place, so the whole batch is rehearsed first. If `obj` is the whole
+            # batch, a rehearsal is of use only if its class has checks.
             if (rehearses if depth else has_checks) and UNREHEARSED in run.__self__:
                 _rehearse_batch(run.__self__, depth)
             return move(obj, run, depth)
@@ -158,6 +192,7 @@ class Move(Walk[Order]):
         return self.only_once(step)
 
     def only_once(self, step: Step) -> Step:
+        """`step`, but an object that occurs again in the batch gets its first result."""
         change = change_flags(self.target.device, self.target.dtype)
 
         def once(obj: object, run: BoundMover, depth: Depth) -> object:
@@ -173,6 +208,7 @@ class Move(Walk[Order]):
         return _Rehearsal.of(self.setting, self.rules)
 
     def _at_other_leaf(self, plan: Plan) -> Step:
+        """The step for a leaf that is not moved, such as a string or an unknown object."""
         step = leave if plan.moves_itself or plan.is_users_choice else self.passing_on(plan.cls)
         is_array = plan.is_array and not is_dynamo_compiling()
 
@@ -184,8 +220,12 @@ class Move(Walk[Order]):
         return checked if self.refuses_at_once and is_unknown(plan) else step
 
     def _at_instance_state(self, obj: object, run: BoundMover, depth: Depth) -> object:
-        """Other instance state may have cycles, so it is entered only if it hides a stray."""
+        """The step for an undeclared attribute in which a walk would find no tensor.
+
+        Such state may have cycles, so it is entered only if a search finds a stray in it.
+        """
         is_searched = self.refuses_at_once and may_hide_tensors(type(obj))
+        # A list of values that every walk passes over, such as ids, needs no search.
         if is_searched and type(obj) is list and not is_dynamo_compiling():
             is_searched = any(self.step(cls) is not leave for cls in set(map(type, obj)))
         if is_searched and self._lookout.stray_in(obj, None, run.__self__.setdefault(_CLEARED, {})):
@@ -193,6 +233,7 @@ class Move(Walk[Order]):
         return self.passing_on(type(obj))(obj, run, depth)
 
     def _under_own_keep(self, plan: Plan, own_keep: Callable[..., Any]) -> Step:
+        """The step for a class whose instances bring Keep rules along, as a `Packed` does."""
         given = {entry.key: Keep(entry.value.flags) for entry in self.rules.keep}
 
         def step(obj: object, run: BoundMover, depth: Depth) -> object:
@@ -202,7 +243,11 @@ class Move(Walk[Order]):
         return step
 
     def _by_own_to(self, own_to: OwnTo) -> Step:
-        """What the method does not take, such as a dtype, is done to its result."""
+        """The step that calls an object's own `.to`.
+
+        A part of the target that the method does not take is applied to the result's children. So
+        after `to(self, device)`, the walk still does the cast.
+        """
         target, rest = self.target, target_without(self.target, own_to.takes)
         is_called = (self.has_full_target and not self.setting.is_partial) or rest != target
 
@@ -240,8 +285,10 @@ class _Rehearsal(Move):
         )
 
     def by_own_transfer(self, plan: Plan) -> Step:
+        """The checks for an object that moves itself, or `leave` if there are none."""
         own_to, asked = plan.own_to, change_flags(self.target.device, self.target.dtype)
-        # What the object does itself, where no rule reaches. The rest goes through its structure.
+        # The parts of the target that the object applies itself. No `keep=` key can reach its
+        # fields for those parts. The other parts are applied to its children by a walk.
         done_by_object = (
             asked if own_to is None or "transfer" in plan.operations else asked & own_to.takes
         )
@@ -266,6 +313,11 @@ class _Rehearsal(Move):
 
 
 def _rehearse_batch(memo: Memo, depth: Depth) -> None:
+    """Rehearse the whole batch, from a step at `depth` inside its move.
+
+    If that step is below the top, then the move has entered the outermost object, and so must the
+    rehearsal.
+    """
     walk, batch = memo.pop(UNREHEARSED)
     try:
         walk.rehearse(batch, memo, bypasses_own_to=depth != 0)
@@ -275,7 +327,10 @@ def _rehearse_batch(memo: Memo, depth: Depth) -> None:
 
 
 def _then_waiting(step: Step) -> Step:
-    """User code must not see a child before its copies are complete."""
+    """`step`, and then a wait for the copies to the host.
+
+    The user's code that rebuilds a container may read its children, so they must be complete.
+    """
 
     def waiting(obj: object, run: BoundMover, depth: Depth) -> object:
         new = step(obj, run, depth)

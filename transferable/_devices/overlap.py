@@ -1,4 +1,8 @@
-"""`pin_memory` and `record_stream`, which make a batch safe for copies that overlap."""
+"""`pin_memory` and `record_stream`, which make a batch safe for copies that overlap.
+
+A *memory user* is a tensor, or an object with its own `record_stream`. To *record* one on a stream
+tells torch not to reuse its memory until that stream has done its work.
+"""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
@@ -21,9 +25,10 @@ T = TypeVar("T")
 
 
 class _ByOwnMethod(Walk[str]):
-    """A walk that stops at tensors, and at objects that have the method that it is set to."""
+    """A walk whose setting is the name of a method. It does not enter an object that has it."""
 
     def by_method(self, plan: Plan) -> Step:
+        """The step for an object that has the method."""
         raise NotImplementedError
 
     def choose(self, plan: Plan) -> Step:
@@ -33,7 +38,7 @@ class _ByOwnMethod(Walk[str]):
         bodies, own = Bodies(plan.cls, self.setting), self.by_method(plan)
 
         def step(obj: object, run: object, depth: Depth) -> object:
-            # The method may be the one that called us, to have its object's structure walked.
+            # If the object's own method has called us, it wants the children walked.
             return (derived if depth == 0 and bodies.is_running_on(obj) else own)(obj, run, depth)
 
         return step
@@ -74,7 +79,7 @@ def _pin_tensor(tensor: Tensor, memo: Memo, depth: Depth) -> object:
     if not (tensor.is_cpu and can_pin()):
         return tensor
     source = tensor
-    # Pinning keeps the strides, and cannot write to an element twice.
+    # Pinning keeps the strides, and so fails on an expanded tensor, whose elements overlap.
     if tensor.layout is torch.strided and not (tensor.is_contiguous() or tensor.is_nested):
         source = tensor.clone() if 0 in tensor.stride() else tensor
     pinned = source.pin_memory()
@@ -92,14 +97,14 @@ def record_stream(batch: Any, stream: torch.Stream) -> None:
 
 
 def memory_users_in(batch: Any, rules: Rules = NO_RULES) -> list[Any]:
-    """Tensors, those in objects that move themselves too, and objects that record themselves."""
+    """The memory users in `batch`, with the tensors inside objects that move themselves."""
     users: list[Any] = []
     _MemoryUsers.of("record_stream").under(rules).walk(batch, users)
     return users
 
 
 def plain_tensors_of(users: Iterable[Any]) -> Iterator[Tensor]:
-    """The ordinary tensors whose memory they use."""
+    """The tensors that own the users' memory, such as a sparse tensor's indices and values."""
     pending, seen = list(users), dict[int, object]()
     for user in pending:
         if id(user) in seen:
@@ -113,6 +118,7 @@ def plain_tensors_of(users: Iterable[Any]) -> Iterator[Tensor]:
 
 
 def record_users(users: list[Any], stream: torch.Stream) -> None:
+    """Record each user on `stream`. A tensor on a device without streams needs no record."""
     for owner in {id(user): user for user in users if not isinstance(user, Tensor)}.values():
         owner.record_stream(stream)
     for tensor in plain_tensors_of(user for user in users if isinstance(user, Tensor)):
@@ -121,6 +127,8 @@ def record_users(users: list[Any], stream: torch.Stream) -> None:
 
 
 class _MemoryUsers(_ByOwnMethod):
+    """The walk of `memory_users_in`. Its `run` is the list to which it adds each user."""
+
     def by_method(self, plan: Plan) -> Step:
         return lambda obj, users, depth: users.append(obj)
 
@@ -130,7 +138,7 @@ class _MemoryUsers(_ByOwnMethod):
         loop = folding(plan, self.lanes(plan))
 
         def with_search(obj: object, users: list[Any], depth: Depth) -> None:
-            # Tensors that user code moves or derives are in use all the same.
+            # The user's code may have moved or made tensors that are not among the children.
             children = plan.form.open(obj)[0]
             users += [tensor for _, tensor in search(obj, map(id, children.values())).tensors]
             loop(obj, users, depth)

@@ -1,4 +1,8 @@
-"""Showing a batch class to torch's pytree."""
+"""Showing a batch class to torch's pytree, which `torch.func`, `torch.export` and DDP use.
+
+torch sees a whole batch as one flat node, whose children are all of its tensors. The node's
+*context*, torch's word for the rest of it, is the batch's `Structure`.
+"""
 
 import base64
 import pickle
@@ -57,6 +61,7 @@ def register_pytree(cls: Class) -> Class:
 
 
 def require_structure(obj: object) -> None:
+    """Refuse an object that no walk enters, on which a method would do nothing in silence."""
     if plan_of(type(obj)).is_leaf:
         raise RegistrationError(
             f"{type(obj).__qualname__} has no known structure. Make it a dataclass or an attrs "
@@ -65,7 +70,10 @@ def require_structure(obj: object) -> None:
 
 
 class _IntLeaf(int):
-    """An int in a tensor's place. torch flattens such a batch again, expecting the same leaves."""
+    """An int that torch has put in a tensor's place, as `vmap` does with its `in_dims`.
+
+    torch flattens such a batch again and expects as many leaves, but a plain int is no leaf.
+    """
 
     __slots__ = ()
 
@@ -78,7 +86,7 @@ _LEAVES = (Tensor, _IntLeaf)
 
 @dataclass(frozen=True)
 class _LeafKey(AttributeKey):
-    """torch sees the batch as one flat node, and makes argument names from its keys."""
+    """The key of one leaf: a `name` for the argument in an export, and its `index` in the batch."""
 
     index: int
 
@@ -95,6 +103,7 @@ def _flatten(batch: Any) -> tuple[list[Any], Any]:
 
 
 def _flatten_with_keys(batch: Any) -> tuple[list[tuple[Any, Any]], Any]:
+    """Like `_flatten`, with a unique identifier for each leaf: `a_0` for `.a[0]`."""
     found, context = _flatten(batch)
     keys: dict[str, _LeafKey] = {}
     for index, path in enumerate(paths_of_leaves(_structure_in(context))):
@@ -106,6 +115,7 @@ def _flatten_with_keys(batch: Any) -> tuple[list[tuple[Any, Any]], Any]:
 
 
 def _structure_in(context: Any) -> Structure:
+    """The `Structure` in a context, which under torch.compile is only its pickled state."""
     return context if isinstance(context, Structure) else Structure(*context[1:])
 
 
@@ -114,5 +124,6 @@ def _unflatten(values: Iterable[Any], context: Any) -> Any:
     found = [_IntLeaf(value) if type(value) is int else value for value in values]
     is_placeholder = [isinstance(value, _IntLeaf) and value == 0 for value in found]
     if found and all(is_placeholder) and runs_user_code(structure):
-        return found  # torch only wants to count them, and a constructor must not see them.
+        # torch passes zeros only to count the leaves. A user's constructor must not see them.
+        return found
     return unflatten(structure, found)

@@ -1,4 +1,9 @@
-"""Checking that every tensor arrived."""
+"""The check of `strict=True`: that every tensor in the result of a transfer has arrived.
+
+A *spot* is one value in the result, with its path and rules. A *stray* is a tensor that should have
+changed and did not. Its *owner* is the class that should have moved it, and decides which remedy
+the error offers.
+"""
 
 from collections.abc import Iterator
 from functools import partial
@@ -15,6 +20,7 @@ from transferable._rules.rules import Rules
 
 
 def check_arrival(result: object, target: Target, rules: Rules) -> None:
+    """Raise one error that lists every stray in `result`."""
     survey = Survey(ignores=partial(has_arrived, target), trusts_transfers=True)
     root = survey.of(result, rules)
     if root is None:
@@ -98,6 +104,7 @@ def _owner_of(child: Spot, parent: Plan, parents_owner: Plan) -> Plan:
 
 
 def _remedy(owner: Plan) -> str:
+    """The advice for the strays of one owner."""
     name = owner.cls.__qualname__
     register = f"register_attributes({name}), or describe it with register_collection"
     if owner.moves_itself:

@@ -1,4 +1,13 @@
-"""Moving one tensor."""
+"""Moving and casting one tensor.
+
+- A *target* is the device and dtype to go to. Either may be None, which means "as it is".
+- A *memo* is the dict that one transfer carries along. It maps each object that was moved to
+  `(source, result)`, so an object that occurs twice is moved once. Its string keys hold the rest of
+  the call's state.
+- A *mover* is a function `(memo, tensor) -> tensor` for one target.
+- A copy to the host is *in flight* while it runs in the background. Its result holds garbage until
+  `wait_for_host_copies` has returned.
+"""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -11,8 +20,7 @@ from transferable._devices.accelerator import HOST, has_streams
 from transferable._dispatch.form import Target
 from transferable._rules.keep import DEVICE, DTYPE
 
-# One transfer's `(source, result)` for each object that it has moved, which keeps shared objects
-# shared. Holding the source keeps its id from being used again.
+# An entry holds its source too, which keeps Python from giving the source's id to another object.
 Memo: TypeAlias = dict[Any, Any]
 Mover: TypeAlias = Callable[[Memo, Tensor], Tensor]
 
@@ -28,11 +36,12 @@ _CASTS: dict[torch.dtype | None, Callable[[Tensor], Tensor]] = {
 
 
 def is_castable(source: torch.dtype, dtype: torch.dtype) -> bool:
+    """Whether a cast to `dtype` applies to `source`: both are floating, or both are complex."""
     return source.is_complex if dtype.is_complex else source.is_floating_point
 
 
 def has_arrived(target: Target, tensor: Tensor, flags: int = 0) -> bool:
-    """Whether a tensor under those Keep flags is as a transfer to `target` would leave it."""
+    """Whether a transfer to `target` would return `tensor` as it is, under those Keep flags."""
     if flags:
         target = target_without(target, flags)
     device, dtype = target.device, target.dtype
@@ -45,23 +54,32 @@ def has_arrived(target: Target, tensor: Tensor, flags: int = 0) -> bool:
 
 
 def target_without(target: Target, flags: int) -> Target:
+    """`target` with None for each part that `flags` names: no dtype under DTYPE, for example."""
     device = None if flags & DEVICE else target.device
     return Target(device, None if flags & DTYPE else target.dtype, target.non_blocking)
 
 
 def change_flags(device: object, dtype: object) -> int:
-    """Added to an object's id, this keys one result. Ids lie at least eight apart."""
+    """The Keep flags for the parts that are not None: DEVICE, DTYPE, both, or 0 for neither.
+
+    An object's id plus these flags is its key in the memo, since one tensor may be cast in one
+    field and only moved in another. Ids lie at least eight apart, so such keys cannot collide.
+    """
     return (0 if device is None else DEVICE) | (0 if dtype is None else DTYPE)
 
 
 def wait_for_host_copies(memo: Memo) -> None:
-    """Wait for the copies to the host, which hold garbage until they are complete."""
+    """Wait until no copy to the host is in flight."""
     for stream in memo.pop(IN_FLIGHT, {}).values():
         stream.synchronize()
 
 
 def mover_for(target: Target, *, may_overlap: bool) -> Mover:
-    """`_move`, behind a test of what the target settles ahead of time."""
+    """The mover for `target`. `may_overlap` says that the caller asked for `non_blocking`.
+
+    `_move` is right for every target. The other movers are shortcuts for the commonest cases, such
+    as a tensor that is on the device already, and they leave the rest to `_move`.
+    """
     device, dtype, _ = target
 
     def move(memo: Memo, tensor: Tensor) -> Tensor:
@@ -94,6 +112,7 @@ def mover_for(target: Target, *, may_overlap: bool) -> Mover:
 
 
 def _move(memo: Memo, tensor: Tensor, target: Target, may_overlap: bool) -> Tensor:
+    """Change only what differs from `target`, and only once for each memo."""
     device, dtype, non_blocking = target
     if device is not None and (tensor.is_cpu if device is HOST else tensor.device == device):
         device = None
@@ -117,14 +136,18 @@ def _move(memo: Memo, tensor: Tensor, target: Target, may_overlap: bool) -> Tens
 
 
 def _prepare_overlap(memo: Memo, tensor: Tensor, device: torch.device, non_blocking: bool) -> bool:
+    """The `non_blocking` that is safe for this copy.
+
+    If the copy will be in flight to the host, its stream is noted in the memo for the wait.
+    """
     source = tensor.device
     if device.type != "cpu":
         return non_blocking and source.type in ("cpu", device.type)
-    # Copying any other kind of tensor can involve reading its parts on arrival.
+    # To copy a sparse, nested or subclassed tensor, torch may read its parts on arrival.
     is_dense = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
     if not (is_dense and not tensor.is_nested and has_streams(source)):
         return False
-    # torch would resolve such a view on the host before its data has arrived.
+    # torch would resolve a conjugate or negative view on the host before its data has arrived.
     if tensor.is_conj() or tensor.is_neg():
         return False
     in_flight = memo.setdefault(IN_FLIGHT, {})

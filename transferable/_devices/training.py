@@ -1,4 +1,8 @@
-"""Transfers that would spoil a model, or part it from its optimizer."""
+"""Refusing transfers that would spoil a model, or part it from its optimizer.
+
+The rehearsal in `move.py` makes these checks before anything has moved. A *spot* is one value in
+the batch, with its path and rules. A parameter is *trained* if an optimizer in the batch holds it.
+"""
 
 from typing import Any
 
@@ -16,11 +20,15 @@ from transferable._rules.rules import Rules
 
 
 def is_training_state(cls: type) -> bool:
+    """Whether `cls` is an optimizer, or a scheduler, which holds one."""
     return issubclass(cls, Optimizer | LRScheduler)
 
 
 def check_own_cast(obj: object, dtype: Any) -> None:
-    """An override of `nn.Module.to` ends in that method, which casts complex and real alike."""
+    """Refuse a module whose own `.to` would cast between complex and real.
+
+    An override ends in `nn.Module.to`, which casts both alike and so drops imaginary parts.
+    """
     for tensor in (*obj.parameters(), *obj.buffers()) if isinstance(obj, nn.Module) else ():
         is_inexact = tensor.is_complex() or tensor.is_floating_point()
         if is_inexact and not is_castable(tensor.dtype, dtype):
@@ -89,7 +97,7 @@ def _check_cast_of_module(
 
 
 def _gets_new_parameters(source: torch.device, device: torch.device) -> bool:
-    """Whether a module gets new parameters in this move. Only trying can tell."""
+    """Whether torch replaces the parameters of a module in this move. Only trying can tell."""
     old: Tensor = nn.Parameter(torch.empty(0, device=source))
     return nn.ParameterList([old]).to(device)[0] is not old
 

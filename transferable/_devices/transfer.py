@@ -1,4 +1,8 @@
-"""`transfer`, and the drop-in for Lightning's."""
+"""`transfer`, and `move_data_to_device`, which stands in for Lightning's function.
+
+Both turn their arguments into a `Move`, the walk that does the work, and remember that walk for the
+next call with the same arguments. `move.py` explains the order, the memo and the rehearsal.
+"""
 
 from types import MethodType
 from typing import Any, TypeAlias, TypeVar
@@ -22,10 +26,12 @@ from transferable._walk.walk import Step
 T = TypeVar("T")
 Device: TypeAlias = torch.device | str | int
 
-# The walks for the first arguments seen, since parsing those costs more than walking a small batch.
+# The walk for each of the first sets of arguments seen. Parsing the arguments again would cost more
+# than walking a small batch.
 _known_walks: dict[object, Move] = {}
 _MAX_KNOWN_WALKS = 256
-# The arguments that mean the current device, as "cuda" does. Their walks are known by its index.
+# The keys whose device has no index, like "cuda", and so means the current device. The walk for
+# such a key is found under `(key, index of the current device)`.
 _keys_for_current_device: set[object] = set()
 _DEVICE_OR_NAME = (torch.device, str)
 
@@ -79,7 +85,7 @@ def transfer(
         _refuse_swapped_arguments(batch, device)
         walk = move_for(device, dtype, non_blocking, copy, strict, keep)
         _remember_walk(key, device, walk)
-    # What `entry_point` and `run_checked` do, without the calls.
+    # The rest is `entry_point` and `run_checked` written out, since a small batch feels each call.
     refresh()
     try:
         if keep is not None and (named := check_keys(batch, walk.rules)) is not walk.rules:
@@ -115,7 +121,7 @@ def move_data_to_device(batch: T, device: Device) -> T:
         walk = Move.of(Order(target, may_overlap=target.device is not HOST))
         _remember_walk(key, device, walk)
     try:
-        # No copy to the host is left running, so there is none to wait for.
+        # No copy to the host is left running, so nothing has to be waited for.
         moved: T = walk.walk(batch, walk.bound({}))
         return moved
     except Exception as error:
@@ -124,7 +130,7 @@ def move_data_to_device(batch: T, device: Device) -> T:
 
 
 def _refuse_swapped_arguments(batch: object, device: object) -> None:
-    """A tensor is a batch and a target, so swapped arguments could pass in silence."""
+    """Refuse `transfer("cuda", tensor)`, which would pass since a tensor is a valid target too."""
     if names_a_target(batch) and not isinstance(device, Device | torch.dtype | None):
         raise TypeError(
             f"transfer takes the batch first and then the device, but got {batch!r} first and "
@@ -135,12 +141,17 @@ def _refuse_swapped_arguments(batch: object, device: object) -> None:
 def move_for(
     device: Any, dtype: Any, non_blocking: bool, copy: bool, strict: bool, keep: KeepRules | None
 ) -> Move:
+    """The walk for the arguments of `transfer`."""
     target = target_for(device, dtype, non_blocking)
     order = Order(target, bool(non_blocking), refuses=True, is_strict=bool(strict))
     return (DeepCopy if copy else Move).of(order).under(rules_for(keep))
 
 
 def _remember_walk(key: object, device: object, walk: Move) -> None:
+    """Keep `walk` for later calls with the arguments in `key`.
+
+    A tensor as the target is never kept, since it can change and its memory must be freed.
+    """
     if key is None or len(_known_walks) >= _MAX_KNOWN_WALKS or isinstance(device, torch.Tensor):
         return
     if is_fixed_device(device):
@@ -151,6 +162,7 @@ def _remember_walk(key: object, device: object, walk: Move) -> None:
 
 
 def run_checked(walk: Move, batch: T, step: Step | None = None) -> T:
+    """Run `walk`, from `step` if one is given. A strict walk then has its result checked."""
     result: T = walk.run(step or walk.step(type(batch)), batch, {})
     if walk.setting.is_strict:
         check_arrival(result, walk.setting.target, walk.rules)

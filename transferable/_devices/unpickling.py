@@ -1,4 +1,8 @@
-"""Reading the pickle in a saved export, which may name only what is known to be safe."""
+"""Reading the pickle in a saved export, which may name only what is known to be safe.
+
+`torch.export.save` stores the `Structure` of each registered batch as a pickle (see `pytree.py`).
+Plain `pickle.loads` would run any function that such a file names.
+"""
 
 import io
 import pickle
@@ -15,7 +19,7 @@ from transferable._stored import find_stored_name
 from transferable._tree.structure import Structure
 from transferable._types.mappings import mapping_proxy_type
 
-# What a structure names without the user having written it, and torch does not allow by itself.
+# The classes that this library itself puts into a structure, and that torch does not allow.
 _PARTS_OF_A_STRUCTURE = (
     *(Structure, Attr, mapping_proxy_type, str, dict, list, tuple),
     *(deque, defaultdict, ChainMap, UserDict, UserList, SimpleNamespace),
@@ -44,6 +48,7 @@ class _RestrictedUnpickler(pickle.Unpickler):
 
 
 def _allowed_by_name() -> dict[str, Any]:
+    """All that a pickle may name now, with what the user has added to the safe globals."""
     allowed = {**default_safe_globals(), "torch.storage._load_from_bytes": _load_storage}
     for entry in (*_PARTS_OF_A_STRUCTURE, *get_safe_globals()):
         if isinstance(entry, tuple):
@@ -55,7 +60,7 @@ def _allowed_by_name() -> dict[str, Any]:
 
 
 def _load_storage(data: bytes) -> Any:
-    """A tensor's bytes are a pickle within the pickle, which torch would read unrestricted."""
+    """Load a tensor's bytes. They are an inner pickle, which torch would read unrestricted."""
     restricted_pickle = SimpleNamespace(
         Unpickler=_RestrictedUnpickler,
         load=lambda file, **options: _RestrictedUnpickler(file, **options).load(),

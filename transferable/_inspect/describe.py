@@ -1,4 +1,9 @@
-"""`describe`: a batch as a table."""
+"""`describe`: a batch as a table.
+
+Each line shows one *spot*: a value with its path and rules (see `survey.py`). In a long container,
+children like those already shown are *folded* into one line. The *usual device* is the one that
+most of the tensors are on.
+"""
 
 import reprlib
 from collections import Counter
@@ -24,6 +29,8 @@ _KEEP_FLAGS = sum(rule.value for rule in Keep)
 
 @attrs.frozen
 class _Line:
+    """The cells of one line of the table."""
+
     path: str
     cls: str = ""
     summary: str = ""
@@ -66,6 +73,7 @@ def describe(batch: Any) -> str:
 
 
 def _lines(spot: Spot, parent: Spot | None, usual_device: Any, depth: int) -> Iterator[_Line]:
+    """The line for `spot`, and then the lines for all that is inside it."""
     indent, value = "  " * depth, spot.value
     path = indent + (show(spot.path).removeprefix("batch") if depth else "batch")
     cls, note = spot.plan.cls.__name__, _note(spot, parent, usual_device)
@@ -91,18 +99,21 @@ def _lines(spot: Spot, parent: Spot | None, usual_device: Any, depth: int) -> It
 
 
 def _is_single_value(spot: Spot) -> bool:
+    """Whether a spot is a leaf with no tensor or array in it, such as a number or a string."""
     return spot.plan.is_leaf and not (spot.is_tensor or spot.inside or spot.plan.is_array)
 
 
 def _summary(spot: Spot) -> str:
+    """The text for a value that is no tensor or array: "3 items", or a short repr."""
     if spot.plan.is_leaf:
-        # Only of built-in values, as a repr is user code.
+        # Only built-in values are shown, since any other repr would run the user's code.
         is_simple = type(spot.value) in (int, float, bool, str, bytes, range, torch.Size)
         return reprlib.repr(spot.value) if is_simple else ""
     return plural(len(spot.inside), "item") if spot.plan.kind == SEQUENCE and spot.inside else ""
 
 
 def _note(spot: Spot, parent: Spot | None, usual_device: Any) -> str:
+    """The last cell: an unusual device, a tensor that no walk reaches, or a rule that starts."""
     notes = []
     if spot.is_tensor and spot.value.device != usual_device:
         notes.append("other device" if spot.rules.flags & (DEVICE | AS_IS) else "<-- OTHER DEVICE")
@@ -114,13 +125,18 @@ def _note(spot: Spot, parent: Spot | None, usual_device: Any) -> str:
 
 
 def _has_unreached(spot: Spot) -> bool:
+    """Whether the value hides a tensor that nothing would move, and that no rule excuses."""
     return not spot.plan.moves_itself and any(
         each.hidden_at and not each.rules.flags & AS_IS for each in spot.inside
     )
 
 
 def _fold(spot: Spot) -> tuple[list[Spot], list[Spot]]:
-    """Only siblings like ones already shown are folded, so the odd one out never is."""
+    """The children to show, and the children to fold.
+
+    A child is folded only if others with the same classes, dtypes, devices and rules are shown, so
+    the odd one out is always shown.
+    """
     is_list = spot.plan.kind == SEQUENCE or spot.plan.is_leaf
     if len(spot.inside) <= (_LONG_SEQUENCE if is_list else _LONG_MAPPING):
         return spot.inside, []
@@ -137,17 +153,20 @@ def _fold(spot: Spot) -> tuple[list[Spot], list[Spot]]:
 
 
 def _kind_of_data(spot: Spot) -> Hashable:
+    """A tensor's dtype and device, an array's kind of dtype, or False for any other value."""
     if spot.is_tensor:
         return spot.value.dtype, spot.value.device
     return spot.plan.is_array and getattr(spot.value.dtype, "kind", None)
 
 
 def _tensors_in(spots: Iterable[Spot]) -> list[torch.Tensor]:
+    """The tensors at or beneath `spots`, each once."""
     found = {id(p.value): p.value for spot in spots for p in spot.with_descendants() if p.is_tensor}
     return list(found.values())
 
 
 def _aligned(lines: list[_Line]) -> list[str]:
+    """The lines as text, in columns of equal width. A column that is all empty is left out."""
     columns = []
     for name in attrs.fields_dict(_Line):
         cells: list[str] = [getattr(line, name) for line in lines]

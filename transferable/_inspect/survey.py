@@ -1,4 +1,9 @@
-"""A batch as a tree of spots, for whatever has to name the things in it."""
+"""A batch as a tree of spots, for code that has to name the things in it.
+
+A *spot* is one value at one place in a batch. A *survey* makes the spots for all that a walk would
+reach. A tensor is *hidden* if no walk reaches it, as in an attribute of an unknown object; a survey
+finds those on request, by a search. `describe`, `strict=True` and several refusals read spots.
+"""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -21,12 +26,15 @@ from transferable._walk.depth import SHALLOW, Depth, deeper
 # Not attrs, since torch.compile traces parts of a strict transfer.
 @dataclass(eq=False, slots=True)
 class Spot:
+    """One value, with its plan, the rules on it, the `link` to its place, and its children."""
+
     value: Any
     plan: Plan
     rules: Rules
     link: Link
     inside: list["Spot"]
-    # For a tensor that no walk reaches: the way on from `link`, which leads to its owner.
+    # Only for a hidden tensor: `link` then leads to the object that hides it, and these steps lead
+    # on to the tensor.
     hidden_at: Steps = ()
 
     @property
@@ -35,6 +43,7 @@ class Spot:
 
     @property
     def is_tensor(self) -> bool:
+        """Whether the value is a tensor. Unlike in `Plan.is_tensor`, a declared leaf counts."""
         return self.plan.is_leaf and issubclass(self.plan.cls, Tensor)
 
     def with_descendants(self) -> Iterator["Spot"]:
@@ -45,11 +54,11 @@ class Spot:
 
 @dataclass(eq=False, slots=True)
 class Survey:
-    """One look at a batch.
+    """Makes the spots of one batch. It remembers its searches, so use it for one call only.
 
     Attributes:
-        ignores: A test for the tensors that get no spot. With one, neither do plain values, nor
-            containers that hold nothing else.
+        ignores: A test for the tensors that get no spot. If there is a test, numbers and strings
+            get no spot either, nor does a container that is left empty.
         budget: How many values one search may look at.
         trusts_transfers: Whether to stay out of an object for which the user registered a transfer.
     """
@@ -57,14 +66,15 @@ class Survey:
     ignores: Callable[[Tensor], bool] | None = None
     budget: int = UNLIMITED
     trusts_transfers: bool = False
+    # The objects in which a search has found no tensor.
     _barren: dict[Any, object] = field(default_factory=dict, init=False)
 
     def of(self, batch: object, rules: Rules = NO_RULES) -> Spot | None:
-        """The spot of the batch, with all that a walk reaches inside it."""
+        """The spot of the whole batch, or None if `ignores` leaves nothing in it."""
         return self._spot(batch, rules, TOP, 0)
 
     def spots(self, batch: object, rules: Rules) -> list[Spot]:
-        """The same spots in one list, without those under Keep.AS_IS."""
+        """Every spot of the batch in one list, without those under Keep.AS_IS."""
         root = self.of(batch, rules)
         return (
             [each for each in root.with_descendants() if not each.rules.flags & AS_IS]
@@ -73,9 +83,9 @@ class Survey:
         )
 
     def hidden_in(self, spot: Spot) -> list[Spot]:
-        """The tensors that an object holds and no walk reaches."""
+        """A new spot for each hidden tensor in the value of `spot`."""
         obj, plan, declared = spot.value, spot.plan, spot.plan.declared
-        # Such a form lists all that is meant to move.
+        # A transparent form lists all that is meant to move, so only what it lists is searched.
         listing = declared if declared and declared.is_transparent and not plan.own_to else None
         if listing is plan.form or spot.is_tensor or spot.rules.flags & AS_IS:
             return []
@@ -162,11 +172,12 @@ def _rules_inside(obj: object, plan: Plan, children: Children, rules: Rules) -> 
 
 
 def path_of(steps: Steps) -> Path:
+    """The path for the steps by which a search has found a tensor."""
     return Path(tuple([name_of(key) for key, _ in steps]), "".join([label for _, label in steps]))
 
 
 def rules_at(steps: Steps, plan: Plan | None, rules: Rules) -> Rules:
-    """The rules on a tensor that a search has found in an object."""
+    """The rules on a tensor that lies `steps` inside an object with that plan and those rules."""
     for key, _ in steps:
         rules, plan = rules.below(plan, key), None
     return rules

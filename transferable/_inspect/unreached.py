@@ -1,4 +1,10 @@
-"""Refusing tensors that an operation would pass over, because they are inside unknown objects."""
+"""Refusing tensors that an operation would pass over, because they are inside unknown objects.
+
+An object is *unknown* if nothing describes its structure, so that no walk enters it. A *stray* is a
+tensor inside such an object that the operation would have to change: for a move to a GPU, one on
+the host. Its *fate* is the clause of the error that says what would go wrong, such as "it would
+stay a tensor".
+"""
 
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
@@ -18,15 +24,16 @@ from transferable._rules.keep import AS_IS, DEVICE, DTYPE
 from transferable._rules.rules import NO_RULES, Rules
 from transferable._walk.depth import Depth
 
-# What the searches of one call have seen already.
+# The objects that one call need not search again. `search` notes those with no tensor by id, and a
+# lookout those with no stray by `(id, lookout)`. Each call starts with an empty dict.
 Cleared: TypeAlias = dict[Any, Any]
 
-# A search cannot see what these would yield.
+# The classes that make their items on demand, so that a search cannot see the items.
 LAZY_SOURCES = (Iterator, DataLoader)
 
 
 def is_unknown(plan: Plan) -> bool:
-    """Whether it is a leaf that could hide tensors, and not one that the user declared a leaf."""
+    """Whether a class is a leaf that could hide tensors, and the user did not declare it one."""
     is_declared = plan.is_users_choice and not plan.moves_itself
     if not plan.is_leaf or is_declared or issubclass(plan.cls, Tensor):
         return False
@@ -36,9 +43,10 @@ def is_unknown(plan: Plan) -> bool:
 
 
 class Lookout:
-    """Looks into unknown objects for strays: tensors that one operation would have to change.
+    """Searches unknown objects for the strays of one operation.
 
-    `may_stay` is given a tensor and its Keep flags. `fate` says what would become of a stray.
+    `may_stay(tensor, keep_flags)` says whether the operation can leave a tensor as it is. `budget`
+    is the number of values that one search may look at.
     """
 
     def __init__(
@@ -49,7 +57,7 @@ class Lookout:
     def stray_in(
         self, obj: Any, plan: Plan | None, cleared: Cleared
     ) -> tuple[Steps, Tensor] | None:
-        """The first stray, and the way to it."""
+        """The steps to the first stray in `obj`, and that stray. None if there is no stray."""
         if is_dynamo_compiling():
             return self._first_stray(_tensor_attributes(obj), plan)
         if (id(obj), self) in cleared:
@@ -60,7 +68,7 @@ class Lookout:
         return stray
 
     def check(self, obj: object, plan: Plan, cleared: Cleared, depth: Depth) -> None:
-        """Refuse an unknown object that holds a stray."""
+        """Refuse an unknown object that holds a stray, or a lazy source as the whole batch."""
         if depth == 0 and not is_dynamo_compiling() and issubclass(plan.cls, LAZY_SOURCES):
             raise LeftBehindError(
                 f"no walk enters {instance_of(plan.cls)}. Pass a list of its items, or one "
@@ -91,7 +99,10 @@ def refuse_unreached(
     rules: Rules = NO_RULES,
     may_stay: Callable[[Tensor, int], bool] = lambda tensor, flags: False,
 ) -> None:
-    """Refuse any tensor that no walk reaches. `fate` says what would become of it."""
+    """Refuse any stray in `batch`, for an operation whose own walk has no `Lookout`.
+
+    By default, every tensor in an unknown object is a stray.
+    """
     cleared: Cleared = {}
     spots = Survey(ignores=lambda tensor: True, budget=QUICK).spots(batch, rules)
     for spot in {(id(each.value), each.rules): each for each in spots}.values():
@@ -120,7 +131,11 @@ def remedy_for(plan: Plan) -> str:
 
 
 def _tensor_attributes(obj: Any) -> list[tuple[Steps, Tensor]]:
-    """As much of a search as torch.compile can trace."""
+    """As much of a search as torch.compile can trace.
+
+    It goes through lists, tuples and dicts, and finds the tensors that are direct attributes of an
+    unknown object.
+    """
     plan = plan_of(type(obj))
     if plan.cls in (list, tuple, dict):
         items = obj.items() if plan.cls is dict else enumerate(obj)
