@@ -1,1 +1,1 @@
-"""Collectives."""
+"""Gathering, broadcasting and reducing batches across the ranks of a process group."""

@@ -1,4 +1,9 @@
-"""`all_gather` and `broadcast`."""
+"""`all_gather` and `broadcast`, which send whole batches.
+
+A batch travels in two parts. Its dense tensors are *fused* into one buffer for each dtype, which
+takes one collective each. All else is in its *manifest*, which is pickled and sent first, when the
+ranks announce the call (see `world.py`).
+"""
 
 import pickle
 from collections.abc import Callable
@@ -21,8 +26,9 @@ from transferable._walk.selector import TENSORS
 from transferable._walk.walk import entry_point
 
 T = TypeVar("T")
-# As bytes, since no backend knows every dtype.
+# The buffer for each dtype, viewed as bytes, since no backend knows every dtype.
 Buffers: TypeAlias = dict[torch.dtype, Tensor]
+# A flattened batch.
 Flat: TypeAlias = tuple[list[Tensor], Structure]
 
 
@@ -57,7 +63,10 @@ def all_gather(
 def gather(
     call: str, batch: T, world: World, sync_grads: bool, check: Callable[[], tuple[Rules, Any]]
 ) -> tuple[list[T], list[Any]]:
-    """Every rank's batch and note. `check` gives this rank's rules and note, or fails on all."""
+    """Every rank's batch, and every rank's extra value, such as the ids of `gather_rows`.
+
+    `check` returns this rank's rules and extra value. If it raises on one rank, all ranks raise.
+    """
 
     def prepare() -> tuple[Any, tuple[_Manifest, GradNeeds, Any]]:
         rules, extra = check()
@@ -87,7 +96,7 @@ def broadcast(batch: T | None, src: int = 0, *, group: "dist.ProcessGroup | None
             raise ValueError(f"src must be one of the ranks {world.ranks}, not {src!r}.")
         if world.is_real and world.rank == src:
             return _take_apart(_flatten(batch), world)
-        with suppress(TransferableError):  # What the others pass need not be a sound batch.
+        with suppress(TransferableError):  # A receiver may pass anything, even a broken batch.
             world.choose_device(leaves(batch))
         return {}, _NOTHING
 
@@ -105,6 +114,7 @@ def broadcast(batch: T | None, src: int = 0, *, group: "dist.ProcessGroup | None
 
 
 def _flatten(batch: object, rules: Rules = NO_RULES, sync_grads: bool = False) -> Flat:
+    """The tensors and structure of a batch. Refuses what could not arrive as it was sent."""
     tensors, structure = Flatten.of(TENSORS).under(rules).flatten(batch, [])
 
     def survives_a_pickle(tensor: Tensor, flags: int) -> bool:
@@ -118,6 +128,7 @@ def _flatten(batch: object, rules: Rules = NO_RULES, sync_grads: bool = False) -
 
 
 def _refuse_shard(tensor: Tensor) -> Tensor:
+    """Refuse a DTensor of which this rank holds only a part."""
     if not all(each.is_replicate() for each in getattr(tensor, "placements", ())):
         raise StructureError(
             f"each rank holds only its own part of this {type(tensor).__qualname__}. Send its "
@@ -127,12 +138,14 @@ def _refuse_shard(tensor: Tensor) -> Tensor:
 
 
 def _copy(flat: Flat) -> Flat:
+    """What a world of one receives: detached copies, which are shared where the tensors were."""
     tensors, structure = flat
     copies = {id(tensor): tensor.detach().clone() for tensor in tensors}
     return [copies[id(tensor)] for tensor in tensors], structure
 
 
 def _take_apart(flat: Flat, world: World) -> tuple[Buffers, _Manifest]:
+    """The buffers and the manifest that are sent for a flattened batch."""
     tensors, structure = flat
     world.choose_device(tensors)
     fused, others, place_of = list[Tensor](), list[Tensor](), dict[int, tuple[int, str]]()
@@ -153,6 +166,7 @@ def _take_apart(flat: Flat, world: World) -> tuple[Buffers, _Manifest]:
 
 
 def _exchange(mine: Buffers, manifests: list[_Manifest], world: World) -> list[Flat]:
+    """Every rank's flattened batch, by one collective for each dtype that any rank has."""
     received: list[Buffers] = [{} for _ in manifests]
     for dtype in dict.fromkeys(dtype for manifest in manifests for dtype in manifest.byte_counts):
         data = mine.get(dtype, torch.empty(0, dtype=torch.uint8, device=world.device))
@@ -163,6 +177,7 @@ def _exchange(mine: Buffers, manifests: list[_Manifest], world: World) -> list[F
 
 
 def _put_together(manifest: _Manifest, data: Buffers, world: World) -> Flat:
+    """The inverse of `_take_apart`, with each tensor on this rank's device of its kind."""
     structure, others = pickle.loads(manifest.rest)
     homes = {kind: world.device_of_kind(kind) for kind in {kind for _, kind in manifest.places}}
     device_of = {place: homes[kind] for place, kind in manifest.places}
@@ -173,5 +188,6 @@ def _put_together(manifest: _Manifest, data: Buffers, world: World) -> Flat:
     pool = unfuse_to(
         buffers, manifest.grouping, [device_of[i] for i in range(len(device_of) - len(others))]
     )
+    # Reversed, so that the negative place `~i` is the index of `others[i]`.
     pool += [tensor.to(device_of[~index]) for index, tensor in enumerate(others)][::-1]
     return [pool[place] for place, _ in manifest.places], structure

@@ -1,4 +1,8 @@
-"""Carrying gradients back through a gather."""
+"""Carrying gradients back through a gather, for `sync_grads=True`.
+
+Each rank's loss may use the tensors of every rank. So the gradient of a tensor is the sum, over all
+ranks, of the gradients of its gathered copies.
+"""
 
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,6 +17,8 @@ from transferable._tree.structure import Structure, paths_of_leaves
 
 
 class _GradNeed(NamedTuple):
+    """What a rank tells the others of one tensor, so that all build the same autograd node."""
+
     path: str
     requires_grad: bool
     is_empty: bool
@@ -23,6 +29,7 @@ GradNeeds: TypeAlias = list[_GradNeed]
 
 
 def grad_needs_of(tensors: list[Tensor], structure: Structure) -> GradNeeds:
+    """The needs of this rank's batch. Refuses a tensor that requires grad and is not dense."""
     needs: GradNeeds = []
     for tensor, path in zip(tensors, paths_of_leaves(structure), strict=True):
         if tensor.requires_grad and not is_dense(tensor.detach()):
@@ -35,9 +42,10 @@ def grad_needs_of(tensors: list[Tensor], structure: Structure) -> GradNeeds:
 def attach_gradients(
     mine: list[Tensor], gathered: list[list[Tensor]], needs: list[GradNeeds], world: World
 ) -> list[list[Tensor]]:
-    """Every rank's leaves again, with all that require grad as the outputs of one node.
+    """`gathered`, with each tensor that required grad on its rank as an output of one node.
 
-    So a backward makes the same collectives on each rank, whichever of them its loss uses.
+    `mine` holds this rank's original tensors. With a single node, backward makes the same
+    collectives on each rank, whichever of the outputs that rank's loss uses.
     """
     _require_agreement(needs, world.ranks)
     position = world.ranks.index(world.rank)
@@ -45,7 +53,8 @@ def attach_gradients(
     outputs = [copy for each in copies for copy in each]
     if not outputs:
         return gathered
-    # A rank with no rows may have no input that requires grad, and must take part all the same.
+    # A rank with no rows may have no input that requires grad. The anchor makes autograd call the
+    # node's backward on that rank too.
     anchor = torch.empty(0, device="cpu", requires_grad=True)
     start = sum(map(len, copies[:position]))
     inputs = _requiring_grad(mine, needs[position])
@@ -55,13 +64,16 @@ def attach_gradients(
 
 
 def _requiring_grad(tensors: list[Tensor], needs: GradNeeds) -> list[Tensor]:
-    """Each once, however many fields hold it."""
+    """The tensors whose need says that they require grad, each once even if two fields hold it."""
     pairs = zip(tensors, needs, strict=True)
     return list({id(tensor): tensor for tensor, need in pairs if need.requires_grad}.values())
 
 
 def _require_agreement(needs: list[GradNeeds], ranks: list[int]) -> None:
-    """An empty tensor has no say, since it may only stand in for rows that a rank lacks."""
+    """Refuse a path whose tensor requires grad on one rank and not on another.
+
+    An empty tensor is left out, since it may only stand in for rows that a rank lacks.
+    """
     rank_with: dict[tuple[str, bool], int] = {}
     for rank, each in zip(ranks, needs, strict=True):
         rank_with.update({(x.path, x.requires_grad): rank for x in each if not x.is_empty})
@@ -74,11 +86,13 @@ def _require_agreement(needs: list[GradNeeds], ranks: list[int]) -> None:
 
 
 class _SumOverRanks(torch.autograd.Function):
+    """Passes the gathered copies on. Backward sums their gradients, and keeps this rank's share."""
+
     @staticmethod
     def forward(
         ctx: Any, world: World, outputs: list[Tensor], start: int, anchor: Tensor, *inputs: Tensor
     ) -> tuple[Tensor, ...]:
-        """The copies of `inputs` lie in `outputs` from `start` on."""
+        """The copies of `inputs`, the tensors of this rank, lie in `outputs` from `start` on."""
         ctx.world, ctx.start, ctx.devices = world, start, [each.device for each in inputs]
         return tuple(outputs)
 

@@ -1,4 +1,8 @@
-"""`all_reduce`."""
+"""`all_reduce`, which pairs the ranks' tensors by path and reduces one buffer for each dtype.
+
+A rank's *signature* maps each path to the shape and dtype of its tensor. The ranks compare
+signatures before they reduce anything.
+"""
 
 from enum import Enum
 from numbers import Number
@@ -47,7 +51,7 @@ def all_reduce(
             differ in `op`, or in a tensor's path, shape or dtype. If one rank raises, all do.
     """
     world, name = World(group), str(getattr(op, "op", op)).rpartition(".")[2]
-    # Not every backend has AVG. The sum is taken in a dtype in which it does not overflow.
+    # Not every backend has AVG, so a mean is a SUM, in a dtype wide enough not to overflow.
     is_mean = name == "AVG"
 
     def prepare() -> tuple[Any, dict[str, str]]:
@@ -78,16 +82,21 @@ def all_reduce(
 
 
 def _dtype_for_sum(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which to add up for a mean: at least float32, or int64 for integers."""
     is_inexact = dtype.is_floating_point or dtype.is_complex
     return torch.promote_types(dtype, torch.float) if is_inexact else torch.long
 
 
 def _mean(total: Tensor, dtype: torch.dtype, count: int) -> Tensor:
+    """`total / count` in the original `dtype`, except that a mean of integers is a float."""
     return total / count if total.dtype is torch.long else (total / count).to(dtype)
 
 
 class _Summands(Flatten):
-    """Flattens a batch, and refuses what would pass for reduced without being so."""
+    """The walk that flattens a batch for `all_reduce`.
+
+    It refuses a number or an array, which would come back unchanged and pass for a reduced one.
+    """
 
     obeys = AS_IS | WHOLE
 
@@ -113,6 +122,7 @@ def _refuse_number(value: object, *_: object) -> NoReturn:
 
 
 def _by_path(tensors: list[Tensor], structure: Structure) -> dict[str, Tensor]:
+    """The tensors in order, by the text of their paths. Refuses a tensor that is not dense."""
     found: dict[str, Tensor] = {}
     for tensor, path in zip(tensors, paths_of_leaves(structure), strict=True):
         if not is_dense(tensor.detach() if type(tensor) is not Tensor else tensor):
@@ -125,6 +135,7 @@ def _by_path(tensors: list[Tensor], structure: Structure) -> dict[str, Tensor]:
 
 
 def _require_agreement(signatures: list[dict[str, str]], ranks: list[int]) -> None:
+    """Refuse the first path at which a rank's signature differs from the first rank's."""
     first = signatures[0]
     for rank, other in zip(ranks, signatures, strict=True):
         for path in {**first, **other} if other != first else ():

@@ -1,4 +1,4 @@
-"""`gather_rows`."""
+"""`gather_rows`: an `all_gather`, then a `concat`, and then one row for each id."""
 
 import reprlib
 from collections.abc import Mapping, Sequence
@@ -52,7 +52,7 @@ def gather_rows(
     """
 
     def check() -> tuple[Rules, Tensor | None]:
-        rules_for(keep, pad)  # It refuses a malformed argument.
+        rules_for(keep, pad)  # Called only to refuse a malformed `keep` or `pad`.
         return rules_for(keep), None if ids is None else _checked_ids(ids, batch, keep)
 
     name = "gather_rows" if ids is None else "gather_rows with ids"
@@ -72,13 +72,17 @@ def gather_rows(
 
 
 def _argument_text(name: str, argument: object) -> str:
-    """The order of a mapping's keys may differ between ranks."""
+    """An argument as the ranks compare it, such as ", pad={'x': 0}", or "" for None.
+
+    A mapping's keys are sorted, since their order may differ between ranks.
+    """
     if isinstance(argument, Mapping):
         argument = {key: argument[key] for key in sorted(argument, key=repr)}
     return "" if argument is None else f", {name}={argument!r}"
 
 
 def _checked_ids(ids: Any, batch: object, keep: KeepRules | None) -> Tensor:
+    """`ids` as a host tensor. Refuses anything but one integer for each row of `batch`."""
     listed = ids.tolist() if hasattr(ids, "tolist") else ids
     if not isinstance(listed, Sequence) or not all(
         type(x) is int or _is_integer(x) for x in listed
@@ -90,7 +94,7 @@ def _checked_ids(ids: Any, batch: object, keep: KeepRules | None) -> Tensor:
     except StructureError:
         if numbers:
             raise
-        size = 0  # A batch with no rows is read by the others' layout.
+        size = 0  # A batch with no rows may be readable only together with the other ranks'.
     if size != len(numbers):
         raise StructureError(f"ids= has {len(numbers)} integers, but the batch has {size} rows.")
     if size:
@@ -99,12 +103,17 @@ def _checked_ids(ids: Any, batch: object, keep: KeepRules | None) -> Tensor:
 
 
 def _is_integer(value: object) -> bool:
+    """Whether `value` is Python's or NumPy's integer, or a 0-dim tensor of one, but no bool."""
     value = value.tolist() if isinstance(value, Tensor) else value
     return isinstance(value, Integral) and not isinstance(value, bool)
 
 
 def _refuse_single_values(batch: object, keep: KeepRules | None) -> None:
-    """Refuse what a join would stack. Which values those are shows in a join of no rows."""
+    """Refuse a value that stands for all of a rank's rows, such as a mean loss.
+
+    Repeated rows are counted in such a value, and cannot be taken out. `concat` stacks these
+    values, so a join of no rows shows which they are: they gain a dimension.
+    """
 
     def refuse_stacked(before: Any, after: Any) -> Any:
         if after.ndim > before.ndim:
@@ -121,7 +130,11 @@ def _refuse_single_values(batch: object, keep: KeepRules | None) -> None:
 
 
 def _compare_constants(batches: list[Any], pad: Padding | None, keep: KeepRules | None) -> None:
-    """On an accelerator, `concat` compares only the shapes of tensors under `Keep.WHOLE`."""
+    """Refuse tensors under `Keep.WHOLE` whose values differ between the ranks.
+
+    On an accelerator `concat` compares only their shapes, so a trial join is made with those
+    tensors on the host.
+    """
     moved: list[Tensor] = []
 
     def to_host(tensor: Tensor) -> Tensor:

@@ -1,4 +1,10 @@
-"""A process group, or the world of one that stands in for it."""
+"""A process group, or the world of one process that stands in for it.
+
+Every collective has two phases. First the ranks *announce* their call: each prepares its batch, and
+all exchange small pickled messages, so that an error on one rank is raised on all. Then they
+exchange flat buffers. A tensor is *staged* once it is detached and on the device where the backend
+wants those buffers.
+"""
 
 import pickle
 from collections.abc import Callable, Sequence
@@ -19,6 +25,12 @@ SUM: Any = dist.ReduceOp.SUM if dist.is_available() else None
 
 
 class World:
+    """The ranks that take part in one call.
+
+    `ranks` and `rank` are global ranks. `is_real` is false if `torch.distributed` is not
+    initialized; then this process is the only rank, and nothing is sent.
+    """
+
     def __init__(self, group: "dist.ProcessGroup | None") -> None:
         self.group = group
         self.is_real = dist.is_available() and dist.is_initialized()
@@ -31,7 +43,7 @@ class World:
         self.choose_device([])
 
     def choose_device(self, tensors: Sequence[Tensor]) -> None:
-        """Take the rank's own tensors as evidence of which accelerator is its own."""
+        """Set `device`. The rank's own `tensors` show which of several accelerators it uses."""
         self._used_devices = [tensor.device for tensor in tensors if not tensor.is_cpu]
         # Where buffers must be for the backend, or None if they go nowhere.
         self.device: torch.device | None = None
@@ -41,16 +53,16 @@ class World:
             self.device = buffer_device(dist.get_backend_config(self.group), self._used_devices)
 
     def announce(self, call: str, prepare: Callable[[], tuple[T, Any]]) -> tuple[T, list[Any]]:
-        """Run `prepare` for `(something local, a message)`, and gather every rank's message.
+        """Run `prepare` for `(local, message)`, and return `local` and every rank's message.
 
-        If it fails on any rank, or the ranks make different calls, it fails on all, so that none
-        waits for the others for ever.
+        `call` is the text of the call, which must be the same on all ranks. If it is not, or if
+        `prepare` fails on any rank, all ranks raise, so that none waits for the others for ever.
         """
         if not self.is_real:
             local, message = prepare()
             return local, [message]
         try:
-            local, message = entry_point(prepare)()  # Which gives an error its path.
+            local, message = entry_point(prepare)()  # `entry_point` gives an error its path.
             payload = pickle.dumps(message)
         except Exception as error:
             self._gather_objects(f"{type(error).__name__}: {error}")
@@ -66,7 +78,7 @@ class World:
                     f"the ranks disagree: rank {self.ranks[0]} called {calls[0]}, and rank {rank} "
                     f"called {other}."
                 )
-        if any(are_on_the_host):  # One that has no accelerator takes all to the host's backend.
+        if any(are_on_the_host):  # If one rank has no accelerator, all use the host's backend.
             self.device = HOST
         return local, [
             message if rank == self.rank else pickle.loads(each)
@@ -82,7 +94,7 @@ class World:
         return received
 
     def device_of_kind(self, kind: str) -> torch.device:
-        """This rank's device of the kind that another rank's tensor was on."""
+        """This rank's device for a tensor that its sender had on a `kind` of device, as "cuda"."""
         if kind == accelerator_type():
             return own_device(self._used_devices)
         # torch does not count every device as an accelerator. XLA's is one that it does not.
@@ -91,11 +103,12 @@ class World:
         )
 
     def staged(self, tensor: Tensor) -> Tensor:
+        """`tensor`, detached and on the device that the backend needs."""
         tensor = tensor.detach() if tensor.requires_grad or type(tensor) is not Tensor else tensor
         return tensor if self.device in (None, tensor.device) else tensor.to(self.device)
 
     def all_gather(self, data: Tensor, lengths: list[int]) -> list[Tensor]:
-        """Gather byte buffers of the given lengths."""
+        """Every rank's byte buffer. `lengths` has the length of each, in rank order."""
         if not max(lengths):
             return [data] * len(lengths)
         # Backends want equal sizes.
@@ -105,6 +118,7 @@ class World:
         return [each[:length] for each, length in zip(received, lengths, strict=True)]
 
     def broadcast(self, data: Tensor | None, length: int, src: int) -> Tensor:
+        """The byte buffer of rank `src`. The other ranks pass None for `data`."""
         if data is None:
             data = torch.empty(length, dtype=torch.uint8, device=self.device)
         if length:
@@ -113,6 +127,7 @@ class World:
         return data
 
     def all_reduce(self, buffer: Tensor, op: Any) -> Tensor:
+        """`buffer`, reduced across the ranks. The argument may be overwritten."""
         if self.is_real and buffer.numel():
             buffer = buffer.to(self.device)
             dist.all_reduce(buffer, op, group=self.group)
@@ -120,13 +135,21 @@ class World:
 
 
 def buffer_device(backends: str, used: Sequence[torch.device] = ()) -> torch.device:
-    """`backends` is like "cpu:gloo,cuda:nccl". Its kind must not depend on a rank's batch."""
+    """The device for buffers, under `backends` such as "cpu:gloo,cuda:nccl".
+
+    All ranks must choose the same kind of device, so `used`, the devices of this rank's tensors,
+    decides only the index.
+    """
     by_device = dict(entry.split(":", 1) for entry in backends.split(","))
     return HOST if by_device.get(accelerator_type() or "", "gloo") == "gloo" else own_device(used)
 
 
 def own_device(used: Sequence[torch.device]) -> torch.device:
-    """The current device, unless that is only the default and the rank works on another."""
+    """This rank's accelerator, or the host if it has none.
+
+    That is the current device, unless the current one is number 0, as it is by default, and the
+    rank's tensors are all on others.
+    """
     kind = accelerator_type()
     if kind is None or not torch.accelerator.is_available():
         return HOST

@@ -1,7 +1,11 @@
 """Many dense tensors as one flat buffer for each device and dtype.
 
-Tensors that share their trailing shape form a group, which takes one `cat` to join and one
-split to part. Stored pickles hold the groups, so all that a release wrote must stay readable.
+To *fuse* tensors is to copy them into such buffers. A tensor's *trailing shape* is its shape
+without the first dimension. Tensors that share it, such as `[3, 4]` and `[5, 4]`, form a *group*,
+which takes one `cat` to join and one split to part. Each tensor is a *piece* of its group, and each
+group fills one *block* of a buffer.
+
+Stored pickles hold the groups, so all that a release wrote must stay readable.
 """
 
 from collections import defaultdict
@@ -13,25 +17,28 @@ import torch
 from torch import Tensor, strided
 
 Dims: TypeAlias = tuple[int, ...]
-# (trailing shape, order, each piece's rows, each piece's index). The order is the permutation that
-# makes the tensors contiguous: None if they are already, and () for 0-dim tensors. In a stored
-# group the tensors may be flattened, and then their shape comes last.
+# (trailing shape, permutation, each piece's rows, each piece's index among all the tensors).
+# The permutation makes the tensors contiguous: it is None if they are so already, and () for 0-dim
+# tensors. In a group that an older release stored, the tensors may be flattened, and then their
+# shape is a fifth item.
 Group: TypeAlias = tuple[Dims, Dims | None, list[int], list[int], *tuple[Dims, ...]]
 # The groups of each buffer.
 Grouping: TypeAlias = list[list[Group]]
 
-# In a stored group, the index of a piece that is only padding.
+# In a group that an older release stored, the index of a piece that is only padding.
 _GAP = -1
-# torch's stub says that it returns None.
+# Typed as Any, since torch's stub wrongly says that this function returns None.
 _split_into_copies: Any = torch.split_with_sizes_copy
 
 
 def is_dense(obj: Any) -> bool:
+    """Whether `obj` can be fused: a plain `Tensor`, and not sparse, nested or quantized."""
     return type(obj) is Tensor and obj.layout is strided and not (obj.is_nested or obj.is_quantized)
 
 
 def fuse(tensors: Sequence[Tensor]) -> tuple[list[Tensor], Grouping]:
-    # The indices by whole shape first, since slicing each tensor's shape would be slow.
+    """The buffers with copies of `tensors`, and the grouping that `unfuse` needs to part them."""
+    # Tensors are sorted by their whole shape first, since slicing each one's shape would be slow.
     pieces, alike = list(tensors), defaultdict[Any, list[int]](list)
     for index, tensor in enumerate(tensors):
         shape, permutation = tensor.shape, None
@@ -43,7 +50,7 @@ def fuse(tensors: Sequence[Tensor]) -> tuple[list[Tensor], Grouping]:
             shape = pieces[index].shape
         alike[tensor.is_cpu or tensor.device, tensor.dtype, shape, permutation].append(index)
 
-    # By device and dtype, and then by trailing shape and order.
+    # {(device, dtype): {(trailing shape, permutation): (rows, indices)}}
     by_buffer: dict[Any, dict[Any, tuple[list[int], list[int]]]] = {}
     for (_, dtype, shape, permutation), members in alike.items():
         by_group = by_buffer.setdefault((pieces[members[0]].device, dtype), {})
@@ -66,7 +73,7 @@ def fuse(tensors: Sequence[Tensor]) -> tuple[list[Tensor], Grouping]:
 
 
 def unfuse(buffers: Sequence[Tensor], grouping: Grouping) -> list[Tensor]:
-    """The tensors again, each with memory of its own."""
+    """The tensors that `fuse` was given, in their order, each with memory of its own."""
     found: dict[int, Tensor] = {}
     for buffer, groups in zip(buffers, grouping, strict=True):
         for block, group in zip(_blocks(buffer, groups), groups, strict=True):
@@ -91,7 +98,10 @@ def unfuse(buffers: Sequence[Tensor], grouping: Grouping) -> list[Tensor]:
 def unfuse_to(
     buffers: list[Tensor], grouping: Grouping, devices: list[torch.device]
 ) -> list[Tensor]:
-    """Each tensor on its device. A device gets only its own, in one transfer for each dtype."""
+    """Like `unfuse`, with tensor `i` on `devices[i]`.
+
+    A device is sent only its own tensors, in one transfer for each dtype.
+    """
     tensors = unfuse(buffers, grouping)
     bound_for = defaultdict[torch.device, list[int]](list)
     for index, (tensor, device) in enumerate(zip(tensors, devices, strict=True)):
@@ -110,12 +120,17 @@ def element_count(groups: Sequence[Group]) -> int:
 
 
 def _blocks(buffer: Tensor, groups: Sequence[Group]) -> list[Tensor]:
+    """A view of `buffer` for each group, of shape `(all the group's rows, *trailing shape)`."""
     shapes = [(sum(rows), *trailing) for trailing, _, rows, *_ in groups]
     flat = buffer.split_with_sizes([prod(shape) for shape in shapes])
     return [block.view(shape) for block, shape in zip(flat, shapes, strict=True)]
 
 
 def _contiguous_permutation(tensor: Tensor) -> Dims | None:
+    """The dimensions from the greatest stride to the least: (0, 2, 3, 1) for channels-last.
+
+    An expanded tensor has no such order, and gives None.
+    """
     strides = tensor.stride()
     if 0 in strides:
         return None

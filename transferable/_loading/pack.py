@@ -1,4 +1,10 @@
-"""`pack` and `Packed`."""
+"""`pack` and `Packed`: a batch whose small tensors lie in a few buffers.
+
+A leaf is either *fused*, which means copied into a buffer (see `buffers.py`), or it travels
+*beside* the buffers as it is, as a large or sparse tensor does. A leaf's *place* says which: `i`
+for fused tensor `i`, and `~i`, which is negative, for value `i` beside. The *manifest* holds the
+places, and all else that `unpack` needs.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
@@ -37,7 +43,7 @@ T = TypeVar("T")
 
 _FORMAT = 1
 _BESIDE = "beside "
-# From here on, copying a tensor into a buffer costs about what sending it alone does.
+# From this many bytes on, copying a tensor into a buffer costs about what sending it alone does.
 _LARGE = 1 << 20
 
 
@@ -46,11 +52,11 @@ class _Manifest(NamedTuple):
 
     structure: Structure
     grouping: Grouping
-    # Each leaf's index among the fused tensors, or ~index among those beside.
+    # The place of each leaf of the structure.
     places: list[int]
     # The Keep flags of the names in `keep=`, and then those of each value beside, by its key.
     flags: dict[Any, int]
-    # As it was given to `pack`.
+    # The argument of `pack`, by which `batch_size` reads the unpacked batch.
     keep: KeepRules | None = None
 
 
@@ -70,6 +76,7 @@ class Packed(BatchMixin, Generic[T]):
     def unpack(self) -> T:
         """The batch again. Each tensor that was in a buffer gets memory of its own."""
         manifest = self._manifest
+        # Reversed, so that the negative place `~i` is the index of value `i` beside.
         pool = unfuse(self._buffers, manifest.grouping) + self._beside[::-1]
         batch: T = unflatten(manifest.structure, [pool[place] for place in manifest.places])
         return batch
@@ -124,25 +131,29 @@ def pack(batch: T, *, keep: KeepRules | None = None) -> Packed[T]:
 
 @entry_point
 def unpacked(batch: object, rules: Rules = NO_RULES) -> Any:
-    """The batch with each `Packed` in it unpacked. With none, it is the same object."""
+    """`batch` with each `Packed` in it unpacked, or `batch` itself if it holds no `Packed`."""
     found: list[object] = []
     Leaves.of(_PACKED).under(rules).walk(batch, found.append)
     return Map.of(_PACKED).under(rules).walk(batch, Packed.unpack) if found else batch
 
 
 def _keys_of_beside(structure: Structure, places: list[int]) -> list[str]:
-    """Each ends in the path of its value, which is what an error shows."""
+    """A key for each value beside, such as "beside 0:['image']".
+
+    The key ends in the value's path in the batch, so that an error can show that path.
+    """
     pairs = zip(places, paths_of_leaves(structure), strict=True)
     return [f"{_BESIDE}{~place}:{path}" for place, path in pairs if place < 0]
 
 
 def _label(key: Any) -> str:
+    """How a child of a `Packed` reads in a path: `.unpack()['image']` for a value beside."""
     _, has_path, path = key.partition(":")
     return f".unpack(){path}" if has_path else item_label(key)
 
 
 class _FoundLeaves(list[Any]):
-    """All leaves in order, and how they travel. `places` is as in `_Manifest`."""
+    """The leaves of a batch in order, with the place of each."""
 
     __slots__ = ("flags", "place_by_id", "places")
 
@@ -150,11 +161,12 @@ class _FoundLeaves(list[Any]):
         # The Keep flags of each value beside.
         self.flags: list[int] = []
         self.places: list[int] = []
+        # The place of each fused tensor, so that one that occurs twice is stored once.
         self.place_by_id: dict[int, int] = {}
 
 
 class _Movables(Flatten):
-    """Its leaves are whatever a transfer could change."""
+    """The walk that flattens a batch for `pack`. Its leaves are all that a transfer may change."""
 
     obeys = AS_IS | DEVICE | DTYPE
 
@@ -164,6 +176,7 @@ class _Movables(Flatten):
         return plan.follows_target if plan.may_follow_target else False
 
     def inert(self) -> Step:
+        """The step for an undeclared attribute, which travels beside if it hides a tensor."""
         beside, kept = self.at_leaf(), super().inert()
 
         def step(obj: object, found: _FoundLeaves, depth: Depth) -> object:
@@ -172,8 +185,10 @@ class _Movables(Flatten):
         return step
 
     def at_leaf(self) -> Step:
+        """The step that gives a leaf its place."""
         flags, node = self.rules.flags, (NEXT_LEAF,)
-        # These keys mean something only from here, and a later transfer starts from the top.
+        # A position, or the rest of a dotted key, has its meaning only at this place in the batch.
+        # A later transfer of the `Packed` could not apply such a key inside a value beside.
         local = [entry for entry in self.rules.keep if entry.has_begun or entry.is_position]
         unreachable = tuple(entry for entry in local if entry.value.flags & self.obeys)
 
@@ -201,6 +216,8 @@ class _Movables(Flatten):
 
 @register_collection(Packed)
 class _PackedHandler(Handler[Packed[Any]]):
+    """Shows a `Packed` to walks as a record of its buffers and the values beside them."""
+
     def form(self, cls: type) -> Form:
         return Form(
             Kind.RECORD,
@@ -234,12 +251,14 @@ class _PackedHandler(Handler[Packed[Any]]):
 
 
 def _arrangement(packed: Packed[Any]) -> object:
+    """What two `Packed` objects must share for their buffers to pair element by element."""
     manifest = packed._manifest
     return list(map(tuple, paths_of_leaves(manifest.structure))), manifest.grouping, manifest.places
 
 
 def _open(packed: Packed[Any]) -> tuple[Children, tuple[Any, ...]]:
     children = {f"buffer {index}": buffer for index, buffer in enumerate(packed._buffers)}
+    # The keys of the values beside are the last ones in `flags`.
     keys = list(packed._manifest.flags)
     children.update(zip(keys[len(keys) - len(packed._beside) :], packed._beside, strict=True))
     return children, tuple(packed._manifest)
@@ -252,6 +271,7 @@ def _close(children: Children, frame: tuple[Any, ...]) -> Packed[Any]:
 
 
 def _rules_given_to_pack(packed: Packed[Any], keep: Mapping[Any, Rule]) -> KeepRules:
+    """The rules for a transfer of `packed`. The transfer may bring no `keep` of its own."""
     if any(not str(name).startswith(_BESIDE) for name in keep):
         raise TypeError("a Packed has no fields for keep= to match. Give the rules to pack().")
     return {name: Keep(flags) for name, flags in packed._manifest.flags.items() if flags}

@@ -1,7 +1,13 @@
 """`prefetch`: copying each batch on a side stream, and all that must be waited for around it.
 
-A source may refill the memory of a batch as soon as it is asked for the next. So what stays behind
-is copied, and the source is not asked while a copy still reads memory that it holds.
+- The *source* yields the batches, and the *consumer* is the loop that uses them.
+- The *side stream* runs the copies, while the consumer computes on the current stream.
+- A *flight* is one batch whose copy has been started, but which the consumer does not have yet.
+- *Users* are the tensors and objects that must be recorded on a stream. See `overlap.py`.
+
+A source may refill the memory of a batch as soon as it is asked for the next. So a tensor that
+needs no move is copied all the same, and the source is not asked while a copy still reads memory
+that the source holds.
 """
 
 from collections import deque
@@ -85,20 +91,24 @@ def prefetch(
 
 @attrs.define(eq=False, repr=False, slots=False)
 class Prefetcher(Generic[T]):
+    """The iterable that `prefetch` returns. Each iteration reads the source anew."""
+
     _batches: Iterable[Any]
     _target: Target
     _depth: int
     _keep: KeepRules | None
 
     def __iter__(self) -> Iterator[T]:
-        # Only now, since a process may choose its device after it has made its loaders.
+        # The device gets its index only now, since a process may choose its device after it has
+        # made its loaders.
         target = target_for(self._target.device, self._target.dtype, non_blocking=True)
         device = target.device
         # Before torch 2.8, a stream cannot be entered without naming its backend.
         if device is not None and has_streams(device) and hasattr(torch.Stream, "__enter__"):
             yield from self._overlapped(_Route(self._batches, device, target, self._keep))
             return
-        # Not `map`, which would take a StopIteration from a user's `.to` for the end.
+        # With `map`, a StopIteration from a user's `.to` would pass for the end of the source.
+        # The list is popped so that no variable keeps the source's batch alive.
         source = iter(self._batches)
         while waiting := list(islice(source, 1)):
             yield self._moved(waiting.pop(), target)
@@ -109,6 +119,10 @@ class Prefetcher(Generic[T]):
         return unpacked(moved, rules_for(self._keep))
 
     def _overlapped(self, route: "_Route") -> Iterator[T]:
+        """Yield the batches with up to `depth` flights ahead.
+
+        An error is raised only after the good batches before it have been yielded.
+        """
         source, ahead = iter(self._batches), deque[_Flight]()
         try:
             while True:
@@ -120,7 +134,7 @@ class Prefetcher(Generic[T]):
                     while ahead:
                         yield route.arrive(ahead.popleft())
                     raise
-                # Without its batch, which the consumer may let go of before the source is asked.
+                # `last` must not hold the batch, which the consumer may free before `release`.
                 last = attrs.evolve(ahead[-1], batch=None, users=[])
                 while len(ahead) > (0 if last.shares_source_memory else self._depth):
                     yield route.arrive(ahead.popleft())
@@ -142,35 +156,41 @@ class _Flight:
 
     batch: Any
     users: list[Any]
+    # Marks the end of the copy on the side stream.
     done: torch.Event
-    # For each piece of pinned memory that is read: whether the source may still hold it.
+    # A function for each piece of pinned memory that the copy reads. It returns None once the
+    # source has let go of that memory.
     pinned: Sequence[Callable[[], object]] = ()
+    # Whether the copy reads tensors that were on the device already.
     reads_the_device: bool = False
     # Whether the result still has some of the source's tensors, in an object that moves itself.
+    # If so, the consumer must get this batch before the source is asked again.
     shares_source_memory: bool = False
 
 
 class _Route:
-    """The way from one source to one device."""
+    """Starts and ends the flights from one source to one device."""
 
     def __init__(
         self, source: Iterable[Any], device: torch.device, target: Target, keep: KeepRules | None
     ) -> None:
         self._device, self._side = device, _side_stream(device)
         self._is_dataloader = isinstance(source, DataLoader)
+        # Workers send each batch in new memory. Any other source may reuse its own.
         self._may_refill = not (isinstance(source, DataLoader) and source.num_workers)
         self._rules = rules_for(keep)
         self._order = Order(target, may_overlap=True, refuses=True)
 
     @entry_point
     def start(self, batch: Any) -> _Flight:
+        """Queue the copy of `batch` on the side stream."""
         rules = check_keys(batch, self._rules)
         walk = (Copy if self._may_refill else Move).of(self._order).under(rules)
         users = memory_users_in(batch, rules)
         read = list(plain_tensors_of(users))
         reads_the_device = any(tensor.device == self._device for tensor in read)
         if reads_the_device:
-            # The consumer's stream may still be computing them, and may reuse their memory.
+            # The consumer's stream may still be computing those tensors, or reuse their memory.
             self._side.wait_stream(torch.accelerator.current_stream(self._device))
             _record_device_tensors(users, self._side)
         with self._side:
@@ -189,21 +209,22 @@ class _Route:
         )
 
     def _pinned_memory_checks(self, read: list[Tensor]) -> list[Callable[[], object]]:
+        """The `pinned` of a flight whose copy reads the tensors in `read`."""
         pinned = (tensor for tensor in read if tensor.is_cpu and tensor.is_pinned())
-        if (
-            self._is_dataloader
-        ):  # Once it has let go, torch guards the memory until the copy is done.
+        if self._is_dataloader:
+            # Once a loader has let go of pinned memory, torch guards it until the copy is done.
             return [ref(tensor.untyped_storage()) for tensor in pinned]
         return [] if next(pinned, None) is None else [lambda: True]
 
     def release(self, flight: _Flight) -> None:
-        """Make it safe to ask the source for more."""
+        """Make it safe to ask the source for its next batch, which may overwrite this one."""
         if flight.reads_the_device:
             torch.accelerator.current_stream(self._device).wait_event(flight.done)
         if any(held() is not None for held in flight.pinned):
             flight.done.synchronize()
 
     def arrive(self, flight: _Flight) -> Any:
+        """The flight's batch, once the consumer's stream has been told to wait for the copy."""
         consumer = torch.accelerator.current_stream(self._device)
         consumer.wait_event(flight.done)
         _record_device_tensors(flight.users, consumer)
@@ -212,12 +233,16 @@ class _Route:
 
 @cache
 def _side_stream(device: torch.device) -> torch.Stream:
-    """One for good, since torch keeps a pool of memory for each stream."""
+    """The one side stream of a device. Each new stream would get a pool of memory of its own."""
     return torch.Stream(device)
 
 
 def _record_device_tensors(users: list[Any], stream: torch.Stream) -> None:
-    """An object's own `record_stream` would fail on its host tensors, so those are passed by."""
+    """Record `users` on `stream`.
+
+    An object's own `record_stream` would fail on a host tensor. If an object holds one, its tensors
+    are recorded one by one instead.
+    """
     safe = list[Any]()
     for user in users:
         inside = [] if isinstance(user, Tensor) else list(plain_tensors_of([user]))
