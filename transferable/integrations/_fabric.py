@@ -1,4 +1,9 @@
-"""A Fabric whose walks are this library's."""
+"""A `Fabric` that moves and casts batches by this library's walks.
+
+*Stock* means Lightning's own. `_CastingPrecision`, `_Module` and `_Loader` are mixins for the
+plugin, the module wrapper and the loader that the stock Fabric makes (see `_subclassing.py`). To
+*guard* a module is to hold the DDP and FSDP wrappers in it to the Keep rules (see `_wrappers.py`).
+"""
 
 from collections.abc import Iterator
 from importlib.util import find_spec
@@ -43,12 +48,14 @@ import numpy
 # What Fabric's collectives turn into tensors.
 _NUMERIC = (Tensor, int, float, numpy.ndarray)
 
-# The modules that are set up and not called yet, by id. `fully_shard` may still be applied to them.
+# The modules that are set up and not called yet, by id. The user may still apply `fully_shard` to
+# them, so they are guarded again at their first call.
 _uncalled: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
 
 
 @constant_when_compiled
 def _guard_at_first_call(key: int) -> None:
+    """Guard the module whose id is `key`, once. torch.compile runs this, and does not trace it."""
     if (module := _uncalled.pop(key, None)) is not None:
         guard_wrappers(module)
 
@@ -60,6 +67,8 @@ def _moved(batch: Any, device: torch.device) -> Any:
 
 
 class _CastingPrecision:
+    """Makes a precision plugin cast a module's arguments and results by a walk."""
+
     precision: str
 
     def convert_input(self, data: Any) -> Any:
@@ -70,6 +79,7 @@ class _CastingPrecision:
         return self._convert_by("convert_output", data, Cast)
 
     def _convert_by(self, name: str, data: Any, cast: type[Cast]) -> Any:
+        """Cast `data` as the plugin's method `name` would. A user's override is just called."""
         # torch.compile cannot tell where a method of `super()` comes from.
         method = getattr(type(self).__bases__[-1], name)
         if not is_stock(method):
@@ -82,8 +92,10 @@ class _CastingPrecision:
 
 
 class _Module:
+    """The mixin for the wrapper that `Fabric.setup` puts around a module."""
+
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        """The steps of Fabric's own, which walks the output in a way that frozen records fail."""
+        """The steps of the stock `forward`, whose walk of the output fails on frozen records."""
         _guard_at_first_call(id(self))
         precision, given = self._strategy.precision, (args, kwargs)
         args, kwargs = precision.convert_input(given)
@@ -99,18 +111,22 @@ class _Module:
 
     def __getattr__(self: Any, name: str) -> Any:
         found = super().__getattr__(name)  # type: ignore[misc]
-        if type(found) is MethodType and id(self) in _uncalled:  # Such as `generate`.
+        # The first call may be of another method than `forward`, such as `generate`.
+        if type(found) is MethodType and id(self) in _uncalled:
             guard_wrappers(self)
         return found
 
 
 def _hook_backward(module: Any, output: Any) -> Any:
+    """Give each tensor in `output` the stock hook that checks for `fabric.backward`."""
     for tensor in leaves(output):
         module._register_backward_hook(tensor)
     return output
 
 
 class _Loader:
+    """Makes a loader move each batch by a walk, in place of the stock move."""
+
     _destination: torch.device
 
     @property
@@ -170,4 +186,5 @@ class Fabric(StockFabric):
 def _extend_module(wrapper: Any) -> Any:
     guard_wrappers(wrapper)
     _uncalled[id(wrapper)] = wrapper
-    return extend_in_place(wrapper, _Module)  # Fabric has already shown it to callbacks.
+    # In place, since Fabric has already handed the wrapper to callbacks.
+    return extend_in_place(wrapper, _Module)

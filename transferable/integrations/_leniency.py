@@ -1,4 +1,8 @@
-"""Leaving to Lightning the parts of a batch that only Lightning can handle."""
+"""Leaving to Lightning the parts of a batch that only Lightning can handle.
+
+A batch that works under stock Lightning, such as one with a cycle, must work with this library too.
+So where our move or cast fails, Lightning's is used, for as small a part as possible.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import is_dataclass
@@ -12,22 +16,27 @@ from transferable._rules.keep import AS_IS, DEVICE, DTYPE
 
 
 def has_rules(plan: Plan) -> bool:
-    """Whether a class tells a transfer to spare some of its fields."""
+    """Whether a class has Keep rules that spare some of its fields from a move or a cast."""
     is_marked = any(mark.flags & (DEVICE | DTYPE | AS_IS) for mark in plan.rules.values())
     return is_marked or plan.form.own_keep is not None
 
 
 def or_stock(ours: Callable[[Any], Any], stock: Callable[[Any], Any], batch: Any) -> Any:
-    """`ours(batch)`, with `stock` for the parts that it fails on, such as one with a cycle."""
+    """`ours(batch)`, with Lightning's function `stock` for the parts on which `ours` fails.
+
+    A container that fails is tried again child by child. The error stands if the part for `stock`
+    has Keep rules.
+    """
     try:
         return ours(batch)
     except RegistrationError:
         raise
     except Exception as error:
         plan = plan_of(type(batch))
+        # Whether the fault lies in the object itself, so that trying its children cannot help.
         is_culprit = plan.moves_itself or (isinstance(error, RebuildError) and not len(error.path))
         if is_culprit or has_rules(plan) or not _is_container(batch):
-            if _has_rules_at_any_depth(batch):  # Lightning would ignore them.
+            if _has_rules_at_any_depth(batch):  # Lightning would ignore the rules.
                 raise
             return stock(batch)
     children, frame = plan.form.open(batch)
@@ -36,7 +45,7 @@ def or_stock(ours: Callable[[Any], Any], stock: Callable[[Any], Any], batch: Any
 
 
 def _is_container(obj: object) -> bool:
-    """Whether both Lightning and a walk look inside."""
+    """Whether both Lightning and a walk look inside `obj`, as they do in a dict or a dataclass."""
     is_known = isinstance(obj, (Mapping, Sequence)) or is_dataclass(obj)
     return is_known and not plan_of(type(obj)).is_leaf
 

@@ -1,4 +1,8 @@
-"""Taking over the casts of a Lightning or Fabric precision plugin."""
+"""Taking over the casts of a Lightning or Fabric precision plugin.
+
+The plugin still decides the dtype. One of the walks here then casts the batch, with its Keep rules
+obeyed: `Cast` for a Trainer's batch or a module's output, and the others for a module's arguments.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -21,11 +25,13 @@ LIGHTNING_PACKAGES = ("lightning", "pytorch_lightning", "lightning_fabric")
 
 
 def is_stock(function: object) -> bool:
-    """Whether a hook is still the stock one. A user's override of it has the last word."""
+    """Whether a hook is still Lightning's own. A user's override of it has the last word."""
     return str(getattr(function, "__module__", "")).partition(".")[0] in LIGHTNING_PACKAGES
 
 
 class Cast(Move):
+    """A cast that passes over modules, and over what a model updates in place, such as a cache."""
+
     def choose(self, plan: Plan) -> Step:
         # A module would be cast in place, and under mixed precision its weights must not be.
         is_module = plan.moves_itself and issubclass(plan.cls, nn.Module)
@@ -44,12 +50,16 @@ def cast_like(convert: Callable[[Any], Any], batch: Any, cast: type[Cast] = Cast
     return cast.of(Order(Target(None, dtype), is_partial=True)).move(batch, {})
 
 
-# The memo's key for a count of the changes so far.
+# The key, in the memo of one cast, of the number of values that have changed so far. A container
+# is unchanged if the number is the same after its children as before them.
 _CHANGE_COUNT = "changes"
 
 
 class ArgumentCast(Cast):
-    """It copies only the containers in which something changes."""
+    """A `Cast` that copies a container only if something in it changes.
+
+    `forward` may change an argument in place, and the caller must see that.
+    """
 
     def choose(self, plan: Plan) -> Step:
         step = super().choose(plan)
@@ -73,16 +83,23 @@ class ArgumentCast(Cast):
         return sparing
 
     def usual(self) -> None:
-        """Tensors take a step too, so that their changes are noted."""
+        """No class has a shortcut: tensors take a step too, so that their changes are counted."""
 
     def _is_at_target(self, obj: object) -> bool:
-        """An own `.to` copies regardless, and can reach tensors that no walk does."""
+        """Whether no tensor in `obj` needs a change, so that its own `.to` need not be called.
+
+        That method may copy regardless, and can reach tensors that no walk does, so `obj` is
+        searched.
+        """
         finds = search(obj)
         return finds.is_complete and all(has_arrived(self.target, x) for _, x in finds.tensors)
 
 
 class AutocastArgumentCast(ArgumentCast):
-    """Autocast needs no cast, so an object that is more than plain data is not copied for one."""
+    """An `ArgumentCast` for mixed precision, of tensors, records, mappings and sequences only.
+
+    Autocast works without the cast, so the cast is not worth a copy of any other object.
+    """
 
     def choose(self, plan: Plan) -> Step:
         cls = plan.cls

@@ -8,7 +8,10 @@ T = TypeVar("T")
 
 @cache
 def subclass(mixin: type, base: type) -> type:
-    """It keeps the base's name, under which Lightning stores a plugin's state in checkpoints."""
+    """The class `(mixin, base)`, made once.
+
+    It keeps the name of `base`, under which Lightning stores a plugin's state in checkpoints.
+    """
 
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         # Pickle cannot find a class that was made at run time.
@@ -28,11 +31,12 @@ def extended(obj: T, mixin: type) -> T:
 
 
 def extend_in_place(obj: Any, mixin: type) -> Any:
-    """For an object that others hold already."""
+    """Give `obj` itself the methods of `mixin`, for when others hold a reference to it already."""
     if not isinstance(obj, mixin):
         object.__setattr__(obj, "__class__", subclass(mixin, obj.__class__))
     return obj
 
 
 def _blank(mixin: type, base: type) -> Any:
+    """An instance of the subclass, with no state yet. Pickles name this function and the mixin."""
     return object.__new__(subclass(mixin, base))

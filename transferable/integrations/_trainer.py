@@ -1,4 +1,7 @@
-"""`LightningMixin`, and what it installs in a Trainer."""
+"""`LightningMixin`, and the precision mixin, callback and hook that it installs in a Trainer.
+
+*Stock* means Lightning's own, as opposed to ours or to a user's override.
+"""
 
 import importlib
 from functools import partial, wraps
@@ -22,7 +25,10 @@ _MEANS = ("mean", "avg", torch.mean)
 
 
 class _CastingPrecision:
-    """Lightning casts a batch before any of a module's hooks sees it."""
+    """Makes a precision plugin cast a batch by a walk.
+
+    No hook of the module could do so, since Lightning casts a batch before any of them sees it.
+    """
 
     def convert_input(self, data: Any) -> Any:
         stock = super().convert_input  # type: ignore[misc]
@@ -136,6 +142,7 @@ class LightningMixin:
 
 
 def _needs_size(value: Any, options: dict[str, Any], trainer: Any) -> bool:
+    """Whether a call of `log` adds to an epoch's mean, and has no `batch_size` to weight it by."""
     if options.get("batch_size") is not None or isinstance(value, torch.nn.Module):
         return False  # A torchmetrics Metric, which is a module, keeps its own count.
     on_epoch, reduce_fx = options.get("on_epoch"), options.get("reduce_fx", "mean")
@@ -144,14 +151,16 @@ def _needs_size(value: Any, options: dict[str, Any], trainer: Any) -> bool:
 
 
 def _current_batch(module: Any) -> _CurrentBatch | None:
+    """The `_CurrentBatch` callback of the module's Trainer, if there is one."""
     try:
         callbacks = module.trainer.callbacks
-    except (RuntimeError, AttributeError):  # It is not attached to a Trainer.
+    except (RuntimeError, AttributeError):  # The module is not attached to a Trainer.
         return None
     return next((each for each in callbacks if isinstance(each, _CurrentBatch)), None)
 
 
 def _lightning_module_of(cls: type) -> type | None:
+    """The `LightningModule` that `cls` inherits from, of whichever Lightning package."""
     for base in cls.__mro__:
         if (
             base.__name__ == "LightningModule"

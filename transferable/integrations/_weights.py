@@ -6,7 +6,11 @@ from transferable._rows.operations import batch_size
 
 
 def weight_of(batch: object) -> int:
-    """Its size, which a batch that the rule for rows refuses may still show beyond doubt."""
+    """The number of samples in `batch`.
+
+    If `batch_size` refuses the batch, but all its tensors have the same first dimension, that
+    counts.
+    """
     try:
         return batch_size(batch)
     except (StructureError, DepthError) as error:
@@ -19,7 +23,10 @@ def weight_of(batch: object) -> int:
 
 
 def _first_dimensions(batch: object) -> set[int]:
-    """Empty if one may count the channels of an image in a sequence."""
+    """The sizes of the first dimensions of the tensors in `batch`.
+
+    The set is empty if a 3-D tensor lies in a sequence: it may be one image, with channels first.
+    """
     found = search({"batch": batch}).tensors  # The batch itself may be a tensor.
     is_image = (x.ndim == 3 and any(type(key) is int for key, _ in steps) for steps, x in found)
     if not found or any(is_image):

@@ -1,7 +1,11 @@
 """Holding DDP and FSDP to the `Keep` rules, although they move and cast their inputs again.
 
+A *wrapper* is DDP, FSDP or a module under `fully_shard`. A tensor is *ruled* if a class above it
+has Keep rules, or if it or such a class moves itself. A rule is *at stake* if the wrapper would
+change a ruled tensor. To *guard* a wrapper is to make it check its inputs for that.
+
 A wrapper always receives the real arguments, since it finds in them what to wait for in backward.
-If it would change a tensor that a rule covers, its option for that is off during the call, and the
+If a rule is at stake, the wrapper's option to move or cast is off during the call, and the
 arguments are converted here. Where the option cannot be switched, the call is refused.
 """
 
@@ -65,6 +69,8 @@ def guard_wrappers(model: nn.Module) -> None:
 
 
 class _DDP:
+    """The guard of DDP. Its move can be switched off, and its cast cannot."""
+
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         forward, inputs = super().forward, (args, kwargs)  # type: ignore[misc]
         if self.mixed_precision is not None:
@@ -78,6 +84,8 @@ class _DDP:
 
 
 class _FSDP:
+    """The guard of `FullyShardedDataParallel`. Its cast can be switched off, but not its move."""
+
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         forward, inputs = super().forward, (args, kwargs)  # type: ignore[misc]
         if self.check_is_root():
@@ -92,6 +100,7 @@ class _FSDP:
 
 
 def _check_fully_shard(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """The guard of `fully_shard`, as a forward pre-hook. It can only refuse."""
     device, dtype = fully_shard_input_target(module)
     _refuse_broken_rule((args, kwargs), Target(device), _FSDP_MOVE)
     _refuse_broken_rule((args, kwargs), Target(None, dtype), _FULLY_SHARD_CAST)
@@ -108,7 +117,7 @@ def _option_set_to(wrapper: nn.Module, name: str, value: object) -> Iterator[Non
 
 
 def _refuse_broken_rule(inputs: Inputs, target: Target, message: str) -> None:
-    """Raise if the rules leave a tensor short of `target`, where the wrapper would take it."""
+    """Raise `message` if the wrapper would take to `target` a tensor that the rules hold back."""
     if not _is_rule_at_stake(inputs, target):
         return
     args, kwargs = _converted(inputs, target)
@@ -125,7 +134,10 @@ def _is_rule_at_stake(inputs: Inputs, target: Target) -> bool:
 def _link_to_ruled(
     obj: Any, target: Target, is_ruled: bool = False, link: Link = TOP
 ) -> Link | None:
-    """The way to what a wrapper would change, although it or its owner has a say of its own."""
+    """The place of the first ruled tensor that the wrapper would change, or None.
+
+    A dataclass that the wrapper's cast would spoil by rebuilding it counts too.
+    """
     plan = plan_of(type(obj))
     if issubclass(plan.cls, Tensor):
         return link if (is_ruled or plan.moves_itself) and not has_arrived(target, obj) else None
@@ -140,7 +152,10 @@ def _link_to_ruled(
 
 
 def _is_changed_by_its_constructor(obj: Any) -> bool:
-    """torch's cast makes a dataclass anew, from fields that its `__post_init__` has seen before."""
+    """Whether `obj` is a dataclass whose `__post_init__` replaces a tensor, or cannot run again.
+
+    torch's cast makes a dataclass anew, so a `__post_init__` that halves a field halves it twice.
+    """
     if not (is_dataclass(obj) and hasattr(obj, "__post_init__")) or is_dynamo_compiling():
         return False
     probe: Any = apply(lambda tensor: tensor.detach().clone(), obj)
@@ -152,7 +167,7 @@ def _is_changed_by_its_constructor(obj: Any) -> bool:
 
 
 def _is_entered_by_torch(plan: Plan, target: Target) -> bool:
-    """Whether torch looks inside. Its move knows fewer types than its cast."""
+    """Whether a wrapper looks inside the class. Its cast enters dataclasses; its move does not."""
     if target.device is None and hasattr(plan.cls, "__dataclass_fields__"):
         return True
     return issubclass(plan.cls, (dict, list, tuple)) and plan.cls is not PackedSequence
@@ -160,12 +175,13 @@ def _is_entered_by_torch(plan: Plan, target: Target) -> bool:
 
 @entry_point
 def _converted(inputs: Inputs, target: Target) -> Inputs:
+    """The inputs as the wrapper would move or cast them, but with the rules obeyed."""
     converted: Inputs = _AsWrapper.of(Order(target, is_partial=True)).move(inputs, {})
     return converted
 
 
 class _AsWrapper(ArgumentCast):
-    """It reaches no further than the wrapper would have."""
+    """A move or cast that enters only the classes that the wrapper would have entered."""
 
     def choose(self, plan: Plan) -> Step:
         is_converted_as_one = issubclass(plan.cls, Tensor) or plan.cls is PackedSequence

@@ -1,4 +1,8 @@
-"""Giving an argument the attributes that `forward` set on its cast copy."""
+"""Giving an argument the attributes that `forward` set on its cast copy.
+
+A cast makes a new record, such as a dataclass. If `forward` then runs `state.step += 1`, only the
+copy changes, and the caller would lose the update.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +18,10 @@ _ABSENT = object()
 
 
 def watch_copies(given: object, cast: object) -> Callable[[], None]:
-    """A function that repeats in `given` what happens from now on to the records in `cast`."""
+    """Start to watch the records in `cast`, which is the cast copy of the arguments `given`.
+
+    Returns a function that repeats on the originals each change to the copies' attributes since.
+    """
     watched = [
         (original, copy, _attributes(copy)) for original, copy in _copied_records(given, cast)
     ]
@@ -58,14 +65,18 @@ def _repeat_changes(original: object, before: dict[str, Any], after: dict[str, A
 def _set(obj: object, name: str, value: object) -> None:
     try:
         setattr(obj, name, value)
-    except AttributeError:  # It is frozen, so this is how the copy got the value.
+    except AttributeError:  # The record is frozen, so `forward` has set the copy by force too.
         object.__setattr__(obj, name, value)
 
 
 def _attributes(obj: object) -> dict[str, Any]:
-    """Children count too, since slots and a graph's fields are not in `__dict__`."""
+    """The attributes of a record by name, without the values that a `cached_property` holds.
+
+    The record's children count too, since slots and a graph's fields are not in `__dict__`.
+    """
     cls = type(obj)
-    # Under a descriptor's name is a cached value, which comes from the cast tensors.
+    # An entry under a descriptor's name is a cached value. It was computed from the cast tensors,
+    # and would be wrong for the original.
     found = {
         name: value
         for name, value in getattr(obj, "__dict__", {}).items()
@@ -78,7 +89,7 @@ def _attributes(obj: object) -> dict[str, Any]:
 
 
 def _is_same(first: Any, second: Any) -> bool:
-    """`is`, which torch.compile cannot trace on sequences or on numbers that vary."""
+    """`first is second`, which torch.compile cannot trace on sequences or on numbers that vary."""
     if not is_dynamo_compiling():
         return first is second
     if type(first) is not type(second):
