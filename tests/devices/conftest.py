@@ -1,7 +1,7 @@
 """The same tests run on a real accelerator, on a simulated one, and on XLA.
 
 `TRANSFERABLE_DEVICE` is "simulated" under `test_launch.py`, and "xla" under `nox -s xla`. Without
-it, they run on the accelerator that torch finds, if any.
+that variable, the tests run on the accelerator that torch finds, if any.
 """
 
 import contextlib
@@ -17,13 +17,13 @@ if IS_SIMULATED:
     from tests.devices import scheduling, simulated
     from transferable._devices.accelerator import CHECKS_INDICES
 
-    CHECKS_INDICES.add(simulated.NAME)  # As CUDA does, which it stands for.
+    CHECKS_INDICES.add(simulated.NAME)  # The simulator checks indices, as CUDA does.
     collect_ignore = ["test_launch.py", "test_cuda.py", "test_xla.py"]
 
     @pytest.fixture(autouse=True)
     def _worst_case():
         simulated.COPIES.clear()
-        # Otherwise a module that moves here gets new parameters, which on CUDA it does not.
+        # Otherwise a module gets new parameters on the simulator, which on CUDA it does not.
         torch.__future__.set_swap_module_params_on_conversion(True)
         with scheduling.late():
             yield
@@ -66,13 +66,13 @@ else:
 
 @pytest.fixture
 def device():
-    """Without an index, as users write it."""
+    """The kind of device under test, such as "cuda": without an index, as users write it."""
     return "xla" if IS_XLA else torch.accelerator.current_accelerator().type
 
 
 @pytest.fixture
 def without_waiting():
-    """Returns what a function returns, and raises if that made the host wait for the device."""
+    """Calls a function and gives its result, but raises if the host had to wait for the device."""
 
     def call(function):
         function()  # A first call may load kernels.

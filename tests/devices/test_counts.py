@@ -54,7 +54,7 @@ def test_user_code_receives_finished_copies(device, keep):
 
 def test_a_conjugate_view_comes_to_the_host_by_a_blocking_copy(device, monkeypatch):
     def note(tensor, device, dtype, non_blocking):
-        """The simulation cannot copy such a view."""
+        """Stands in for `Tensor.to`, since the simulation cannot copy a conjugate view."""
         asked.append(non_blocking)
         return torch.empty(tensor.shape, dtype=tensor.dtype)
 
@@ -240,7 +240,7 @@ def test_an_index_causes_no_wait(device):
 
 
 def test_the_benchmark_for_a_gpu_runs(device):
-    """Each of its parts checks its own results. The times mean nothing here."""
+    """Each part of the benchmark checks its own results. The times mean nothing here."""
     wait = torch.accelerator.current_stream().synchronize
     options = {"wait": wait, "rounds": 1}
     small = accelerator.small_tensors_to(device, count=2, **options)

@@ -87,7 +87,8 @@ def by_function(cls):
 
 COUNTED = {"images": Axis(counts="n")}
 WITH_A_NUMBER = {"text": Keep.AS_IS}
-# Each case is given `on`, which puts a batch on the device. Its name starts with its function's.
+# Each case is given `on`, which puts a batch on the device. A case's name starts with the name of
+# the function that it tests.
 CASES = {
     "allocate": lambda on: tr.allocate(tr.take(on(steps()), 0), (2, 3)),
     "allocate on a device": lambda on: tr.allocate({"x": t()}, 3, device=on(t()).device),
@@ -170,7 +171,7 @@ CASES = {
     "assert_close": lambda on: testing.assert_close(on(steps()), on(steps())),
     "check_collection": lambda on: testing.check_collection(tr.transfer(on(steps()), "cpu")),
 }
-# These have no result to compare. `test_accelerator.py` calls them.
+# These functions have no result to compare. `test_accelerator.py` calls them.
 FOR_STREAMS = {"pin_memory", "record_stream"}
 
 
@@ -192,7 +193,7 @@ def test_the_result_is_the_hosts(device, case):
 
 
 def test_a_host_tensor_is_not_sent_along_by_a_reduce(device, monkeypatch):
-    """MPS has no float64."""
+    """A float64 tensor on the host could not even go to MPS, which lacks that dtype."""
     batch, sent, to = [t().to(device), t(3.0), t().double()], [], Tensor.to
 
     def noting(tensor, *arguments, **options):

@@ -1,3 +1,5 @@
+"""Runs this folder on the simulated accelerator, which needs a process of its own."""
+
 import os
 
 from tests.support import run_python

@@ -19,7 +19,11 @@ SIZE = 8 if IS_SIMULATED else 1 << 22
 
 @pytest.fixture(params=[10, 20], ids=["cold", "warm"])
 def values(request):
-    """Twice, since a first allocation may wait for the device. Stale memory holds other values."""
+    """Five values to send, in two runs with different values.
+
+    A first allocation may wait for the device and hide the race. The second run reuses memory, in
+    which the first run's values must not pass for its own.
+    """
     return [float(request.param + n) for n in range(5)]
 
 
@@ -32,7 +36,7 @@ def stall(device):
 
 
 class Stall:
-    """As a batch's first field, it holds up whichever stream the batch is copied on."""
+    """As a batch's first field, this holds up whichever stream the batch is copied on."""
 
     def to(self, device):
         stall(torch.accelerator.current_accelerator())
@@ -44,7 +48,7 @@ def full(value, device="cpu"):
 
 
 def read(data):
-    """Its one value, or None if it is half written."""
+    """The one value that fills `data`, or None if `data` is half written."""
     low, high = float(data.min()), float(data.max())
     return low if low == high else None
 

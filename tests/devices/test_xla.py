@@ -1,4 +1,4 @@
-"""What only XLA can show. It checks no index, and counts the kernels that it leaves to the host."""
+"""What only XLA can show: it checks no index, and counts the kernels left to the host."""
 
 import pytest
 import torch
@@ -11,6 +11,7 @@ from tests.support import t
 
 
 def fallbacks(function):
+    """The operators that XLA ran on the host during `function()`."""
     metrics.clear_all()
     function()
     return [name for name in metrics.counter_names() if name.startswith("aten::")]

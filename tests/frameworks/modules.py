@@ -13,7 +13,7 @@ class Steps:
         self.layer, self.seen = torch.nn.Linear(2, 1), []
 
     def setup(self, stage):
-        """It does not call super()."""
+        """Leaves out `super().setup()`, as users do, so the mixin must work without it."""
 
     def step(self, batch, name):
         self.seen.append((batch.x.dtype, batch.y.dtype))

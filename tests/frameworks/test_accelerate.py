@@ -1,3 +1,5 @@
+"""Batches under accelerate and Hugging Face's Trainer."""
+
 import os
 
 import pytest

@@ -1,3 +1,5 @@
+"""Our `Fabric` in one process: its modules, loaders and moves."""
+
 import pytest
 import torch
 from torch.utils.data import DataLoader

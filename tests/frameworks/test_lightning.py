@@ -1,3 +1,5 @@
+"""`LightningMixin` in one process: moves, casts, and the weights in logged means."""
+
 import copy
 import importlib
 import pickle
@@ -96,7 +98,7 @@ def test_an_explicit_batch_size_wins_and_log_dict_is_covered():
 
 
 class Weighing(Net):
-    """It logs each batch's index, so that the mean of two batches shows their weights."""
+    """Logs each batch's index, so that the mean of two batches shows their weights."""
 
     def __init__(self, **options):
         super().__init__()

@@ -34,13 +34,13 @@ def on_each_rank(fabric):
 
 
 def main():
-    # It pickles what "spawn" does, but the ranks do not each import Lightning.
+    # This start method pickles as "spawn" does, but the ranks do not each import Lightning.
     multiprocessing.set_forkserver_preload([__spec__.name])
     os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, OMP_NUM_THREADS="1")
     strategy = pl.strategies.DDPStrategy(start_method="forkserver")
     run = trainer(**OPTIONS, strategy=strategy, use_distributed_sampler=False)
     run.fit(Net(), DataLoader(samples(Attrs), 4, collate_fn=collate))
-    del os.environ["MASTER_PORT"]  # So that Fabric finds a free one too.
+    del os.environ["MASTER_PORT"]  # So that Fabric finds a free port too.
     fabric = Fabric(**OPTIONS, strategy=lf.strategies.DDPStrategy(start_method="forkserver"))
     return {"trainer": float(run.callback_metrics["train"]), "fabric": fabric.launch(on_each_rank)}
 

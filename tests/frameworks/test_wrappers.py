@@ -1,4 +1,8 @@
-"""torch's real DDP and FSDP on two gloo ranks, beside stock Lightning and Fabric."""
+"""torch's real DDP and FSDP on two gloo ranks, compared with stock Lightning and Fabric.
+
+Starting ranks is slow, so `run_cases` runs all of `CASES` in one launch. The tests read each case's
+result, or the text of its error, from `by_rank`, or from `seen` for rank 0.
+"""
 
 import copy
 import os
@@ -91,6 +95,7 @@ def tensors(part):
 
 
 def place(tensor):
+    """The device and dtype of a tensor, such as "cpu bfloat16"."""
     return f"{tensor.device.type} {str(tensor.dtype).removeprefix('torch.')}"
 
 
@@ -151,7 +156,7 @@ class BlockwiseFSDP(FabricFSDP):
 
 
 def with_device_ids(ddp):
-    """As on a GPU. Only the inputs go to the device, since gloo needs the weights on the host."""
+    """Make DDP move its inputs, as on a GPU. The weights stay on the host, for gloo."""
     ddp.device_type, ddp.device_ids = "meta", [0]
     ddp.use_side_stream_for_tensor_copies = False
     return ddp
@@ -262,7 +267,7 @@ def with_a_constructor(make):
 
 
 class Coordinates(Tensor):
-    """Like torchvision's boxes, it has a transfer of its own."""
+    """A tensor subclass that gets a transfer of its own, as torchvision's boxes have."""
 
 
 def with_a_tensor_that_moves_itself():
@@ -302,7 +307,7 @@ def with_a_copied_ddp():
 
 def with_ddps_own_precision():
     strategy = lf.strategies.DDPStrategy(mixed_precision=_MixedPrecision(torch.bfloat16))
-    with mock.patch("torch.Stream"):  # It wants one of an accelerator.
+    with mock.patch("torch.Stream"):  # DDP asks for an accelerator's stream.
         launched(strategy).setup(Net())(batch())
 
 
@@ -356,7 +361,7 @@ class Pair(NamedTuple):
 
 
 class Blocks(torch.nn.Module):
-    """Four blocks pass on a record. It notes which hold their whole weights during backward."""
+    """Four blocks pass on a record. The model notes which are unsharded during backward."""
 
     def __init__(self, wrap, cls):
         super().__init__()
@@ -438,6 +443,7 @@ def trained(framework, layout, cls, variant):
 
 
 def beside_stock(framework, layout, cls):
+    """The results of the same training with our classes and with Lightning's own."""
     return [trained(framework, layout, cls, variant) for variant in FRAMEWORKS[framework]]
 
 

@@ -1,3 +1,5 @@
+"""`BatchMixin` and `register_pytree`: the methods, torch's transforms, and saved exports."""
+
 import io
 import pickle
 from collections import OrderedDict, defaultdict, deque
@@ -220,7 +222,7 @@ def test_export(batch, strict):
     program, other = torch.export.export(Net(), (batch,), strict=strict), make(type(batch))
     assert same(program.module()(other), Net()(other))
     file = io.BytesIO()
-    # Later releases object to example inputs of a class that they do not know.
+    # Later releases of torch refuse example inputs of a class that they do not know.
     if torch.__version__ >= "2.10":
         program.example_inputs = None
     torch.export.save(program, file)

@@ -16,6 +16,7 @@ from transferable import Keep, leaves, transfer
 
 
 def trained(optimizer_class=torch.optim.Adam, **options):
+    """A model and its optimizer, which has state from training."""
     model = torch.nn.Linear(2, 1)
     optimizer = optimizer_class(model.parameters(), **options)
     train(model, optimizer)
@@ -83,7 +84,7 @@ def test_a_cast_of_a_sparse_tensor_has_its_own_indices(layout):
 
 def test_a_model_and_its_optimizer_are_copied_as_a_pair():
     model, optimizer = trained()
-    model.last = model.weight * 2  # deepcopy refuses this.
+    model.last = model.weight * 2  # deepcopy refuses a computed tensor.
     twin, twins_optimizer = transfer((model, optimizer), "cpu", copy=True)
     train(twin, twins_optimizer)
     assert optimizer.state[model.weight]["step"] == 1

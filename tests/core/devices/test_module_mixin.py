@@ -1,3 +1,5 @@
+"""`DeviceDtypeModuleMixin`: its device and dtype, and the batches that follow it."""
+
 import copy
 import importlib
 import pickle

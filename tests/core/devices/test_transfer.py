@@ -1,3 +1,5 @@
+"""`transfer` on the host and the meta device: casts, shared tensors, and an object's own `.to`."""
+
 import functools
 from dataclasses import dataclass, replace
 
@@ -18,7 +20,7 @@ from transferable import (
 )
 
 META = torch.device("meta")
-# With rules, a transfer takes the general way and not the table.
+# Runs a test with and without `keep=`, since rules turn some of a transfer's shortcuts off.
 both_ways = pytest.mark.parametrize("keep", [None, {"unused?": Keep.DEVICE}])
 
 

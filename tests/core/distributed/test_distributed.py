@@ -1,3 +1,9 @@
+"""`all_gather`, `broadcast` and `all_reduce` on two gloo ranks.
+
+Starting ranks is slow, so the fixture `results` runs each function that takes `rank` in one launch.
+The tests then read what each rank returned, under the function's name.
+"""
+
 import threading
 from dataclasses import dataclass
 from http import HTTPStatus

@@ -1,3 +1,9 @@
+"""`gather_rows` and its gradients, on two and on three gloo ranks.
+
+Starting ranks is slow, so the fixture `results` runs each function that takes `rank` in one launch.
+The tests then read what each rank returned, under the function's name.
+"""
+
 import re
 from pathlib import Path
 

@@ -1,3 +1,5 @@
+"""`pack` and `Packed`, and `prefetch` on devices that have no streams."""
+
 import gc
 import io
 import pickle
