@@ -42,12 +42,12 @@ def fuse(tensors: Sequence[Tensor]) -> tuple[list[Tensor], Grouping]:
     pieces, alike = list(tensors), defaultdict[Any, list[int]](list)
     for index, tensor in enumerate(tensors):
         shape, permutation = tensor.shape, None
-        if (
-            not (shape and tensor.is_contiguous())
-            and (permutation := _contiguous_permutation(tensor)) is not None
-        ):
-            pieces[index] = tensor.permute(permutation) if permutation else tensor.view(1)
-            shape = pieces[index].shape
+        if not (shape and tensor.is_contiguous()):
+            permutation = _contiguous_permutation(tensor)
+            if permutation is not None:
+                # A 0-dim tensor has the permutation (), and becomes one row.
+                pieces[index] = tensor.permute(permutation) if permutation else tensor.view(1)
+                shape = pieces[index].shape
         alike[tensor.is_cpu or tensor.device, tensor.dtype, shape, permutation].append(index)
 
     # {(device, dtype): {(trailing shape, permutation): (rows, indices)}}
@@ -80,19 +80,26 @@ def unfuse(buffers: Sequence[Tensor], grouping: Grouping) -> list[Tensor]:
             _, permutation, rows, indices, *flattened = group
             if permutation is None and not flattened:
                 found.update(zip(indices, _split_into_copies(block, rows), strict=True))
-                continue
-            undo = (
-                sorted(range(len(permutation)), key=permutation.__getitem__)
-                if permutation
-                else None
-            )
-            for index, piece in zip(indices, block.split_with_sizes(rows), strict=True):
-                if index != _GAP:
-                    if flattened or not permutation:
-                        piece = piece.view(flattened[0] if flattened else ())
-                    found[index] = (piece.permute(undo) if undo else piece).clone()
+            else:
+                found.update(_reshaped_pieces(block, group))
     found.pop(_GAP, None)
     return list(map(found.__getitem__, range(len(found))))
+
+
+def _reshaped_pieces(block: Tensor, group: Group) -> dict[int, Tensor]:
+    """The tensors, by index, of a group whose pieces were permuted, flattened or 0-dim."""
+    _, permutation, rows, indices, *flattened = group
+    inverse = sorted(range(len(permutation)), key=permutation.__getitem__) if permutation else None
+    tensors = {}
+    for index, piece in zip(indices, block.split_with_sizes(rows), strict=True):
+        if index == _GAP:
+            continue
+        if flattened:
+            piece = piece.view(flattened[0])
+        elif not permutation:
+            piece = piece.view(())
+        tensors[index] = (piece.permute(inverse) if inverse else piece).clone()
+    return tensors
 
 
 def unfuse_to(
