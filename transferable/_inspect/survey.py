@@ -5,7 +5,7 @@ reach. A tensor is *hidden* if no walk reaches it, as in an attribute of an unkn
 finds those on request, by a search. `describe`, `strict=True` and several refusals read spots.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -102,19 +102,37 @@ class Survey:
 
     def _spot(self, obj: Any, rules: Rules, link: Link, depth: Depth) -> Spot | None:
         """The spot of `obj`, or None if `ignores` leaves nothing of interest in `obj`."""
-        plan = plan_of(type(obj))
-        if self._stops_at(plan, rules):
+        plan, ignores = plan_of(type(obj)), self.ignores
+        is_trusted = self.trusts_transfers and plan.is_users_choice
+        if plan.is_leaf or rules.flags & AS_IS or is_trusted:
             return Spot(obj, plan, rules, link, [])
-        if self.ignores and _is_list_of_plain_values(obj):
+        # A list of numbers or strings, such as token ids, is passed over without a loop.
+        if ignores and type(obj) in (list, tuple) and PLAIN.issuperset(map(type, obj)):
             return None
+        rules, inside = self._enter(obj, plan, rules, link, depth)
+        # Such a class, like dict, neither hides tensors nor has a transfer of its own.
+        is_only_its_children = plan.form.is_transparent and not plan.moves_itself
+        if ignores and is_only_its_children and not inside:
+            return None
+        return Spot(obj, plan, rules, link, inside)
+
+    def _enter(
+        self, obj: Any, plan: Plan, rules: Rules, link: Link, depth: Depth
+    ) -> tuple[Rules, list[Spot]]:
+        """The rules that hold inside the container `obj`, and the spots of its children."""
         if depth >= SHALLOW:
             depth = deeper(obj, depth)
-        children = plan.form.open(obj)[0]
-        rules = _rules_inside(obj, plan, children, rules)
+        children, ignores = plan.form.open(obj)[0], self.ignores
+        if rules.keep or plan.form.own_keep is not None:
+            rules = _rules_inside(obj, plan, children, rules)
         inside: list[Spot] = []
-        for key, child in self._not_ignored(children):
+        for key, child in children.items():
+            cls = type(child)
+            if ignores and (ignores(child) if cls is Tensor else cls in PLAIN):
+                continue
             below = rules.below(plan, key) if rules.keep or plan.rules else rules
-            if self._is_inert(key, child, below):
+            # The key of an undeclared attribute is never a plain str.
+            if type(key) is not str and self._is_inert(key, child, below):
                 continue
             try:
                 if spot := self._spot(child, below, (link, key, plan.label), depth + 1):
@@ -122,25 +140,7 @@ class Survey:
             except Exception as error:
                 passed(error, obj, key, plan.label(key))
                 raise
-        is_dropped = self.ignores and not inside and _is_only_its_children(plan)
-        return None if is_dropped else Spot(obj, plan, rules, link, inside)
-
-    def _stops_at(self, plan: Plan, rules: Rules) -> bool:
-        """Whether a value gets a spot but is not entered, as a tensor or a field under AS_IS."""
-        if plan.is_leaf or rules.flags & AS_IS:
-            return True
-        return plan.is_users_choice and self.trusts_transfers
-
-    def _not_ignored(self, children: Children) -> Iterable[tuple[Hashable, Any]]:
-        """The keys and children that may get a spot: all of them, unless there is `ignores`."""
-        ignores = self.ignores
-        if ignores is None:
-            return children.items()
-        return [
-            (key, child)
-            for key, child in children.items()
-            if not (ignores(child) if type(child) is Tensor else type(child) in PLAIN)
-        ]
+        return rules, inside
 
     def _is_inert(self, key: Hashable, child: object, rules: Rules) -> bool:
         """Whether `child` is an undeclared attribute with no tensor in it, such as a logger.
@@ -150,16 +150,6 @@ class Survey:
         if not is_state(key) or rules.flags & AS_IS or holds_tensors(child):
             return False
         return not search(child, (), self._barren, budget=self.budget).tensors
-
-
-def _is_list_of_plain_values(obj: Any) -> bool:
-    """Whether `obj` is a list or tuple of None, numbers, strings or bytes, such as token ids."""
-    return type(obj) in (list, tuple) and PLAIN.issuperset(map(type, obj))
-
-
-def _is_only_its_children(plan: Plan) -> bool:
-    """Whether a class, like dict, neither hides tensors nor has a transfer of its own."""
-    return plan.form.is_transparent and not plan.moves_itself
 
 
 def _rules_inside(obj: object, plan: Plan, children: Children, rules: Rules) -> Rules:
