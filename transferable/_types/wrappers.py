@@ -1,16 +1,22 @@
 """Mappings and sequences in Python that are not built on dict, list, tuple or deque."""
 
 from collections import UserDict, UserList
+from collections.abc import Hashable
 from operator import is_
-from typing import Any
+from typing import Any, TypeAlias
 
 from transferable._dispatch.cache import plan_of
 from transferable._dispatch.form import RECORD, Children, Kind, class_of
+from transferable._dispatch.plan import Plan
 from transferable._messages.errors import RegistrationError
 from transferable._messages.paths import Attr
 from transferable._types.container import Container
 
 _MISSING = object()
+
+# Where one item lies in a store: `(key in the store, key in the wrapper, head)`. The head is what
+# precedes the item in a `(key, item)` pair, or None if the store holds the item alone.
+Place: TypeAlias = tuple[Hashable, Hashable, tuple[Any] | None]
 
 
 class Wrapper(Container):
@@ -54,41 +60,43 @@ class Wrapper(Container):
     def close(self, children: Children, frame: Any) -> Any:
         stores, mirrors = frame
         items, attributes = self.separate(children, mirrors)
-        for name, (token, inner_frame, slots) in stores.items():
+        for name, (token, inner_frame, places) in stores.items():
             inner = plan_of(class_of(token))
-            stored = dict(items) if slots is None else _filled(slots, items)
+            stored = dict(items) if places is None else _in_their_places(places, items)
             attributes[name] = (inner.declared or inner.form).close(stored, inner_frame)
         return self.layout.write(self.layout.allocate(), attributes)
 
     def _as_store(self, obj: Any, value: object) -> tuple[Children, Any] | None:
-        """If `value` holds exactly the items, those and the way to make `value` again."""
-        inner = plan_of(type(value))
-        form = inner.declared
-        if form is None or inner.is_leaf or inner.kind & RECORD:
+        """If the attribute `value` is a store of `obj`, return the items and the store's recipe."""
+        plan = plan_of(type(value))
+        form = plan.declared
+        if form is None or not _may_open_as_store(plan, value, obj):
             return None
-        if inner.is_opaque and inner.cls.__module__ not in ("builtins", "collections"):
-            return None  # It may have more to say about its children than which they are.
-        if isinstance(inner.storage, Wrapper) and _leads_to(value, obj):
-            return None  # Opening it would come back here.
         stored, frame = form.open(value)
-        if any(type(key) is Attr for key in stored):
-            return None
-        if self.known_store is None and len(stored) != len(obj):
+        has_attributes = any(type(key) is Attr for key in stored)
+        if has_attributes or (self.known_store is None and len(stored) != len(obj)):
             return None
         if form.kind is self.kind and (self.known_store or self._hands_out(obj, stored)):
-            return dict(stored), (inner.token, frame, None)
-        if not self.is_mapping or not stored:
-            return None
-        # A mapping may keep its values in order under other keys, alone or in (key, value) pairs.
-        # Walked through its attributes instead, it would zip by position and not by key.
+            return dict(stored), (plan.token, frame, None)
+        if self.is_mapping and stored and (found := self._items_by_position(obj, stored)):
+            items, places = found
+            return items, (plan.token, frame, places)
+        return None
+
+    def _items_by_position(self, obj: Any, stored: Children) -> tuple[Children, list[Place]] | None:
+        """Find the items of a mapping that stores them in order, but under other keys.
+
+        A mapping that ignores case may store `{"accept": ("Accept", item)}`, and another a list of
+        the items alone. Walked through its attributes, either would zip by position and not by key.
+        """
         are_pairs = all(type(entry) is tuple and len(entry) == 2 for entry in stored.values())
         for in_pairs in (False, True) if are_pairs else (False,):
-            items, slots = {}, []
-            for key, (place, entry) in zip(obj, stored.items(), strict=False):
+            items, places = {}, []
+            for key, (stored_key, entry) in zip(obj, stored.items(), strict=False):
                 items[key] = entry[1] if in_pairs else entry
-                slots.append((place, key, entry[:1] if in_pairs else None))
+                places.append((stored_key, key, entry[:1] if in_pairs else None))
             if self._hands_out(obj, items):
-                return items, (inner.token, frame, slots)
+                return items, places
         return None
 
     def _hands_out(self, obj: Any, items: Children) -> bool:
@@ -110,10 +118,21 @@ class Undescribed(Wrapper):
         }
 
 
-def _filled(slots: list[Any], items: Children) -> Children:
+def _may_open_as_store(plan: Plan, value: object, wrapper: object) -> bool:
+    """Whether `value` is a sequence or a mapping that is safe to open in search of the items."""
+    if plan.is_leaf or plan.kind & RECORD:
+        return False
+    if plan.is_opaque and plan.cls.__module__ not in ("builtins", "collections"):
+        return False  # The class has operations of its own, which its plain form would bypass.
+    # To open an inner wrapper that links back to the outer one would never end.
+    return not (isinstance(plan.storage, Wrapper) and _leads_to(value, wrapper))
+
+
+def _in_their_places(places: list[Place], items: Children) -> Children:
+    """The children of a store that holds `items` under other keys."""
     return {
-        place: items.get(key) if head is None else (*head, items.get(key))
-        for place, key, head in slots
+        stored_key: items.get(key) if head is None else (*head, items.get(key))
+        for stored_key, key, head in places
     }
 
 
