@@ -17,7 +17,7 @@ from transferable._loading.pack import Packed
 from transferable._messages.errors import show
 from transferable._messages.formatting import plural
 from transferable._messages.paths import ROOT, Path, extend, is_state, name_of
-from transferable._tree.equality import defines_equality, same_value
+from transferable._tree.equality import defines_equality, has_meaningful_equality, same_value
 from transferable._types.layout import Layout
 
 Differences = Iterator[tuple[Path, str]]
@@ -118,9 +118,7 @@ class _Comparison:
 
 
 def _is_its_attributes(obj: object) -> bool:
-    plan = plan_of(type(obj))
-    is_whole = plan.is_sealed or defines_equality(plan.cls) or callable(obj)
-    return not is_whole and not Layout(plan.cls).is_bare
+    return not has_meaningful_equality(obj) and not Layout(type(obj)).is_bare
 
 
 def _children(obj: object) -> Children:

@@ -29,10 +29,7 @@ def same_value(
     if first is second:
         return True
     if isinstance(first, torch.Tensor) or isinstance(second, torch.Tensor):
-        are_tensors = isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor)
-        if are_tensors and not (may_wait or (first.is_cpu and second.is_cpu)):
-            return brief(first) == brief(second)
-        return type(first) is type(second) and _same_tensor(first, second)
+        return _same_tensor(first, second, may_wait)
     plan = plan_of(type(first))
     if plan.declared is not None and not plan.is_leaf and type(first) is type(second):
         if depth >= _DEEPEST:
@@ -42,9 +39,19 @@ def same_value(
             same_value(part, theirs[key], loosely=loosely, may_wait=may_wait, depth=depth + 1)
             for key, part in mine.items()
         )
-    if loosely and not (defines_equality(plan.cls) or plan.is_sealed or callable(first)):
+    if loosely and not has_meaningful_equality(first):
         return type(first) is type(second) and not _is_named_constant(first)
     return _equal(first, second)
+
+
+def has_meaningful_equality(obj: object) -> bool:
+    """Whether `==` tells what `obj` is, as it does not for an unknown object without `__eq__`.
+
+    A function, and an instance of a class that is registered as a leaf, rightly equal only
+    themselves.
+    """
+    plan = plan_of(type(obj))
+    return defines_equality(plan.cls) or plan.is_sealed or callable(obj)
 
 
 def defines_equality(cls: type) -> bool:
@@ -55,7 +62,17 @@ def _is_named_constant(value: object) -> bool:
     return isinstance(value, torch.dtype | torch.layout | torch.memory_format)
 
 
-def _same_tensor(first: torch.Tensor, second: torch.Tensor) -> bool:
+def _same_tensor(first: object, second: object, may_wait: bool) -> bool:
+    """`same_value` for two values of which at least one is a tensor."""
+    if not (isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor)):
+        return False
+    if not (may_wait or (first.is_cpu and second.is_cpu)):
+        return brief(first) == brief(second)
+    return type(first) is type(second) and _same_elements(first, second)
+
+
+def _same_elements(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether two tensors agree in dtype, shape, layout, device and values. NaN equals NaN."""
     if (brief(first), first.layout, first.device) != (brief(second), second.layout, second.device):
         return False
     return first.is_meta or all(
