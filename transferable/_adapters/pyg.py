@@ -223,50 +223,62 @@ def _is_stacked(obj: Any) -> bool:
 
 
 def _graphs(obj: Any) -> list[Any]:
+    """The graphs of a batch, or a lone graph in a list. What PyG would get wrong is refused."""
     from torch_geometric.data import Batch, Data
 
     if not isinstance(obj, Batch):
         return [obj]
     if _is_stacked(obj):
         return [Data.from_dict(sample) for sample in uncollate(obj.to_dict())]
-    if not hasattr(obj, "_slice_dict"):
-        raise StructureError("PyG takes apart only a batch that Batch.from_data_list has made.")
-    # PyG holds the graphs' own arrays in a list, and would take this one's rows for graphs.
-    if any(type(x).__name__ == "ndarray" for store in obj.stores for x in store.values()):
-        raise StructureError(
-            "PyG cannot tell which rows of an array belong to which graph. Take the batch apart "
-            "before to_numpy, and keep any other array beside it."
-        )
-    try:
-        graphs: list[Any] = obj.to_data_list()
-    except (KeyError, RuntimeError, ValueError) as problem:
-        raise StructureError(
-            f"PyG cannot take this batch apart: {problem!r}. Resize no attribute after collating, "
-            "and give each node type a tensor, such as its ids."
-        ) from None
+    graphs = _to_data_list(obj)
     # An edge that has moved to a later graph's place gets a negative index there.
     if _has_negative_edges(graphs) and not _has_negative_edges([obj]):
         raise StructureError(
             "the edges were reordered after this batch of graphs was made, so PyG cannot tell "
             "which graph has which. Change them on the graphs, or keep them beside the batch."
         )
-    made_by_pyg = {"batch", "ptr"}
-    made_by_pyg |= {f"{key}_{suffix}" for key in _followed(obj) for suffix in ("batch", "ptr")}
-    in_graphs: Counter[Any] = Counter()
-    for graph in graphs:
-        in_graphs.update(_contents(graph))
-    lost = [
-        name
-        for (kind, name), count in _contents(obj).items()
-        if name not in made_by_pyg and count not in (in_graphs.get((kind, name)), _UNCOUNTED)
-    ]
-    lost += sorted(set(obj.keys()) - made_by_pyg - {"num_nodes", *lost, *graphs[0].keys()})
-    if lost:
+    if lost := _lost_attributes(obj, graphs):
         raise StructureError(
             f"{lost} were added or resized after this batch of graphs was made, so PyG cannot tell "
             "which graph has which rows. Set them on the graphs, or keep them beside the batch."
         )
     return graphs
+
+
+def _to_data_list(batch: Any) -> list[Any]:
+    """PyG's own `to_data_list`, with errors that name a cure."""
+    if not hasattr(batch, "_slice_dict"):
+        raise StructureError("PyG takes apart only a batch that Batch.from_data_list has made.")
+    # PyG collates the graphs' arrays into a list, so it would take one array's rows for graphs.
+    if any(type(x).__name__ == "ndarray" for store in batch.stores for x in store.values()):
+        raise StructureError(
+            "PyG cannot tell which rows of an array belong to which graph. Take the batch apart "
+            "before to_numpy, and keep any other array beside it."
+        )
+    try:
+        graphs: list[Any] = batch.to_data_list()
+    except (KeyError, RuntimeError, ValueError) as problem:
+        raise StructureError(
+            f"PyG cannot take this batch apart: {problem!r}. Resize no attribute after collating, "
+            "and give each node type a tensor, such as its ids."
+        ) from None
+    return graphs
+
+
+def _lost_attributes(batch: Any, graphs: list[Any]) -> list[str]:
+    """The attributes of `batch` that its `graphs` lack, or hold another number of elements of."""
+    made_by_pyg = {"batch", "ptr"}
+    made_by_pyg |= {f"{key}_{suffix}" for key in _followed(batch) for suffix in ("batch", "ptr")}
+    in_graphs: Counter[Any] = Counter()
+    for graph in graphs:
+        in_graphs.update(_contents(graph))
+    miscounted = [
+        name
+        for (kind, name), count in _contents(batch).items()
+        if name not in made_by_pyg and count not in (in_graphs.get((kind, name)), _UNCOUNTED)
+    ]
+    missing = set(batch.keys()) - made_by_pyg - {"num_nodes", *miscounted, *graphs[0].keys()}
+    return miscounted + sorted(missing)
 
 
 def _element_count(value: Any) -> int:

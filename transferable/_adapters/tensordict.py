@@ -212,14 +212,12 @@ def _close_entries(cls: type, children: Children, frame: Any) -> object:
     # A stored frame may lack the number of dimensions that follow the batch's.
     device, batch_size, names, is_locked = frame[:4]
     features = frame[4] if len(frame) > 4 else 0
-    items = {key: child for key, child in children.items() if type(key) is not Attr}
+    items, attributes = _items_and_attributes(children)
     shaped = {key: item for key, item in items.items() if _is_shaped(item)}
     placed = [item for item in shaped.values() if not _is_non_tensor(item)]
     batch_size = _batch_shape(batch_size, features, filter(_is_batched, placed or shaped.values()))
     if device is not None and placed:
-        # A TensorDict moves its entries to its device, so it may only name a shared one.
-        devices = {item.device for item in placed}
-        device = devices.pop() if len(devices) == 1 else None
+        device = _common_device(placed)
     entries = {
         key: item if key in shaped else NonTensorData(data=item, batch_size=batch_size)
         for key, item in items.items()
@@ -227,8 +225,20 @@ def _close_entries(cls: type, children: Children, frame: Any) -> object:
     new: Any = object.__new__(cls)
     names = names and list(names[: len(batch_size)])
     TensorDict.__init__(new, entries, batch_size, device, names or None, non_blocking=False)
-    vars(new).update({key.name: child for key, child in children.items() if type(key) is Attr})
+    vars(new).update(attributes)
     return new.lock_() if is_locked else new
+
+
+def _items_and_attributes(children: Children) -> tuple[Children, dict[str, Any]]:
+    """Separate a TensorDict's entries from the attributes that a subclass adds."""
+    items = {key: child for key, child in children.items() if type(key) is not Attr}
+    return items, {key.name: child for key, child in children.items() if type(key) is Attr}
+
+
+def _common_device(entries: list[Any]) -> torch.device | None:
+    """A TensorDict moves its entries to the device that it names, so all must be there already."""
+    devices = {entry.device for entry in entries}
+    return devices.pop() if len(devices) == 1 else None
 
 
 def _is_shaped(entry: Any) -> bool:
