@@ -1,0 +1,39 @@
+"""What the laws of structure and the laws of rows both do to a sample."""
+
+import inspect
+from typing import Any
+
+from torch import Tensor
+
+from transferable._dispatch.cache import plan_of
+from transferable._tree.apply import apply
+from transferable._tree.equality import same_value
+from transferable._types.layout import Layout
+
+
+def attributes_to_compare(obj: Any) -> dict[str, Any]:
+    # A shipped, transparent form knows which attributes of its type are only bookkeeping.
+    plan = plan_of(type(obj))
+    is_vouched_for = plan.declared is not None and plan.declared.is_transparent
+    state = {} if is_vouched_for and not plan.has_unknown_frame else Layout(type(obj)).read(obj)
+    return {name: value for name, value in state.items() if not inspect.isroutine(value)}
+
+
+def marked_copy(sample: Any) -> tuple[Any, list[Tensor]]:
+    """The sample with a different change to each floating tensor, so that mix-ups show."""
+    made: list[Tensor] = []
+
+    def mark(tensor: Tensor) -> Tensor:
+        can_scale = tensor.is_floating_point() and tensor.itemsize > 1
+        made.append(tensor * (1 - 2 ** -(len(made) % 6 + 2)) if can_scale else tensor.clone())
+        return made[-1]
+
+    return apply(mark, sample), made
+
+
+def changed_attribute(expected: dict[str, Any], result: Any) -> str | None:
+    found = attributes_to_compare(result)
+    for name, value in expected.items():
+        if name not in found or not same_value(value, found[name], loosely=True):
+            return name
+    return None
