@@ -1,4 +1,9 @@
-"""`record`, `mapping` and `sequence`: forms that rebuild without running a constructor."""
+"""`record`, `mapping` and `sequence`: forms that rebuild without running a constructor.
+
+A form opens an object into its *children* and a *frame*, which is whatever else it takes to close
+the children into a new object. *Other instance state* is any attribute that is neither a field nor
+an item. Walks search it for tensors, and select nothing else in it.
+"""
 
 from collections import ChainMap, OrderedDict, deque
 from collections.abc import Iterable
@@ -14,9 +19,9 @@ from transferable._types.layout import Layout
 from transferable._types.mappings import Chain, Dict, MappingProxy, Ordered
 from transferable._types.records import Attributes, Record
 from transferable._types.sequences import Deque, List, Tuple, TupleWithNames
-from transferable._types.wrappers import Undescribed, Wrapper
+from transferable._types.wrappers import UnregisteredWrapper, Wrapper
 
-_BUILT_ON: dict[type, type[Container]] = {
+_CONTAINER_FOR_BASE: dict[type, type[Container]] = {
     dict: Dict,
     ChainMap: Chain,
     MappingProxyType: MappingProxy,
@@ -44,7 +49,7 @@ def record(cls: type, fields: Iterable[str] | None = None) -> Form:
             "Describe it with forms.mapping, forms.sequence or register_collection."
         )
     storage = Attributes(cls) if names is None else Record(cls, names).storage()
-    return _finished(cls, Form(Kind.RECORD, storage.open, storage.close, is_transparent=True))
+    return _safe_for_del(cls, Form(Kind.RECORD, storage.open, storage.close, is_transparent=True))
 
 
 def mapping(cls: type) -> Form:
@@ -62,9 +67,9 @@ def sequence(cls: type) -> Form:
 
 
 def by_attributes(cls: type) -> Form:
-    """Every attribute is a field. The items of a built-in container are in none, and stay too."""
+    """The form in which every attribute is a field. A dict or a list keeps its items too."""
     if issubclass(cls, (dict, list, tuple, deque)):
-        return _finished(cls, _container_for(cls)(cls, attributes_are_fields=True).form())
+        return _safe_for_del(cls, _container_for(cls)(cls, attributes_are_fields=True).form())
     if Layout(cls).base not in (object, SimpleNamespace):
         raise RegistrationError(
             f"{cls.__qualname__} keeps its contents in C, where its attributes do not reach. "
@@ -73,9 +78,9 @@ def by_attributes(cls: type) -> Form:
     return record(cls)
 
 
-def why_closed(cls: type, kind: Kind) -> str | None:
-    """Why the items of a collection are out of reach, if they are."""
-    if issubclass(cls, tuple(_BUILT_ON)):
+def why_items_are_out_of_reach(cls: type, kind: Kind) -> str | None:
+    """Why `collection` cannot describe `cls`, as a clause for an error, or None if it can."""
+    if issubclass(cls, tuple(_CONTAINER_FOR_BASE)):
         return None
     for method in ("__getitem__", "__len__", *(["__iter__"] if kind is Kind.MAPPING else [])):
         if not hasattr(cls, method):
@@ -83,21 +88,26 @@ def why_closed(cls: type, kind: Kind) -> str | None:
     layout = Layout(cls)
     if layout.base is not object:
         return "it keeps its contents in C, where its attributes do not reach"
-    return "its instances have no attributes to hold the items" if layout.is_bare else None
+    return (
+        "its instances have no attributes to hold the items" if layout.has_no_attributes else None
+    )
 
 
-def collection(cls: type, kind: Kind, wrapper: type[Wrapper] = Undescribed) -> Form:
+def collection(cls: type, kind: Kind, wrapper: type[Wrapper] = UnregisteredWrapper) -> Form:
+    """The form of a mapping or a sequence. `wrapper` serves a class with no built-in container
+    base.
+    """
     name = str(kind.name).lower()
     _check_class(cls, name)
-    if reason := why_closed(cls, kind):
+    if reason := why_items_are_out_of_reach(cls, kind):
         raise RegistrationError(
             f"forms.{name} cannot describe {cls.__qualname__}: {reason}. Write its Form."
         )
-    is_builtin = issubclass(cls, tuple(_BUILT_ON))
+    is_builtin = issubclass(cls, tuple(_CONTAINER_FOR_BASE))
     container = _container_for(cls)(cls) if is_builtin else wrapper(cls, kind)
     if not container.kind & kind:
         raise RegistrationError(f"{cls.__qualname__} is built on a type that is no {name}.")
-    return _finished(cls, container.form())
+    return _safe_for_del(cls, container.form())
 
 
 def _container_for(cls: type) -> type[Container]:
@@ -106,11 +116,14 @@ def _container_for(cls: type) -> type[Container]:
     # The records that C modules make, such as torch's return types, have no `_fields`.
     if issubclass(cls, tuple) and (hasattr(cls, "_fields") or hasattr(cls, "n_sequence_fields")):
         return TupleWithNames
-    return next(container for base, container in _BUILT_ON.items() if issubclass(cls, base))
+    return next(
+        container for base, container in _CONTAINER_FOR_BASE.items() if issubclass(cls, base)
+    )
 
 
-def _finished(cls: type, form: Form) -> Form:
-    return sparing(form) if hasattr(cls, "__del__") else form
+def _safe_for_del(cls: type, form: Form) -> Form:
+    """Avoid needless copies if `cls` has a `__del__`, which could close the original's file."""
+    return _reusing_unchanged(form) if hasattr(cls, "__del__") else form
 
 
 def _check_class(cls: object, function: str) -> None:
@@ -118,10 +131,12 @@ def _check_class(cls: object, function: str) -> None:
         raise RegistrationError(f"forms.{function} takes a class, not {cls!r}.")
 
 
-_DEEPEST = 8
+_MAX_COMPARED_DEPTH = 8
 
 
 class _Original(NamedTuple):
+    """The frame of an object that holds no tensors: the object itself, and what it opened into."""
+
     obj: object
     children: Children
     frame: object
@@ -130,8 +145,8 @@ class _Original(NamedTuple):
         return next, (iter([self.frame]),)  # A stored structure holds the frame alone.
 
 
-def sparing(form: Form) -> Form:
-    """`form`, but an unchanged object is not copied: the copy's `__del__` could close a file."""
+def _reusing_unchanged(form: Form) -> Form:
+    """`form`, except that an object without tensors comes back itself if no child has changed."""
 
     def open_(obj: object) -> tuple[Children, Any]:
         children, frame = form.open(obj)
@@ -147,8 +162,9 @@ def sparing(form: Form) -> Form:
 
 
 def _is_unchanged(old: object, new: object, depth: int) -> bool:
+    """Whether `new` is `old`, or a rebuilt container that holds the very same leaves."""
     plan = plan_of(type(old))
-    if old is new or type(old) is not type(new) or plan.is_leaf or depth > _DEEPEST:
+    if old is new or type(old) is not type(new) or plan.is_leaf or depth > _MAX_COMPARED_DEPTH:
         return old is new
     mine, theirs = plan.form.open(old)[0], plan.form.open(new)[0]
     return mine.keys() == theirs.keys() and all(

@@ -1,6 +1,7 @@
 """Which of Python's own types get which form, and `register_attributes`.
 
-Among families the newest wins, so they go from the most general to the most specific.
+A *family* is a handler for every class that passes a test, `when=`. If a class is in several, the
+family that was registered last wins. So they stand here from the most general to the most specific.
 """
 
 from collections import UserString
@@ -44,31 +45,32 @@ Named = TypeVar("Named", bound=type | str)
 _COLLECTIONS = (Mapping, Sequence, set, frozenset)
 
 
-def _is_sequence(cls: type) -> bool:
+def _is_openable_sequence(cls: type) -> bool:
     is_sequence = issubclass(cls, Sequence) and not issubclass(cls, dict)
-    return is_sequence and not builders.why_closed(cls, Kind.SEQUENCE)
+    return is_sequence and not builders.why_items_are_out_of_reach(cls, Kind.SEQUENCE)
 
 
-def _is_mapping(cls: type) -> bool:
+def _is_openable_mapping(cls: type) -> bool:
     is_mapping = issubclass(cls, Mapping) and not issubclass(cls, list | tuple)
-    return is_mapping and not builders.why_closed(cls, Kind.MAPPING)
+    return is_mapping and not builders.why_items_are_out_of_reach(cls, Kind.MAPPING)
 
 
-# A record that is a collection as well belongs to the collections, which keep both views in step.
+# A dataclass that is also a collection is left to the families below, which keep its fields and its
+# items in step.
 @register_collection(when=lambda cls: is_record(cls) and not issubclass(cls, _COLLECTIONS))
 class Records(Handler[Any]):
     def form(self, cls: type) -> Form:
         return builders.record(cls, declared_fields(cls))
 
 
-@register_collection(when=_is_sequence)
+@register_collection(when=_is_openable_sequence)
 class Sequences(Handler[Any]):
     def form(self, cls: type) -> Form:
         return builders.collection(cls, Kind.SEQUENCE)
 
 
 @register_collection(MappingProxyType)
-@register_collection(when=_is_mapping)
+@register_collection(when=_is_openable_mapping)
 class Mappings(Handler[Any]):
     def form(self, cls: type) -> Form:
         return builders.collection(cls, Kind.MAPPING)
@@ -87,15 +89,18 @@ def register_attributes(cls: Named, *, replace: bool = False) -> Named:
     Instances are rebuilt without running ``__init__``, and cached properties are dropped.
     """
     if isinstance(cls, type):
-        builders.by_attributes(cls)  # So that a class that it cannot serve is refused now.
+        builders.by_attributes(cls)  # Refuse an unsuitable class now, and not at its first walk.
     operations = {"form": builders.by_attributes}
     registry.add(check_class(cls), operations, owner="register_attributes", replace=replace)
     return cls
 
 
-# The records of Python's C modules, such as `time.struct_time`, have hidden fields.
+# The named tuples of Python's C modules, such as `time.struct_time`, have fields that are no items,
+# which a rebuild would lose.
 @register_collection(when=lambda cls: issubclass(cls, tuple) and hasattr(cls, "n_sequence_fields"))
 class Leaves(Handler[Any]):
+    """Types that walks never enter."""
+
     def form(self, cls: type) -> Form:
         return LEAF
 

@@ -1,4 +1,8 @@
-"""Reading and writing an instance's state without running any of its class's code."""
+"""Reading and writing an instance's state without running any of its class's code.
+
+The *state* is the attributes in an instance's `__dict__` and slots, less its caches: the values of
+cached properties, and a stored hash. Those would be stale in an object with new children.
+"""
 
 import dataclasses
 import dis
@@ -15,6 +19,7 @@ _UNSET = object()
 
 
 def is_record(cls: type) -> bool:
+    """Whether `cls` is a dataclass or an attrs class."""
     return dataclasses.is_dataclass(cls) or hasattr(cls, "__attrs_attrs__")
 
 
@@ -31,7 +36,7 @@ class Layout:
 
     def __init__(self, cls: type, fields: tuple[str, ...] = ()) -> None:
         self.cls = cls
-        # The nearest base that is written in C. Only it can allocate an instance.
+        # The nearest base that is written in C, whose `__new__` alone can allocate an instance.
         self.base: Any = next(
             base
             for base in cls.__mro__
@@ -41,20 +46,21 @@ class Layout:
         self.class_attributes = {
             name: value for base in reversed(cls.__mro__) for name, value in vars(base).items()
         }
-        self.cached = frozenset(self._cached_names()) - {*declared_fields(cls), *fields}
+        # The names of the cached properties. A field of such a name is no cache.
+        self.cached = frozenset(self._cached_property_names()) - {*declared_fields(cls), *fields}
         self.hash_caches = _hash_caches(cls)
-        self._unread = self.cached.union(self.hash_caches)
+        self._caches = self.cached.union(self.hash_caches)
         self.slots = tuple(
             name
             for name, value in self.class_attributes.items()
             if isinstance(value, MemberDescriptorType)
             and "__slots__" in vars(value.__objclass__)
-            and name not in self._unread
+            and name not in self._caches
         )
-        self.is_bare = not (self.has_dict or self.slots or self.hash_caches)
+        self.has_no_attributes = not (self.has_dict or self.slots or self.hash_caches)
 
-    def _cached_names(self) -> list[str]:
-        # By name, since Django, Werkzeug and others have their own `cached_property`.
+    def _cached_property_names(self) -> list[str]:
+        # The decorator is known by name, since Django, Werkzeug and others have their own.
         names = [
             name
             for name, value in self.class_attributes.items()
@@ -75,11 +81,12 @@ class Layout:
                 pass
         if self.has_dict:
             for name, value in obj.__dict__.items():
-                if name not in self._unread:
+                if name not in self._caches:
                     state[name] = value
         return state
 
     def write(self, obj: Any, state: Mapping[str, Any]) -> Any:
+        """Set `state` on a newly allocated `obj`, reset its stored hash, and return `obj`."""
         if self.slots or is_dynamo_compiling():
             for name, value in state.items():
                 if name in self.slots or is_dynamo_compiling():
@@ -94,6 +101,7 @@ class Layout:
         return obj
 
     def allocate(self, *contents: Any) -> Any:
+        """An instance with no attributes. `contents` go to the C base, as a tuple's items must."""
         if self.base is object:
             return object.__new__(self.cls)
         try:
@@ -105,12 +113,17 @@ class Layout:
             ) from refusal
 
 
-# For a caller that needs one at every call. To make it takes longer than a small walk.
+# For code that needs a layout at every call, since making one takes longer than a small walk.
 layout_of = lru_cache(maxsize=256)(Layout)
 
 
 def _hash_caches(cls: type) -> dict[str, object]:
-    """The attributes in which `__hash__` keeps its result, and what they hold until it has one."""
+    """The attributes in which `__hash__` stores its result, each with its value before the first
+    hash.
+
+    They are read off the method's bytecode. `if self._hash == -1: self._hash = ...` gives
+    `{"_hash": -1}`. A method that tests by `hasattr` gives `_UNSET`, and any other None.
+    """
     code = getattr(cls.__hash__, "__code__", None)
     if code is None or not (names := [name for name in code.co_names if "_hash" in name]):
         return {}
@@ -122,7 +135,7 @@ def _hash_caches(cls: type) -> dict[str, object]:
 
 
 def attrs_cached_slots(getattr_method: object) -> list[str]:
-    """Slotted attrs classes serve cached properties from a generated `__getattr__`."""
+    """The cached properties that `getattr_method` serves, if attrs made it for a slotted class."""
     code = getattr(getattr_method, "__code__", None)
     if code is None or code.co_varnames[2:3] != ("cached_properties",):
         return []

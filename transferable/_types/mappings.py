@@ -1,4 +1,7 @@
-"""dict, OrderedDict, defaultdict, their subclasses, chain maps and mapping proxies."""
+"""dict, OrderedDict, defaultdict, their subclasses, chain maps and mapping proxies.
+
+`container.py` defines the frame that they share, with its setting and its mirrors.
+"""
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
@@ -14,6 +17,8 @@ from transferable._types.container import Container
 
 
 class Dict(Container):
+    """A dict or any subclass. The setting is a defaultdict's factory."""
+
     kind = Kind.MAPPING
 
     def __init__(self, cls: type, *, attributes_are_fields: bool = False) -> None:
@@ -32,19 +37,19 @@ class Dict(Container):
         is_builtin = self.cls is self.builtin or self.cls is defaultdict
         return dict(obj.items() if is_builtin else self.builtin.items(obj))
 
-    def extra(self, obj: Any) -> object:
+    def setting(self, obj: Any) -> object:
         return obj.default_factory if self.has_factory else None
 
-    def build(self, items: Children, extra: Any) -> object:
+    def build(self, items: Children, setting: Any) -> object:
         if self.cls is OrderedDict:
             return OrderedDict(items)
         if self.cls is defaultdict:
-            return defaultdict(extra, items)
+            return defaultdict(setting, items)
         new = self.layout.allocate()
         for key, item in items.items():
             self.builtin.__setitem__(new, key, item)
         if self.has_factory:
-            object.__setattr__(new, "default_factory", extra)
+            object.__setattr__(new, "default_factory", setting)
         return new
 
 
@@ -58,6 +63,12 @@ class Ordered(Dict):
         return super().peek() if self.attributes_are_fields else lambda obj: obj
 
     def for_rebuilding(self) -> tuple[Open, Close]:
+        """Hand the loop the OrderedDict itself as its children, unless an attribute needs a walk.
+
+        The frame is then the plain `__dict__`, such as a state dict's `_metadata`. The loop returns
+        the class of mapping that it was given, which tells `close` which way `open_` went.
+        """
+
         def open_(obj: Children) -> tuple[Children, Any]:
             state = obj.__dict__
             if state and any(name in obj or holds_tensors(each) for name, each in state.items()):
@@ -75,7 +86,12 @@ class Ordered(Dict):
 
 
 class Chain(Container):
-    """The items are what lookups find. An entry that an earlier map hides is other state."""
+    """A ChainMap. Its items are what lookups find, and a hidden entry is other instance state.
+
+    In `ChainMap({"a": x}, {"a": y})`, the key of `x` is `"a"`, and that of `y` is
+    `Attr("maps[1]['a']")`. The frame is `(layers, mirrors)`, where each layer maps the keys of one
+    of the `maps` to the keys of their children.
+    """
 
     kind = Kind.MAPPING
 
@@ -110,7 +126,7 @@ class MappingProxy(Container):
     def items(self, obj: Any) -> Children:
         return dict(obj.items())
 
-    def build(self, items: Children, extra: None) -> object:
+    def build(self, items: Children, setting: None) -> object:
         return MappingProxyType(items)
 
 

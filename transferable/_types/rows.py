@@ -1,4 +1,4 @@
-"""`Rows` and `Fields`: lists that say how they are to be read."""
+"""`Rows` and `Fields`: lists that say whether their items are samples or fields."""
 
 from typing import Any, Self, SupportsIndex, TypeVar, overload
 
@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 class _Marked(list[T]):
-    """A list whose class survives what would make a plain list of it."""
+    """A list that keeps its class when it is sliced, added to, multiplied or copied."""
 
     __slots__ = ()
 
@@ -41,7 +41,8 @@ class _Marked(list[T]):
         return type(self)(self)
 
     def __reduce__(self) -> tuple[object, ...]:
-        # A default `torch.load` appends only to a plain list.
+        # The items go to the constructor, since `torch.load` with `weights_only` refuses to append
+        # to a subclass of list.
         return type(self), (list(self),)
 
 
@@ -73,7 +74,8 @@ class _MarkedLists(Handler[_Marked[Any]]):
         return Form(Kind.SEQUENCE, positions.open, positions.close, is_transparent=True)
 
 
-def _show_to_torch(cls: type[_Marked[Any]]) -> None:
+def _register_with_torch(cls: type[_Marked[Any]]) -> None:
+    """Let `torch.load` and torch's pytrees accept `cls`, under its public name."""
     cls.__module__ = "transferable"
     torch.serialization.add_safe_globals([cls])
     register_pytree_node(
@@ -85,5 +87,5 @@ def _show_to_torch(cls: type[_Marked[Any]]) -> None:
     )
 
 
-_show_to_torch(Rows)
-_show_to_torch(Fields)
+_register_with_torch(Rows)
+_register_with_torch(Fields)

@@ -1,4 +1,7 @@
-"""list, tuple, deque, namedtuples, and their subclasses."""
+"""list, tuple, deque, namedtuples, and their subclasses.
+
+`container.py` defines the frame that they share, with its setting and its mirrors.
+"""
 
 from collections import deque
 from dataclasses import replace
@@ -13,6 +16,8 @@ from transferable._types.container import Container
 
 
 class BuiltinSequence(Container):
+    """A sequence whose items are held by `builtin`, which is list, deque or tuple."""
+
     kind = Kind.SEQUENCE
     builtin: Any
 
@@ -24,7 +29,7 @@ class BuiltinSequence(Container):
         )
 
     def positions(self) -> Positions | None:
-        """The storage of a class whose instances are their items and nothing more."""
+        """The faster `Positions` if the instances hold items and nothing else, and else None."""
         return None
 
     def form(self) -> Form:
@@ -32,7 +37,7 @@ class BuiltinSequence(Container):
         return replace(form, open=positions.open, close=positions.close) if positions else form
 
     def items(self, obj: Any) -> Children:
-        # Through the base class if a subclass changes what it hands out.
+        # A subclass may wrap the items that it hands out, so the built-in type reads them then.
         return dict(enumerate(obj if self.reads_as_builtin else self.builtin.__iter__(obj)))
 
 
@@ -42,9 +47,13 @@ class List(BuiltinSequence):
     def positions(self) -> Positions | None:
         if self.cls is list:
             return Positions(None)
-        return Positions(self._make) if self.layout.is_bare and self.reads_as_builtin else None
+        return (
+            Positions(self._make)
+            if self.layout.has_no_attributes and self.reads_as_builtin
+            else None
+        )
 
-    def build(self, items: Children, extra: None) -> object:
+    def build(self, items: Children, setting: None) -> object:
         return self._make([*items.values()])
 
     def _make(self, values: list[Any]) -> object:
@@ -59,14 +68,14 @@ class List(BuiltinSequence):
 class Deque(BuiltinSequence):
     builtin = deque
 
-    def extra(self, obj: Any) -> object:
+    def setting(self, obj: Any) -> object:
         return obj.maxlen
 
-    def build(self, items: Children, extra: int | None) -> object:
+    def build(self, items: Children, setting: int | None) -> object:
         if self.cls is deque:
-            return deque(list(items.values()), extra)
+            return deque(list(items.values()), setting)
         new = self.layout.allocate()
-        deque.__init__(new, items.values(), extra)
+        deque.__init__(new, items.values(), setting)
         return new
 
 
@@ -76,11 +85,13 @@ class Tuple(BuiltinSequence):
     def positions(self) -> Positions | None:
         return Positions(tuple) if self.cls is tuple else None
 
-    def build(self, items: Children, extra: None) -> object:
+    def build(self, items: Children, setting: None) -> object:
         return self.layout.allocate(tuple(items.values()))
 
 
 class TupleWithNames(BuiltinSequence):
+    """A namedtuple, or its like from a C module, such as the result of `torch.max(x, dim)`."""
+
     kind = Kind.SEQUENCE | Kind.RECORD
     builtin = tuple
 
@@ -89,7 +100,7 @@ class TupleWithNames(BuiltinSequence):
         self.fields = tuple(cls._fields if hasattr(cls, "_fields") else cls.__match_args__)
 
     def positions(self) -> Positions | None:
-        if self.layout.is_bare and self.layout.base is tuple and self.reads_as_builtin:
+        if self.layout.has_no_attributes and self.layout.base is tuple and self.reads_as_builtin:
             return Positions(MethodType(tuple.__new__, self.cls), self.fields)
         return None
 
@@ -99,7 +110,7 @@ class TupleWithNames(BuiltinSequence):
     def items(self, obj: Any) -> Children:
         return dict(zip(self.fields, super().items(obj).values(), strict=True))
 
-    def build(self, items: Children, extra: None) -> object:
+    def build(self, items: Children, setting: None) -> object:
         return self._make([items[name] for name in self.fields])
 
     def _make(self, values: list[Any]) -> object:

@@ -1,4 +1,16 @@
-"""Mappings and sequences in Python that are not built on dict, list, tuple or deque."""
+"""Wrappers: mappings and sequences in Python that are not built on dict, list, tuple or deque.
+
+A wrapper keeps its items in its attributes, and is rebuilt through them:
+
+- A *store* is an attribute that holds exactly the items, such as a UserDict's `data`. It is no
+  child, and is made anew from the new items.
+- A store's *recipe* is `(class token, the store's own frame, places)`. `places` is None if the
+  store has the wrapper's own keys, and else has a `Place` for each item.
+- A *mirror* is an attribute that is the same object as the item of its name. A mapping without a
+  store may keep all its items so.
+
+The *frame*, the rest of what it takes to rebuild a wrapper, is `({name: recipe}, mirrors)`.
+"""
 
 from collections import UserDict, UserList
 from collections.abc import Hashable
@@ -20,10 +32,7 @@ Place: TypeAlias = tuple[Hashable, Hashable, tuple[Any] | None]
 
 
 class Wrapper(Container):
-    """A collection with its items in its attributes. The frame is `(stores, mirrors)`.
-
-    A store is an attribute that holds exactly the items. It is made anew from the new ones.
-    """
+    """Opens and closes a wrapper that is described by `forms.mapping` or `forms.sequence`."""
 
     def __init__(self, cls: type, kind: Kind) -> None:
         self.kind = kind
@@ -37,25 +46,27 @@ class Wrapper(Container):
         stores = {}
         for name, value in list(attributes.items()):
             # A declared field stays a field, so that its name and its rules count.
-            may_be_store = name not in self.declared and self.known_store in (None, name)
+            may_be_store = name not in self.declared_names and self.known_store in (None, name)
             if may_be_store and (found := self._as_store(obj, value)):
                 children, stores[name] = found
                 del attributes[name]
+        # Without a store, each item may be an attribute of its own.
         if not stores and self.is_mapping and len(obj) <= len(attributes):
             items = {key: attributes.get(key, _MISSING) for key in obj}
             children = items if self._hands_out(obj, items) else {}
         if stores or children:
             return children, (stores, self.add_attributes(children, attributes))
-        return self.without_store(obj, attributes), (stores, ())
+        return self.children_without_store(obj, attributes), (stores, ())
 
-    def without_store(self, obj: Any, attributes: dict[str, Any]) -> Children:
-        if len(obj) and not self.declared:
+    def children_without_store(self, obj: Any, attributes: dict[str, Any]) -> Children:
+        """The children of a wrapper that is empty, or that computes its items: its attributes."""
+        if len(obj) and not self.declared_names:
             raise RegistrationError(
                 f"no attribute of this {self.cls.__qualname__} holds exactly the items that it "
                 "hands out, so they cannot be replaced. Describe it with forms.record, or write "
                 "its Form."
             )
-        return {Attr(name, name not in self.declared): x for name, x in attributes.items()}
+        return {Attr(name, name not in self.declared_names): x for name, x in attributes.items()}
 
     def close(self, children: Children, frame: Any) -> Any:
         stores, mirrors = frame
@@ -100,6 +111,7 @@ class Wrapper(Container):
         return None
 
     def _hands_out(self, obj: Any, items: Children) -> bool:
+        """Whether indexing or iterating `obj` gives the very objects in `items`."""
         try:
             if self.is_mapping:
                 return items.keys() == set(obj) and all(obj[k] is v for k, v in items.items())
@@ -108,12 +120,12 @@ class Wrapper(Container):
             return False
 
 
-class Undescribed(Wrapper):
-    """An unregistered wrapper. If it computes its items, walks enter its attributes."""
+class UnregisteredWrapper(Wrapper):
+    """A wrapper that nobody has described. If it computes its items, walks enter its attributes."""
 
-    def without_store(self, obj: Any, attributes: dict[str, Any]) -> Children:
+    def children_without_store(self, obj: Any, attributes: dict[str, Any]) -> Children:
         return {
-            Attr(name, not (name in self.declared or _is_content(value, obj))): value
+            Attr(name, not (name in self.declared_names or _may_hold_items(value, obj))): value
             for name, value in attributes.items()
         }
 
@@ -136,20 +148,21 @@ def _in_their_places(places: list[Place], items: Children) -> Children:
     }
 
 
-def _is_content(value: object, owner: object) -> bool:
-    """Whether an attribute may hold items: it is no scalar, and no link back to its owner."""
+def _may_hold_items(value: object, owner: object) -> bool:
+    """Whether the attribute `value` is a tensor, or a container that does not link to `owner`."""
     plan = plan_of(type(value))
     return plan.is_tensor if plan.is_leaf else not _leads_to(value, owner)
 
 
 def _leads_to(value: object, owner: object) -> bool:
+    """Whether `owner` is `value`, or lies at any depth inside `value`."""
     pending, seen = [value], {id(value): value}
     while pending:
         obj = pending.pop()
         if obj is owner:
             return True
         plan = plan_of(type(obj))
-        # Other wrappers are read raw, as asking for their parts would come back here.
+        # Another wrapper is read by its attributes, since opening it would call this again.
         raw = plan.storage.layout.read(obj).values() if isinstance(plan.storage, Wrapper) else None
         for part in plan.contents()(obj) if raw is None else raw:
             if id(part) not in seen and not plan_of(type(part)).is_leaf:
