@@ -1,4 +1,8 @@
-"""`assert_close`."""
+"""`assert_close`: comparing two batches, and naming the path of each difference.
+
+*Other instance state* is any attribute that is neither a field nor an item. A *frame* is what a
+form keeps of an object besides its children.
+"""
 
 import reprlib
 import sys
@@ -24,9 +28,9 @@ Differences = Iterator[tuple[Path, str]]
 
 _MOST_SHOWN = 10
 # NumPy's codes for the long doubles, which torch lacks.
-_TOO_WIDE = "gG"
+_LONG_DOUBLES = "gG"
 # What a type that declares its batch shape, as a TensorDict does, says about its dimensions.
-_DIMENSIONS = ("batch_size", "names", "stack_dim")
+_DIMENSION_ATTRIBUTES = ("batch_size", "names", "stack_dim")
 
 
 def assert_close(actual: Any, expected: Any, **tolerances: Any) -> None:
@@ -43,7 +47,7 @@ def assert_close(actual: Any, expected: Any, **tolerances: Any) -> None:
     Raises:
         AssertionError: It names the paths that differ.
     """
-    torch.testing.assert_close(0, 0, **tolerances)  # A bad option is no difference in a batch.
+    torch.testing.assert_close(0, 0, **tolerances)  # Raise for a bad option before comparing.
     refresh()
     found = list(_Comparison(tolerances).between(actual, expected, ROOT))
     if found:
@@ -55,8 +59,11 @@ def assert_close(actual: Any, expected: Any, **tolerances: Any) -> None:
 
 @frozen
 class _Comparison:
+    """One call of `assert_close`. Each method yields the differences between two values."""
+
     options: dict[str, Any]
-    # In other instance state, an unknown object that has no `==` is what its attributes are.
+    # Whether the values lie in other instance state, where an unknown object without `__eq__` is
+    # compared by its attributes.
     in_state: bool = False
     # The pairs of containers met so far, by their ids. They are held, so that the ids stay theirs.
     seen: dict[tuple[int, int], object] = field(factory=dict)
@@ -68,7 +75,9 @@ class _Comparison:
         if isinstance(actual, Tensor) and isinstance(expected, Tensor):
             yield from self._by_torch(actual, expected, path)
             if cls is type(expected):
-                yield from self.between(_metadata(actual), _metadata(expected), path)
+                yield from self.between(
+                    _tensor_attributes(actual), _tensor_attributes(expected), path
+                )
         elif cls is not type(expected):
             other = type(expected).__qualname__
             yield path, f"got the class {cls.__qualname__}, expected {other}."
@@ -76,7 +85,7 @@ class _Comparison:
             yield from self.between(actual.unpack(), expected.unpack(), path)
         elif is_numpy(cls, "ndarray", "number"):
             yield from self._between_arrays(actual, expected, path)
-        elif not plan_of(cls).is_leaf or (self.in_state and _is_its_attributes(actual)):
+        elif not plan_of(cls).is_leaf or (self.in_state and _compares_by_attributes(actual)):
             self.seen[ids] = (actual, expected)
             yield from self._between_containers(actual, expected, path)
         else:
@@ -93,7 +102,9 @@ class _Comparison:
             other = getattr(expected, name, None)
             found += self._by_equality(value, other, extend(path, name, f".{name}"))
         yield from found
-        if not found and any(in_state.between(_rest(actual), _rest(expected), path)):
+        if not found and any(
+            in_state.between(_besides_children(actual), _besides_children(expected), path)
+        ):
             yield path, f"what the {plan.cls.__qualname__} holds besides its children differs."
 
     def _between_arrays(self, actual: Any, expected: Any, path: Path) -> Differences:
@@ -101,7 +112,7 @@ class _Comparison:
             return self.between(_unmasked(actual), _unmasked(expected), path)
         if actual.dtype.kind == "O":
             return self.between(actual.tolist(), expected.tolist(), path)
-        if actual.dtype.kind in "biufc" and actual.dtype.char not in _TOO_WIDE:
+        if actual.dtype.kind in "biufc" and actual.dtype.char not in _LONG_DOUBLES:
             return self._by_torch(actual, expected, path)
         return self._by_equality(actual, expected, path)
 
@@ -117,8 +128,9 @@ class _Comparison:
             yield path, f"got {reprlib.repr(actual)}, expected {reprlib.repr(expected)}.{hint}"
 
 
-def _is_its_attributes(obj: object) -> bool:
-    return not has_meaningful_equality(obj) and not Layout(type(obj)).is_bare
+def _compares_by_attributes(obj: object) -> bool:
+    """Whether `obj` is an unknown object that has attributes and no `__eq__`."""
+    return not has_meaningful_equality(obj) and not Layout(type(obj)).has_no_attributes
 
 
 def _children(obj: object) -> Children:
@@ -127,13 +139,17 @@ def _children(obj: object) -> Children:
 
 
 def _dimensions(obj: object) -> dict[str, object]:
+    """The `_DIMENSION_ATTRIBUTES` of an object that declares its batch shape, and else nothing."""
     has_batching = "batch_size" in plan_of(type(obj)).operations
     has_shape = has_batching and isinstance(getattr(obj, "batch_size", None), torch.Size)
-    return {name: getattr(obj, name, None) for name in _DIMENSIONS if has_shape}
+    return {name: getattr(obj, name, None) for name in _DIMENSION_ATTRIBUTES if has_shape}
 
 
-def _rest(obj: object) -> object:
-    """What a container may hold besides its children. A transparent form's frame is bookkeeping."""
+def _besides_children(obj: object) -> object:
+    """What must be equal in a container besides its children: its frame, its raw state, or None.
+
+    A transparent form's frame is left out, since it only says how to put the children back.
+    """
     plan = plan_of(type(obj))
     if plan.declared is None or plan.is_leaf:
         return Layout(plan.cls).read(obj) if plan.is_opaque else None
@@ -145,23 +161,28 @@ def _rest(obj: object) -> object:
 
 def _different_keys(mine: Children, theirs: Children, path: Path) -> Differences:
     for verb, has, lacks in (("has the surplus", mine, theirs), ("lacks the", theirs, mine)):
-        if keys := [name_of(key) for key in has if key not in lacks and not _is_note(key, has)]:
+        if keys := [
+            name_of(key) for key in has if key not in lacks and not _is_private_note(key, has)
+        ]:
             yield path, f"it {verb} keys {reprlib.repr(keys)}."
 
 
-def _is_note(key: Any, children: Children) -> bool:
-    """A library may set private state without tensors on only some of its objects."""
+def _is_private_note(key: Any, children: Children) -> bool:
+    """Whether the child at `key` is other instance state with a private name and no tensors.
+
+    A library may set such a note on only some of its objects, so its absence is no difference.
+    """
     return is_state(key) and str(name_of(key)).startswith("_") and not holds_tensors(children[key])
 
 
-def _metadata(tensor: Tensor) -> SimpleNamespace:
-    """A subclass's private attributes may be a cache, unless it has batching of its own."""
+def _tensor_attributes(tensor: Tensor) -> SimpleNamespace:
+    """The attributes to compare. Private ones may be caches, unless the class joins them itself."""
     has_batching = "concat" in plan_of(type(tensor)).operations
     return SimpleNamespace(**{k: v for k, v in vars(tensor).items() if has_batching or k[0] != "_"})
 
 
 def _unmasked(array: Any) -> SimpleNamespace:
-    """The mask counts, and what lies under it does not."""
+    """A masked array as its mask and its data, with zeros for the values that the mask hides."""
     import numpy as np
 
     data = array.filled(np.zeros((), array.dtype))
@@ -169,6 +190,7 @@ def _unmasked(array: Any) -> SimpleNamespace:
 
 
 def _hint(cls: type) -> str:
+    """A sentence on why two values of `cls` that look alike may be unequal, or an empty string."""
     if cls is float:
         return " Tolerances apply only to tensors and arrays."
     if plan_of(cls).is_sealed or defines_equality(cls):
@@ -177,8 +199,8 @@ def _hint(cls: type) -> str:
 
 
 def _comparable(actual: Any, expected: Any, options: dict[str, Any]) -> list[Any]:
-    """The two as torch can compare them."""
-    if not isinstance(actual, Tensor):  # It takes neither negative strides nor foreign byte order.
+    """Two tensors or arrays as torch can compare them: float8 widened, nested tensors unbound."""
+    if not isinstance(actual, Tensor):  # torch takes no negative strides or foreign byte order.
         return [each.astype(each.dtype.newbyteorder("=")) for each in (actual, expected)]
     pair = [actual, expected]
     if actual.dtype == expected.dtype or not options.get("check_dtype", True):

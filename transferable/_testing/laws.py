@@ -1,4 +1,8 @@
-"""The laws that a type's description and its batching operations must obey."""
+"""`check_collection`, and the laws that a type's description of its structure must obey.
+
+A law is a function of a sample that returns a complaint, or None if it holds. `_LAWS` names them,
+and `row_laws.py` has those of the row operations.
+"""
 
 import copy
 from collections.abc import Callable
@@ -56,6 +60,7 @@ def _broken(sample: Any, law: str, how: object) -> AssertionError:
 
 
 def _tensors_inside(obj: Any) -> dict[str, Tensor]:
+    """Every tensor in `obj` by its path, including those that no walk reaches."""
     found = search(obj).tensors
     return {"".join(label for _, label in steps): tensor for steps, tensor in found}
 
@@ -67,9 +72,10 @@ class _Fingerprint:
         self.tensors = _tensors_inside(sample)
         self.values = {path: tensor.detach().clone() for path, tensor in self.tensors.items()}
         self.attributes = attributes_to_compare(sample)
-        self.copies = {name: apply(_same, value) for name, value in self.attributes.items()}
+        self.copies = {name: apply(_unchanged, value) for name, value in self.attributes.items()}
 
     def change_in(self, sample: Any) -> str | None:
+        """What has changed in `sample` since the fingerprint was taken, or None."""
         tensors, attributes = _tensors_inside(sample), attributes_to_compare(sample)
         for path, tensor in self.tensors.items():
             has_its_values = same_value(tensor.detach(), self.values[path])
@@ -81,30 +87,33 @@ class _Fingerprint:
         return None
 
 
-def _same(tensor: Tensor) -> Tensor:
+def _unchanged(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _are(found: list[Any], expected: list[Any]) -> bool:
+def _same_leaves(found: list[Any], expected: list[Any]) -> bool:
     return len(found) == len(expected) and all(map(same_value, found, expected))
 
 
 def _replacement(sample: Any) -> str | None:
+    """A map must return the same class, with each new child in the place of the old one."""
     result, made = marked_copy(sample)
     if type(result) is not type(sample):
         raise RebuildError(f"it came back as {instance_of(type(result))}")
-    if not _are(leaves(result), made):
+    if not _same_leaves(leaves(result), made):
         return "the result does not hold the children that visit returned, each in its place"
     return None
 
 
 def _stable_keys(sample: Any) -> str | None:
+    """Opening the sample twice must give the same keys, in the same order."""
     children = plan_of(type(sample)).primitives.children
     first, second = list(children(sample)), list(children(sample))
     return None if first == second else f"its keys were {first}, and then {second}"
 
 
 def _complete_form(sample: Any) -> str | None:
+    """A user's form must have a child for each of its rules, and no tensor in its frame."""
     plan = plan_of(type(sample))
     if plan.is_opaque or not plan.has_unknown_frame:
         return None
@@ -117,22 +126,27 @@ def _complete_form(sample: Any) -> str | None:
 
 
 def _identity(sample: Any) -> str | None:
-    name = changed_attribute(attributes_to_compare(sample), apply(_same, sample))
+    """A map that changes no leaf must keep every attribute."""
+    name = changed_attribute(attributes_to_compare(sample), apply(_unchanged, sample))
     return name and f".{name} is lost or changed by a map that changes nothing"
 
 
 class _SelfMovers(Flatten):
+    """A flatten whose leaves are the objects with a `.to` or a `transfer` of their own."""
+
     def test_for(self, plan: Plan) -> bool:
         return plan.moves_itself
 
     def flatten_inside(self, obj: object) -> tuple[list[Any], Structure]:
+        """Flatten the children of `obj`, even if `obj` itself would be selected."""
         found: list[Any] = []
         root = self.enter(plan_of(type(obj)))(obj, found, 0)
         return found, Structure(root, len(found))
 
 
 def _nothing_left_behind(sample: Any) -> str | None:
-    # Children that move themselves, such as modules, may do so in place.
+    """A strict cast and a strict move must reach every tensor."""
+    # Children that move themselves, such as modules, may do so in place, so copies stand in.
     found, structure = _SelfMovers.of(TENSORS).flatten_inside(sample)
     if found:
         sample = unflatten(structure, copy.deepcopy(found))
@@ -149,17 +163,19 @@ def _nothing_left_behind(sample: Any) -> str | None:
 
 
 def _round_trip(sample: Any) -> str | None:
+    """`flatten` and `unflatten` must find and replace the same leaves as a map."""
     expected, made = marked_copy(sample)
     found, structure = flatten(sample)
-    opens_alike = _are(found, leaves(sample))
-    if not opens_alike or not _are(leaves(unflatten(structure, made)), leaves(expected)):
+    opens_alike = _same_leaves(found, leaves(sample))
+    if not opens_alike or not _same_leaves(leaves(unflatten(structure, made)), leaves(expected)):
         return "`children` and `rebuild` disagree with `map`"
     return None
 
 
 def _zip(sample: Any) -> str | None:
+    """A zip must pair each child with the child at the same place in the other batch."""
     other, made = marked_copy(sample)
-    if not _are(leaves(apply(lambda _, second: second, sample, other)), made):
+    if not _same_leaves(leaves(apply(lambda _, second: second, sample, other)), made):
         return "a zip does not pair each child with its own counterpart"
     return None
 

@@ -12,7 +12,11 @@ from transferable._types.layout import Layout
 
 
 def attributes_to_compare(obj: Any) -> dict[str, Any]:
-    # A shipped, transparent form knows which attributes of its type are only bookkeeping.
+    """The attributes of `obj` that an operation must keep, methods aside.
+
+    There are none for a transparent form that ships with the library, which may drop or renew the
+    attributes that it knows to be bookkeeping.
+    """
     plan = plan_of(type(obj))
     is_vouched_for = plan.declared is not None and plan.declared.is_transparent
     state = {} if is_vouched_for and not plan.has_unknown_frame else Layout(type(obj)).read(obj)
@@ -20,7 +24,10 @@ def attributes_to_compare(obj: Any) -> dict[str, Any]:
 
 
 def marked_copy(sample: Any) -> tuple[Any, list[Tensor]]:
-    """The sample with a different change to each floating tensor, so that mix-ups show."""
+    """A copy of `sample`, and the copy's tensors in order.
+
+    Successive floating tensors are scaled by different factors, so that a mix-up of two shows.
+    """
     made: list[Tensor] = []
 
     def mark(tensor: Tensor) -> Tensor:
@@ -32,6 +39,7 @@ def marked_copy(sample: Any) -> tuple[Any, list[Tensor]]:
 
 
 def changed_attribute(expected: dict[str, Any], result: Any) -> str | None:
+    """The name of the first of the `expected` attributes that `result` lacks or has changed."""
     found = attributes_to_compare(result)
     for name, value in expected.items():
         if name not in found or not same_value(value, found[name], loosely=True):

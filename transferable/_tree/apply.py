@@ -1,4 +1,8 @@
-"""`apply`, `apply_with_path` and `leaves`."""
+"""`apply`, `apply_with_path` and `leaves`: calling a function on the selection leaves of a batch.
+
+A *walk* is one such operation, and holds a *step* for each class: the function that handles an
+instance. `_walk/walk.py` defines both.
+"""
 
 from abc import get_cache_token
 from collections.abc import Callable
@@ -23,11 +27,14 @@ T = TypeVar("T")
 
 
 class Map(Selecting):
+    """The walk that rebuilds a batch with `fn(leaf)` in place of each selection leaf."""
+
     def enter(self, plan: Plan) -> Step:
         return rebuilding(plan, self.lanes(plan))
 
 
-_NOTHING = ()
+# Python has one empty tuple, so `is` recognises the default of `exclude`.
+_NO_EXCLUSION = ()
 _allocate = object.__new__
 _MAP, _ZIP, _ZIP_MANY = Map.of(TENSORS), Zip.of(TENSORS), ZipMany.of(TENSORS)
 _WITH_PATH = MapWithPath.of(TENSORS)
@@ -36,7 +43,7 @@ _WITH_PATH = MapWithPath.of(TENSORS)
 def apply(
     fn: Callable[..., Any], batch: T, /, *others: Any, on: Any = Tensor, exclude: Any = ()
 ) -> T:
-    """Return a new batch with ``fn(leaf)`` in place of each selected leaf.
+    """Return a new batch with ``fn(leaf)`` in place of each selection leaf.
 
     With `others`, the batches are zipped: ``fn(leaf, *other_leaves)``. Mappings pair by key,
     records by field and sequences by position. The result has the first batch's classes, order
@@ -55,10 +62,10 @@ def apply(
     result: T
     if not callable(fn):
         raise _not_a_function(fn)
-    if on is not Tensor or exclude is not _NOTHING or is_dynamo_compiling():
-        result = _apply(fn, batch, others, on, exclude)
+    if on is not Tensor or exclude is not _NO_EXCLUSION or is_dynamo_compiling():
+        result = _apply_with_selection(fn, batch, others, on, exclude)
         return result
-    # The commonest calls do what `entry_point` and `Walk.walk` do, without the calls.
+    # For the default selection, the rest inlines `entry_point` and `Walk.walk`, to save the calls.
     if get_cache_token() + len(PYTREE_NODES) != cache.outside_state:  # type: ignore[operator]
         cache.refresh()
     try:
@@ -77,11 +84,11 @@ def apply(
 
 
 @entry_point
-def _apply(fn: Fn, batch: object, others: tuple[Any, ...], *selected: Any) -> Any:
+def _apply_with_selection(fn: Fn, batch: object, others: tuple[Any, ...], *selection: Any) -> Any:
     if len(others) > 1:
-        walk = ZipMany.selecting(*selected)
+        walk = ZipMany.selecting(*selection)
         return walk.walk(batch, others, walk.spreading(fn, len(others)))
-    return (Zip if others else Map).selecting(*selected).walk(batch, *others, fn)
+    return (Zip if others else Map).selecting(*selection).walk(batch, *others, fn)
 
 
 def apply_with_path(
@@ -96,11 +103,11 @@ def apply_with_path(
         return result
 
     def run(leaf: object, link: Link) -> object:
-        path = _allocate(Path)  # As `path_at` does, without the call.
+        path = _allocate(Path)  # This inlines `path_at`, to save a call for each leaf.
         path._link = link
         return fn(path, leaf)
 
-    if on is Tensor and exclude is _NOTHING and not is_dynamo_compiling():
+    if on is Tensor and exclude is _NO_EXCLUSION and not is_dynamo_compiling():
         cache.refresh()
         walk = _WITH_PATH
     else:
@@ -114,8 +121,8 @@ def apply_with_path(
 
 
 @entry_point
-def _zip_with_path(fn: Fn, batch: object, others: tuple[Any, ...], *selected: Any) -> Any:
-    walk = ZipWithPath.selecting(*selected)
+def _zip_with_path(fn: Fn, batch: object, others: tuple[Any, ...], *selection: Any) -> Any:
+    walk = ZipWithPath.selecting(*selection)
 
     def run(leaf: object, companion: tuple[Link, tuple[Any, ...]]) -> object:
         link, twins = companion
@@ -133,12 +140,14 @@ def _not_a_function(fn: object) -> TypeError:
 
 @entry_point
 def leaves(batch: Any, *, on: Any = Tensor, exclude: Any = ()) -> list[Any]:
-    """The selected leaves, in the order that :func:`apply` visits them."""
+    """The selection leaves, in the order that :func:`apply` visits them."""
     found: list[Any] = []
     Leaves.selecting(on, exclude).walk(batch, found.append)
     return found
 
 
 class Leaves(Selecting):
+    """The walk that calls a function on each selection leaf, and rebuilds nothing."""
+
     def enter(self, plan: Plan) -> Step:
         return folding(plan, self.lanes(plan))

@@ -1,4 +1,7 @@
-"""The functions of `lightning_utilities`, as thin layers over the same engine."""
+"""`apply_to_collection` and `apply_to_collections`, as replacements for `lightning_utilities`' own.
+
+*The original* is that library's function of the same name, whose results and errors these match.
+"""
 
 import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sized
@@ -89,27 +92,34 @@ class SizeError(StructureError, AssertionError):
     """Older releases of lightning_utilities raised AssertionError, and newer ones ValueError."""
 
 
-class _SparingDerivedFields(Selecting):
-    """The original leaves `init=False` fields alone. These walks still map their tensors."""
+class _InitFalseAsState(Selecting):
+    """A walk that treats a dataclass's `init=False` fields as other instance state.
+
+    The original leaves such fields alone. These walks map the tensors in them, and nothing else.
+    """
 
     def special_keys(self, plan: Plan) -> list[str | int]:
-        return [*super().special_keys(plan), *_derived_fields(plan)]
+        return [*super().special_keys(plan), *_init_false_fields(plan)]
 
     def rules_below(self, plan: Plan, key: Hashable) -> Rules:
         rules = super().rules_below(plan, key)
-        return rules._replace(in_state=True) if key in _derived_fields(plan) else rules
+        return rules._replace(in_state=True) if key in _init_false_fields(plan) else rules
 
 
-def _derived_fields(plan: Plan) -> list[str]:
+def _init_false_fields(plan: Plan) -> list[str]:
     fields = getattr(plan.cls, "__dataclass_fields__", {})
     return [name for name, field in fields.items() if not field.init]
 
 
-class _Map(_SparingDerivedFields, Map):
+class _Map(_InitFalseAsState, Map):
     pass
 
 
-class _DropNone(_SparingDerivedFields):
+class _DropNone(_InitFalseAsState):
+    """The walk for `include_none=False`: an item that maps to None goes, and a field keeps its
+    value.
+    """
+
     def enter(self, plan: Plan) -> Step:
         loop = folding(plan, self.lanes(plan), lambda results, frame: (results, frame))
         keeps_all = plan.kind & RECORD or self.rules.in_state
@@ -135,12 +145,15 @@ class _DropNone(_SparingDerivedFields):
 
 
 def _is_item(plan: Plan, obj: Any, key: Hashable) -> bool:
+    """Whether the child at `key` is an item, which can be dropped, and not an attribute."""
     if type(key) is Attr or is_state(key):
         return False
     return not plan.is_opaque or (key in obj if plan.kind & MAPPING else type(key) is int)
 
 
-class _LenientZip(_SparingDerivedFields, Zip):
+class _LenientZip(_InitFalseAsState, Zip):
+    """The walk of `apply_to_collections`: opposite a None, it maps the other side alone."""
+
     def derive(self, plan: Plan) -> Step:
         both = super().derive(plan)
         if both is leave:
@@ -148,7 +161,7 @@ class _LenientZip(_SparingDerivedFields, Zip):
 
         def step(obj: object, other: object, fn: object, depth: Depth) -> object:
             if obj is None or other is None:
-                return self._alone(other if obj is None else obj, fn, depth)
+                return self._map_alone(other if obj is None else obj, fn, depth)
             return both(obj, other, fn, depth)
 
         return step
@@ -158,9 +171,9 @@ class _LenientZip(_SparingDerivedFields, Zip):
 
     def _unselected(self, obj: object, other: object, fn: object, depth: Depth) -> object:
         """An unselected value stays, whatever stands opposite."""
-        return self._alone(other, fn, depth) if obj is None else obj
+        return self._map_alone(other, fn, depth) if obj is None else obj
 
-    def _alone(self, obj: object, fn: object, depth: Depth) -> object:
+    def _map_alone(self, obj: object, fn: object, depth: Depth) -> object:
         step = _Map.of(self.setting, self.rules).step(type(obj))
         return None if obj is None else step(obj, fn, depth)
 
@@ -169,7 +182,7 @@ class _LenientZip(_SparingDerivedFields, Zip):
 
 
 def _pair(plan: Plan, children: Children, other: Any) -> Mapping[Any, Any]:
-    """Pair as the original does, and fail with its errors."""
+    """The counterpart in `other` of each child. As in the original, a list pairs with a `range`."""
     mine = fields_of(children)
     if plan.kind & SEQUENCE and len(mine) == len(children) and isinstance(other, Sized):
         items = list(other)  # type: ignore[call-overload]
@@ -182,6 +195,7 @@ def _pair(plan: Plan, children: Children, other: Any) -> Mapping[Any, Any]:
 
 
 def _as_in_the_original(error: Exception, plan: Plan, mine: Children, other: Any) -> Exception:
+    """The error that the original raises for this mismatch, or `error` if it has none."""
     other_plan = plan_of(type(other))
     theirs = fields_of(other_plan.form.open(other)[0])
     if plan.kind & SEQUENCE and isinstance(other, Sized) and len(mine) != len(other):

@@ -1,4 +1,8 @@
-"""Equality for what is no leaf: unselected values, constants, and the frames of a join."""
+"""Comparing values that an operation does not map, but must find equal.
+
+Such are the unselected values of two structures, a constant that the batches of a join share, and
+*frames*: what a form keeps of an object besides its children.
+"""
 
 import reprlib
 from collections.abc import Sequence
@@ -14,25 +18,29 @@ from transferable._messages.errors import StructureError
 from transferable._messages.formatting import brief
 from transferable._types.layout import layout_of
 
-_DEEPEST = 32
+_MAX_DEPTH = 32
 
 
 def same_constant(first: Any, second: Any) -> bool:
-    """Like `same_value`, but tensors on an accelerator go by shape, so that nothing waits."""
+    """Like `same_value`, but a tensor off the CPU goes by its dtype and shape, so nothing waits."""
     return same_value(first, second, may_wait=False)
 
 
 def same_value(
     first: Any, second: Any, *, loosely: bool = False, may_wait: bool = True, depth: int = 0
 ) -> bool:
-    """Whether two values are equal. `loosely`, objects with no `==` match by their class."""
+    """Whether two values are equal, through any containers. NaN equals NaN.
+
+    With `loosely`, two unknown objects that have no `__eq__`, such as two locks, match if their
+    class does. Without `may_wait`, the elements of a tensor on an accelerator are not read.
+    """
     if first is second:
         return True
     if isinstance(first, torch.Tensor) or isinstance(second, torch.Tensor):
         return _same_tensor(first, second, may_wait)
     plan = plan_of(type(first))
     if plan.declared is not None and not plan.is_leaf and type(first) is type(second):
-        if depth >= _DEEPEST:
+        if depth >= _MAX_DEPTH:
             return False
         mine, theirs = plan.declared.open(first)[0], plan.declared.open(second)[0]
         return mine.keys() == theirs.keys() and all(
@@ -40,8 +48,8 @@ def same_value(
             for key, part in mine.items()
         )
     if loosely and not has_meaningful_equality(first):
-        return type(first) is type(second) and not _is_named_constant(first)
-    return _equal(first, second)
+        return type(first) is type(second) and not _is_torch_constant(first)
+    return _equal_by_operator(first, second)
 
 
 def has_meaningful_equality(obj: object) -> bool:
@@ -55,10 +63,12 @@ def has_meaningful_equality(obj: object) -> bool:
 
 
 def defines_equality(cls: type) -> bool:
+    """Whether `cls` or a base other than `object` has an `__eq__`."""
     return any("__eq__" in vars(base) for base in cls.__mro__[:-1])
 
 
-def _is_named_constant(value: object) -> bool:
+def _is_torch_constant(value: object) -> bool:
+    """Such constants as `torch.half` have no `__eq__`, yet differ from others of their class."""
     return isinstance(value, torch.dtype | torch.layout | torch.memory_format)
 
 
@@ -81,7 +91,8 @@ def _same_elements(first: torch.Tensor, second: torch.Tensor) -> bool:
     )
 
 
-def _equal(first: Any, second: Any) -> bool:
+def _equal_by_operator(first: Any, second: Any) -> bool:
+    """`first == second` as one bool, also where `==` works by element. NaN equals NaN."""
     if getattr(first, "shape", ()) != getattr(second, "shape", ()):
         return False
     try:
@@ -96,7 +107,11 @@ def _equal(first: Any, second: Any) -> bool:
 
 
 def check_frames(plan: Plan, first: object, others: Sequence[Any]) -> None:
-    """A join rebuilds from the first frame, so if `plan.has_unknown_frame` the rest must agree."""
+    """Raise if joining `first` with `others` would lose an attribute in which they differ.
+
+    A join closes the joined children with the frame of `first`. If a user has described the class
+    (`plan.has_unknown_frame`), that frame may hold anything, such as a `name` that is no child.
+    """
     if is_dynamo_compiling():
         return
     read, form = layout_of(plan.cls).read, plan.form
@@ -104,14 +119,17 @@ def check_frames(plan: Plan, first: object, others: Sequence[Any]) -> None:
     for other in others:
         theirs = read(other) if type(other) is plan.cls else {}
         differing = [
-            name for name in mine if name in theirs and not _same(mine[name], theirs[name])
+            name
+            for name in mine
+            if name in theirs and not _same_attribute(mine[name], theirs[name])
         ]
         if not differing:
             continue
-        # An attribute that is a child, or that `close` works out, follows the other's children.
+        # Close the other's children with the first's frame. An attribute that still has the first's
+        # value came from the frame: it is no child, and `close` does not work it out from one.
         rebuilt = read(form.close(dict(form.open(other)[0]), form.open(first)[1]))
         for name in differing:
-            if name in rebuilt and _same(mine[name], rebuilt[name]):
+            if name in rebuilt and _same_attribute(mine[name], rebuilt[name]):
                 raise StructureError(
                     f"the .{name} of this {plan.cls.__qualname__} differs, "
                     f"{reprlib.repr(mine[name])} against {reprlib.repr(theirs[name])}, and the "
@@ -120,5 +138,5 @@ def check_frames(plan: Plan, first: object, others: Sequence[Any]) -> None:
                 )
 
 
-def _same(first: object, second: object) -> bool:
+def _same_attribute(first: object, second: object) -> bool:
     return same_value(first, second, loosely=True, may_wait=False)

@@ -4,8 +4,9 @@ A node is a plain tuple that starts with its tag:
 
 - `(NEXT_LEAF,)`: the place of the next leaf.
 - `(VALUE, value)`: an unselected leaf.
-- `(STATE, value)`: other instance state, carried as it is.
-- `(PARTS, class token, frame, {key: node})`: an object that its form closes.
+- `(STATE, value)`: other instance state, which is an attribute that is no field. It is kept as is.
+- `(PARTS, class token, frame, {key: node})`: an object that its form closes. The token is the class
+  or a recipe for it, and the frame is what the form needs besides the children.
 - `(CUSTOM, snapshot, {key: node})`: an object that user code rebuilds. The snapshot is a node
   for its instance state, in which `(CHILD, key)` stands for one of its children and
   `(NTH_LEAF, n)` for a leaf beneath it.
@@ -40,6 +41,7 @@ def children_in(node: Node) -> dict[Any, Node]:
 
 
 def same_node(first: Node, second: Node) -> bool:
+    """Whether two nodes, and all the nodes beneath them, describe the same structure."""
     tag, *mine = first
     other_tag, *theirs = second
     if tag != other_tag:
@@ -58,34 +60,40 @@ def same_node(first: Node, second: Node) -> bool:
 
 
 def _same_frame(token: Any, frame: object, other_token: Any, other_frame: object) -> bool:
-    # The frame of a transparent form is bookkeeping, such as a size, which may follow the leaves.
+    # A transparent form's frame is not compared: it may hold a size, which changes with the leaves.
     return token == other_token and (
         declared_form(class_of(token)).is_transparent
         or same_value(frame, other_frame, loosely=True)
     )
 
 
-# Python shares these between unrelated places, so their identity does not tell which is a child.
-_SHARED = (type(None), int, float, complex, str, bytes, Enum, type)
+# Python may use one such object in unrelated places. An attribute that is the same `3` as a child
+# need not be that child.
+_INTERNED = (type(None), int, float, complex, str, bytes, Enum, type)
 # How far into an object's state its leaves are looked for.
-_DEEPEST = 8
+_MAX_DEPTH = 8
 
 
 def snapshot(obj: Any, children: Mapping[Any, Any], leaves: Sequence[Any]) -> Node:
-    """A node for the instance state of `obj`, with blanks for its children and leaves."""
-    blanks: dict[int, Node | None] = {id(obj): None}
+    """A node for the instance state of `obj`, with placeholders for its children and leaves.
+
+    A user's `rebuild` takes the old object, but a structure must not keep the old leaves alive. So
+    `restore` makes a stand-in for the old object, from this node and the new leaves.
+    """
+    # None is for an object that is kept as it is, or that is still being opened.
+    node_by_id: dict[int, Node | None] = {id(obj): None}
     for index, leaf in enumerate(leaves):
-        if not isinstance(leaf, _SHARED):
-            blanks[id(leaf)] = (NTH_LEAF, index)
+        if not isinstance(leaf, _INTERNED):
+            node_by_id[id(leaf)] = (NTH_LEAF, index)
     for key, child in children.items():
-        if not isinstance(child, _SHARED):
-            blanks[id(child)] = (CHILD, key)
+        if not isinstance(child, _INTERNED):
+            node_by_id[id(child)] = (CHILD, key)
 
     alive: list[Children] = []  # The parts of each object that is opened, those of `obj` first.
-    opened = _open(obj, blanks, alive, 0)
+    opened = _node_of_state(obj, node_by_id, alive, 0)
     if opened is None:
         return (STATE, obj)
-    # Where an attribute has a child's name, that settles it, even if the value occurs twice.
+    # An attribute with a child's name and value is that child, even if two children are one object.
     for key, part in alive[0].items():
         name = name_of(key)
         if name in children and children[name] is part:
@@ -94,7 +102,7 @@ def snapshot(obj: Any, children: Mapping[Any, Any], leaves: Sequence[Any]) -> No
 
 
 def restore(node: Node, children: Mapping[Any, Any], leaves: Sequence[Any]) -> Any:
-    """The object again, with real values in the blanks."""
+    """The object of a snapshot, with `children` and `leaves` in the placeholders."""
     if node[0] == PARTS:
         _, token, frame, nodes = node
         parts = {key: restore(part, children, leaves) for key, part in nodes.items()}
@@ -103,20 +111,26 @@ def restore(node: Node, children: Mapping[Any, Any], leaves: Sequence[Any]) -> A
     return children[content] if tag == CHILD else leaves[content] if tag == NTH_LEAF else content
 
 
-def _open(obj: Any, blanks: dict[int, Node | None], alive: list[Any], depth: int) -> Node | None:
+def _node_of_state(
+    obj: Any, node_by_id: dict[int, Node | None], alive: list[Any], depth: int
+) -> Node | None:
+    """A `PARTS` node for `obj`, or None if `obj` cannot be opened.
+
+    An object inside `obj` gets a node of its own only if a placeholder lies beneath it.
+    """
     plan = plan_of(type(obj))
-    if plan.is_sealed or depth >= _DEEPEST:
+    if plan.is_sealed or depth >= _MAX_DEPTH:
         return None
     if plan.declared is None and Layout(plan.cls).base is not object:
         return None
     parts, frame = declared_form(plan.cls).open(obj)
-    alive.append(parts)  # Ids in `blanks` stay unique only while their objects live.
+    alive.append(parts)  # Ids in `node_by_id` stay unique only while their objects live.
     nodes = {}
     for key, part in parts.items():
-        if id(part) not in blanks and not isinstance(part, _SHARED):
-            blanks[id(part)] = None
-            inner = _open(part, blanks, alive, depth + 1)
+        if id(part) not in node_by_id and not isinstance(part, _INTERNED):
+            node_by_id[id(part)] = None
+            inner = _node_of_state(part, node_by_id, alive, depth + 1)
             if inner is not None and any(tag != STATE for tag, *_ in children_in(inner).values()):
-                blanks[id(part)] = inner
-        nodes[key] = blanks.get(id(part)) or (STATE, part)
+                node_by_id[id(part)] = inner
+        nodes[key] = node_by_id.get(id(part)) or (STATE, part)
     return (PARTS, plan.token, frame, nodes)

@@ -1,4 +1,7 @@
-"""`flatten`, `unflatten` and the `Structure` between them."""
+"""`flatten`, `unflatten` and the `Structure` between them.
+
+A structure is a tree of *nodes*, plain tuples whose layout `nodes.py` gives.
+"""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -65,6 +68,7 @@ class Structure:
 
 
 def check_format(what: str, stored: object, supported: int) -> None:
+    """Raise if a pickle of `what` has a format that this release cannot read."""
     if stored != supported:
         raise StructureError(
             f"this {what} was stored in format {stored}, and this release reads format "
@@ -108,6 +112,7 @@ def paths_of_leaves(structure: Structure) -> list[Path]:
 
 
 def _nodes_from(node: Node, link: Link) -> Iterator[tuple[Node, Link]]:
+    """`node` and every node beneath it, in the order of the leaves, each with its path's link."""
     yield node, link
     if children := children_in(node):
         label = plan_of(_class_in(node)).label
@@ -116,7 +121,7 @@ def _nodes_from(node: Node, link: Link) -> Iterator[tuple[Node, Link]]:
 
 
 class Flatten(Selecting):
-    """Each step returns a node, and `run` is the list of leaves."""
+    """The walk of `flatten`. Each step appends its leaves to a list, and returns a node."""
 
     def flatten(self, batch: object, leaves: list[Any]) -> tuple[list[Any], Structure]:
         return leaves, Structure(self.walk(batch, leaves), len(leaves))
@@ -153,6 +158,8 @@ def _take_leaf(obj: object, leaves: list[Any], depth: Depth) -> Node:
 
 
 class _Builder:
+    """Builds the objects of a tree of nodes, and uses up `leaves` from first to last."""
+
     __slots__ = ("leaves", "used")
 
     def __init__(self, leaves: list[Any]) -> None:
@@ -168,7 +175,7 @@ class _Builder:
             return node[1]
         first_leaf, children = self.used, {}
         for key, child in node[-1].items():
-            if child[0] == NEXT_LEAF:  # Most are, and a call for each would double the time.
+            if child[0] == NEXT_LEAF:  # Inlined, since a call for each leaf doubles the time.
                 children[key] = self.leaves[self.used]
                 self.used += 1
                 continue

@@ -1,4 +1,11 @@
-"""Mapping a function over batches in step. The walks differ in what a companion is."""
+"""The walks that map a function over several batches in step, or over a batch and its paths.
+
+Each goes through the first batch, and carries a *companion* beside every value. The walks differ in
+what a companion is. It is made of:
+
+- *twins*: the values at the same place in the other batches.
+- a *link*: the path to the value, in a cheap form that is spelt out only if someone reads it.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
@@ -18,24 +25,29 @@ Fn = Callable[..., Any]
 
 
 class ZipMany(Selecting):
-    """A companion is a tuple of the other batches' values."""
+    """Zips any number of batches. A companion is a tuple of twins."""
 
     is_two_way = False
 
     def others_in(self, companion: Any) -> Sequence[Any]:
+        """The twins in a companion."""
         return companion  # type: ignore[no-any-return]
 
     def companion_for(self, above: Any, plan: Plan, key: Hashable, twins: Sequence[Any]) -> object:
+        """The companion of the child at `key`. `above` is the companion of its parent."""
         return twins
 
     def pairing(self) -> Pair:
+        """The function that gives each child's companion, from a container's children and
+        companion.
+        """
         return columns
 
     def at_leaf(self) -> Step:
         return call_with_companion
 
     def spreading(self, fn: Fn, count: int) -> Fn:
-        """The `run` that calls `fn` with a leaf and each of its twins."""
+        """Turn `fn(leaf, *twins)` into a function of `(leaf, twins)`, for `count` twins."""
 
         def run_with_two(leaf: object, twins: Sequence[Any]) -> object:
             first, second = twins
@@ -55,6 +67,7 @@ class ZipMany(Selecting):
         return self._unselected
 
     def _unselected(self, obj: object, companion: object, fn: Fn, depth: Depth) -> object:
+        """Keep an unselected leaf. Refuse a container opposite it, or a selected twin of a None."""
         for other in () if self.rules.in_state else self.others_in(companion):
             if type(other) is not type(obj) and (
                 obj is None if self.takes(other) else not plan_of(type(other)).is_leaf
@@ -69,6 +82,7 @@ class ZipMany(Selecting):
             step = zipping(plan, self.lanes(plan), self.pairing(), is_two_way=self.is_two_way)
         if not self.rules.in_state:
             return step
+        # Other instance state without tensors need not match its twins, and stays as it is.
         return lambda obj, *rest: step(obj, *rest) if holds_tensors(obj) else obj
 
     def _checked_others(self, companion: object, plan: Plan) -> Sequence[Any]:
@@ -79,7 +93,7 @@ class ZipMany(Selecting):
 
 
 class Zip(ZipMany):
-    """A companion is the value of the one other batch."""
+    """Zips two batches. A companion is the one twin itself, which saves a tuple for each value."""
 
     is_two_way = True
 
@@ -99,12 +113,12 @@ class Zip(ZipMany):
         return step
 
     def passes_over(self, cls: type, step: Step) -> bool:
-        # What stands opposite a None must be looked at.
+        # A None is never passed over, since its twin may be a selected leaf, which is an error.
         return step == self._unselected and cls is not type(None)
 
 
 class ZipWithPath(ZipMany):
-    """A companion is the link of a path, and a tuple of the other batches' values."""
+    """Zips batches, with paths. A companion is `(link, twins)`."""
 
     def others_in(self, companion: tuple[Link, Sequence[Any]]) -> Sequence[Any]:
         _, others = companion
@@ -124,7 +138,7 @@ class ZipWithPath(ZipMany):
 
 
 class MapWithPath(Selecting):
-    """A companion is the link of a path."""
+    """Maps one batch, with paths. A companion is a link."""
 
     def at_leaf(self) -> Step:
         return call_with_companion
