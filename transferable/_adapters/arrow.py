@@ -17,6 +17,8 @@ from .releases import rows_since
 @register_collection("pyarrow.Table")
 @rows_since("pyarrow", "16.0")
 class Columns(Handler[Any]):
+    """Row operations by Arrow's own functions. An array's rows are its values."""
+
     def batch_size(self, obj: Any) -> int:
         return len(obj)
 
@@ -24,7 +26,7 @@ class Columns(Handler[Any]):
         return obj.take(indices.cpu().numpy())
 
     def split(self, obj: Any, sizes: Sequence[int]) -> list[Any]:
-        """A `take` for each part would join all the chunks each time."""
+        """Slice, since the default, a `take` for each part, would join all the chunks each time."""
         return [obj[start:stop] for start, stop in pairwise([0, *accumulate(sizes)])]
 
     def uncollate(self, obj: Any) -> list[Any]:
@@ -37,7 +39,10 @@ class Columns(Handler[Any]):
         import pyarrow as pa
 
         parts = [obj, *others]
-        if any(type(each) is not type(obj) or _layout(each) != _layout(obj) for each in others):
+        if any(
+            type(each) is not type(obj) or _schema_or_type(each) != _schema_or_type(obj)
+            for each in others
+        ):
             raise StructureError("the parts differ in their class, type or schema. Cast them.")
         if isinstance(obj, pa.RecordBatch):
             rows = pa.concat_arrays([each.to_struct_array() for each in parts])
@@ -50,5 +55,5 @@ class Columns(Handler[Any]):
         raise StructureError("Arrow's data cannot be changed. Give the buffer arrays or lists.")
 
 
-def _layout(obj: Any) -> object:
+def _schema_or_type(obj: Any) -> object:
     return obj.schema if hasattr(obj, "schema") else obj.type

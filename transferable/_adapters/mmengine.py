@@ -1,4 +1,8 @@
-"""mmengine's data elements. Their data are fields, and their metainfo stays as it is."""
+"""mmengine's data elements.
+
+An element has *data*, such as boxes and labels, which are its fields. It also has *metainfo*, such
+as an image's path, which is one child that walks leave as it is.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -39,12 +43,12 @@ class Elements(Handler[Any]):
             state = dict(attributes.open(obj)[0])
             data, names = state.pop("_data_fields"), state.pop("_metainfo_fields")
             metainfo = {name: state.pop(name) for name in list(state) if name in names}
-            children = {_key(cls, name, data): value for name, value in state.items()}
+            children = {_child_key(cls, name, data): value for name, value in state.items()}
             return {**children, _METAINFO: metainfo}, (tuple(state), frozenset(data))
 
         def close(children: Children, frame: Any) -> object:
             (names, data), metainfo = frame, children[_METAINFO]
-            state = {name: children[_key(cls, name, data)] for name in names}
+            state = {name: children[_child_key(cls, name, data)] for name in names}
             state.update(metainfo, _data_fields=set(data), _metainfo_fields=set(metainfo))
             return attributes.close(state, None)
 
@@ -68,15 +72,15 @@ class Elements(Handler[Any]):
 @register_collection("mmengine.structures.instance_data.InstanceData")
 @rows_since("mmengine", "0.10")
 class Instances(Handler[Any]):
-    """Its rows are its instances."""
+    """Row operations for `InstanceData`, whose fields have one row for each detected instance."""
 
     def batch_size(self, obj: Any) -> int:
         return len(obj)
 
     def take(self, obj: object, indices: Tensor) -> Any:
-        fields, keep, own = _fields(obj)
+        fields, keep, self_cutting = _fields_by_handling(obj)
         new = take(fields, indices, keep=keep) if fields else {}
-        for name, field in own.items():
+        for name, field in self_cutting.items():
             new[name] = field.cat([field[at : at + 1] for at in indices.tolist()] or [field[:0]])
         return ops.rebuild(obj, new)
 
@@ -84,22 +88,24 @@ class Instances(Handler[Any]):
         if any(set(each.keys()) != set(obj.keys()) for each in others):
             raise StructureError("the instances differ in their fields. Give all the same ones.")
         _check_metainfo([obj, *others])
-        fields, keep, own = _fields(obj)
-        new = concat([fields, *(_fields(each)[0] for each in others)], keep=keep)
-        for name, field in own.items():
+        fields, keep, self_cutting = _fields_by_handling(obj)
+        new = concat([fields, *(_fields_by_handling(each)[0] for each in others)], keep=keep)
+        for name, field in self_cutting.items():
             new[name] = field.cat([field, *(each[name] for each in others)])
         return ops.rebuild(obj, new)
 
     def put(self, obj: object, indices: Tensor, other: object) -> None:
-        fields, keep, own = _fields(obj)
-        if own:
-            raise StructureError(f"a put cannot write into {sorted(own)}. Use take and concat.")
+        fields, keep, self_cutting = _fields_by_handling(obj)
+        if self_cutting:
+            raise StructureError(
+                f"a put cannot write into {sorted(self_cutting)}. Use take and concat."
+            )
         _check_metainfo([obj, other])
-        put(fields, indices, _fields(other)[0], keep=keep)
+        put(fields, indices, _fields_by_handling(other)[0], keep=keep)
 
 
 def _check_metainfo(joined: Sequence[Any]) -> None:
-    """mmengine's own `cat` would keep the first one's, whatever the others have."""
+    """Raise if the metainfo differs, where mmengine's own `cat` would keep the first element's."""
     try:
         concat([each.metainfo for each in joined], keep=Keep.WHOLE)
     except StructureError:
@@ -109,22 +115,30 @@ def _check_metainfo(joined: Sequence[Any]) -> None:
         ) from None
 
 
-def _fields(instances: object) -> tuple[Children, dict[str, Keep], Children]:
-    """Its ordinary fields, their rules, and those that slice and `cat` themselves, as masks do."""
+def _fields_by_handling(instances: object) -> tuple[Children, dict[str, Keep], Children]:
+    """The ordinary fields, the `keep=` rules for those, and the fields that cut themselves."""
     fields = {name: x for name, x in ops.children(instances).items() if name != _METAINFO.name}
-    own = {name: fields.pop(name) for name in list(fields) if _cuts_itself(fields[name])}
+    self_cutting = {name: fields.pop(name) for name in list(fields) if _cuts_itself(fields[name])}
     if texts := [name for name, field in fields.items() if isinstance(field, str)]:
         raise StructureError(f"{texts} have one letter for each instance. Make them lists.")
-    return fields, {k: Keep.LIST for k, x in fields.items() if isinstance(x, list | tuple)}, own
+    return (
+        fields,
+        {k: Keep.LIST for k, x in fields.items() if isinstance(x, list | tuple)},
+        self_cutting,
+    )
 
 
 def _cuts_itself(field: object) -> bool:
-    """Nested instances have a `cat` too, and a pandas series has an accessor of that name."""
+    """Whether a field is cut by its own slices and `cat`, as mmdetection's masks are.
+
+    Nested instances have a `cat` too, and a pandas series has an accessor of that name. Neither
+    counts.
+    """
     return isroutine(getattr(type(field), "cat", None)) and not hasattr(field, "metainfo")
 
 
-def _key(cls: type, name: str, data: frozenset[str]) -> object:
-    """A field behind a property is stored as `_name`."""
+def _child_key(cls: type, name: str, data: frozenset[str]) -> object:
+    """An attribute's key: an `Attr` unless it is data, and `x` for a property's `_x`."""
     if name not in data:
         return Attr(name)
     return name[1:] if name[0] == "_" and isinstance(getattr(cls, name[1:], 0), property) else name

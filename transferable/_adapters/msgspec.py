@@ -1,4 +1,8 @@
-"""msgspec structs."""
+"""msgspec structs, rebuilt without running `__post_init__`.
+
+A struct's *frame*, what it takes to rebuild it besides its children, is a `_Blank`. In a structure
+that was pickled the frame is None, and the constructor has to run.
+"""
 
 import copy
 from dataclasses import replace
@@ -11,7 +15,7 @@ from transferable.forms import Attr, Form
 
 
 class _Blank:
-    """A struct with its fields emptied. Copying one is the only way around `__post_init__`."""
+    """A struct with None in its fields. Copying a struct is the only way around `__post_init__`."""
 
     def __init__(self, struct: Any) -> None:
         self.struct = struct

@@ -29,11 +29,14 @@ class Frames(Handler[Any]):
     def concat(self, obj: Any, others: Sequence[Any]) -> Any:
         import pandas as pd
 
-        if any(type(each) is not type(obj) or _names(each) != _names(obj) for each in others):
+        if any(
+            type(each) is not type(obj) or _column_names(each) != _column_names(obj)
+            for each in others
+        ):
             raise StructureError("the parts differ in their class or their columns. Align them.")
         joined, start = pd.concat([obj, *others]), 0
         for part in (obj, *others):
-            if _has_changed(part, joined.iloc[start : start + len(part)]):
+            if _has_changed_values(part, joined.iloc[start : start + len(part)]):
                 raise StructureError("one dtype cannot hold all these values. Cast them first.")
             start += len(part)
         return joined
@@ -42,13 +45,15 @@ class Frames(Handler[Any]):
         raise StructureError("a put does not write into pandas. Give the buffer arrays or lists.")
 
 
-def _names(obj: Any) -> set[Any]:
+def _column_names(obj: Any) -> set[Any]:
     return set(getattr(obj, "columns", ()))
 
 
-def _has_changed(old: Any, new: Any) -> bool:
-    """Beside floats, pandas rounds large integers."""
+def _has_changed_values(old: Any, new: Any) -> bool:
+    """Whether a join changed a value of `old`, as when it casts large integers to floats."""
     if old.ndim == 2:
         new = new if new.columns.equals(old.columns) else new[old.columns]
-        return any(_has_changed(old.iloc[:, at], new.iloc[:, at]) for at in range(old.shape[1]))
+        return any(
+            _has_changed_values(old.iloc[:, at], new.iloc[:, at]) for at in range(old.shape[1])
+        )
     return bool(old.dtype != new.dtype and old.dropna().tolist() != new.dropna().tolist())

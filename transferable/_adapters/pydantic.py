@@ -1,4 +1,4 @@
-"""pydantic models. No validator runs."""
+"""pydantic models, rebuilt without running a validator."""
 
 from dataclasses import replace
 from typing import Any
@@ -17,6 +17,12 @@ def _is_model(cls: type) -> bool:
 @register_collection(when=_is_model)
 class Models(Handler[Any]):
     def form(self, cls: Any) -> Form:
+        """The children are the fields, the extra fields, and then other attributes under `Attr`
+        keys.
+
+        The frame names the fields that were set, the extra fields and the private attributes.
+        Either of the last two is None if the model has no dict for them.
+        """
         attributes, fields = forms.record(cls), tuple(cls.model_fields)
 
         def open_(obj: object) -> tuple[Children, Any]:
@@ -42,7 +48,7 @@ class Models(Handler[Any]):
                 ),
             }
             state = {getattr(key, "name", key): child for key, child in children.items()}
-            # A RootModel has no slots for the last two, and keeps them as None on its class.
+            # A RootModel has no slots for extra and private values: its class holds None for both.
             state.update({name: each for name, each in special.items() if getattr(cls, name)})
             return attributes.close(state, None)
 
@@ -50,7 +56,7 @@ class Models(Handler[Any]):
 
 
 def _is_first_version_model(cls: type) -> bool:
-    # A later model warns when it is asked for `__fields__`.
+    # A model of pydantic 2 is ruled out first, since it warns when it is asked for `__fields__`.
     return not _is_model(cls) and hasattr(cls, "__config__") and hasattr(cls, "__fields__")
 
 
@@ -63,6 +69,7 @@ class FirstVersionModels(Handler[Any]):
 
         def close(children: Children, frame: object) -> object:
             new = record.close(children, frame)
+            # Assigning to a field adds to this set, so the new model needs its own.
             object.__setattr__(new, "__fields_set__", set(new.__fields_set__))
             return new
 

@@ -1,4 +1,11 @@
-"""PyTorch Geometric's graphs and batches of graphs."""
+"""PyTorch Geometric's graphs and batches of graphs.
+
+A *store* is PyG's holder of attributes. Each graph has a main store, and a heterogeneous graph has
+a *typed* store for each node or edge type as well. A *stacked* batch comes from a dense loader, and
+its attributes have one row for each graph. Any other batch joins its graphs into one large graph.
+
+A *frame* is what it takes to rebuild an object besides its children. Stored pickles hold frames.
+"""
 
 import weakref
 from collections import Counter
@@ -31,7 +38,9 @@ Children = dict[Any, Any]
 
 # What a batch needs to come apart again. It stays on the CPU, as it does under PyG's own `.to`.
 _BOOKKEEPING = ("_slice_dict", "_inc_dict", "_num_graphs")
+# The element count of an attribute that is no dense tensor.
 _UNCOUNTED = -1
+# What the library does for a type without row operations of its own.
 _derived_batch_size, _derived_collate = (
     ops.batch_size.dispatch(object),
     ops.collate.dispatch(object),
@@ -72,16 +81,16 @@ def _close_store(cls: type, children: Children, frame: Children) -> object:
     return new
 
 
-class _Stores(Handler[Any]):
-    """The children are the main store's attributes, then each node or edge type's store."""
+class _StoreOwners(Handler[Any]):
+    """The base for graphs. The children are the main store's attributes, then the typed stores."""
 
     def form(self, cls: type) -> Form:
         attributes = forms.record(cls)
 
         def open_(obj: object) -> tuple[Children, Any]:
             state = dict(attributes.open(obj)[0])
-            home = "_store" if "_store" in state else "_global_store"
-            store = state.pop(home)
+            main_name = "_store" if "_store" in state else "_global_store"
+            store = state.pop(main_name)
             children, store_frame = _open_store(store)
             types = {}
             for name in filter(state.__contains__, _TYPED_STORES):
@@ -89,19 +98,23 @@ class _Stores(Handler[Any]):
                 types[name] = {key: _type_key(key, store) for key in typed}
                 children.update(zip(types[name].values(), typed.values(), strict=True))
             children.update({Attr(name): value for name, value in state.items()})
-            return children, (home, type(store), store_frame, types, tuple(state))
+            return children, (main_name, type(store), store_frame, types, tuple(state))
 
         def close(children: Children, frame: Any) -> object:
-            home, store_class, store_frame, types, own_state = frame
+            main_name, store_class, store_frame, types, own_state = frame
             new: object = attributes.close(
                 {name: children.pop(Attr(name)) for name in own_state}, None
             )
             for name, keys in types.items():
-                vars(new)[name] = {key: _adopt(children.pop(at), new) for key, at in keys.items()}
-            vars(new)[home] = _adopt(_close_store(store_class, children, store_frame), new)
+                vars(new)[name] = {
+                    key: _with_parent(children.pop(at), new) for key, at in keys.items()
+                }
+            vars(new)[main_name] = _with_parent(
+                _close_store(store_class, children, store_frame), new
+            )
             return new
 
-        is_made_at_run_time = _is_made_by_batch(cls) and len(cls.__bases__) == 2
+        is_made_at_run_time = _is_generated_batch_class(cls) and len(cls.__bases__) == 2
         return replace(
             attributes,
             open=open_,
@@ -116,9 +129,11 @@ class _Stores(Handler[Any]):
 
 @register_collection("torch_geometric.data.temporal.TemporalData")
 @_needs_release
-class Events(_Stores):
+class Events(_StoreOwners):
+    """A `TemporalData`, whose rows are its events."""
+
     def form(self, cls: type) -> Form:
-        """A temporal loader adds the ids of the nodes, which are not one for each event."""
+        """Keep `n_id` whole: a temporal loader adds these node ids, which are not one per event."""
         return replace(super().form(cls), rules={"n_id": Keep.WHOLE})
 
     def batch_size(self, obj: Any) -> Any:
@@ -126,7 +141,7 @@ class Events(_Stores):
         return len(times) if getattr(times, "ndim", 0) else _derived_batch_size(obj)
 
     def collate(self, obj: Any, others: Sequence[Any]) -> Any:
-        """Single events are of one graph, so their node ids must not be shifted."""
+        """Stack single events without shifting their node ids, since they belong to one graph."""
         is_one_event = "src" in obj and obj.src.ndim == 0
         return _derived_collate(obj, others) if is_one_event else super().collate(obj, others)
 
@@ -134,8 +149,8 @@ class Events(_Stores):
 @register_collection("torch_geometric.data.data.Data")
 @register_collection("torch_geometric.data.hetero_data.HeteroData")
 @_needs_release
-class Graphs(_Stores):
-    """One graph is one sample, whereas the samples of a TemporalData are its events."""
+class Graphs(_StoreOwners):
+    """A `Data` or a `HeteroData`: one sample, unless a loader sampled it for several seeds."""
 
     def batch_size(self, obj: Any) -> int:
         # A neighbour loader notes how many seed nodes its subgraph was sampled for.
@@ -158,7 +173,7 @@ class Graphs(_Stores):
 @register_collection("torch_geometric.data.batch.Batch")
 @_needs_release
 class Batches(Handler[Any]):
-    """PyG's own operations know how edge indices shift from one graph to the next."""
+    """Row operations that go through PyG, which knows how edge indices shift between graphs."""
 
     def batch_size(self, obj: Any) -> int:
         return batch_size(obj.to_dict()) if _is_stacked(obj) else int(obj.num_graphs)
@@ -172,8 +187,9 @@ class Batches(Handler[Any]):
         return _batch_of([graphs[index] for index in indices.tolist()], like=obj)
 
     def put(self, obj: Any, indices: torch.Tensor, other: Any) -> None:
-        """Graphs differ in size, so the batch gets new stores."""
-        graphs = Rows(_graphs(obj))  # Each new graph gets the device and floats of the old one.
+        """Give the batch new stores, since a new graph need not have the size of the old one."""
+        # A put into Rows gives each new graph the device and floating dtype of the old one.
+        graphs = Rows(_graphs(obj))
         put(graphs, indices, Rows(_graphs(other)))
         new = _batch_of(graphs, like=obj)
         if Counter(x.dtype for x in leaves(new)) != Counter(x.dtype for x in leaves(obj)):
@@ -200,24 +216,26 @@ def batch_class(graph_class: type) -> type:
     return type(Batch(_base_cls=graph_class))
 
 
-def _is_made_by_batch(cls: type) -> bool:
+def _is_generated_batch_class(cls: type) -> bool:
+    """Whether PyG made `cls` at run time, from `Batch` and a graph's class, as with `DataBatch`."""
     modules = ("torch_geometric.data.batch", "abc")
     return cls.__module__ in modules and cls.__bases__[0].__name__ == "Batch"
 
 
 def _type_key(key: Any, main_store: Any) -> Hashable:
+    """The key of a typed store among the children: an `Attr` if a main attribute has its name."""
     return Attr(key, False) if key in vars(main_store)["_mapping"] else key
 
 
-def _adopt(store: Any, parent: Any) -> Any:
-    # A copy, since the store may be the caller's own, as under Keep.AS_IS.
+def _with_parent(store: Any, parent: Any) -> Any:
+    """A copy of `store` that belongs to `parent`. Under Keep.AS_IS, `store` is the caller's own."""
     new = object.__new__(type(store))
     vars(new).update(vars(store), _mapping=dict(store._mapping), _parent=weakref.ref(parent))
     return new
 
 
 def _is_stacked(obj: Any) -> bool:
-    """Whether it is a batch from a dense loader, whose attributes have ordinary rows."""
+    """Whether `obj` is a batch with none of PyG's notes on where each graph begins."""
     is_batch = hasattr(type(obj), "num_graphs")
     return is_batch and not (hasattr(obj, "_num_graphs") or {"ptr", "batch"} & set(obj.keys()))
 
@@ -268,13 +286,15 @@ def _to_data_list(batch: Any) -> list[Any]:
 def _lost_attributes(batch: Any, graphs: list[Any]) -> list[str]:
     """The attributes of `batch` that its `graphs` lack, or hold another number of elements of."""
     made_by_pyg = {"batch", "ptr"}
-    made_by_pyg |= {f"{key}_{suffix}" for key in _followed(batch) for suffix in ("batch", "ptr")}
+    made_by_pyg |= {
+        f"{key}_{suffix}" for key in _followed_keys(batch) for suffix in ("batch", "ptr")
+    }
     in_graphs: Counter[Any] = Counter()
     for graph in graphs:
-        in_graphs.update(_contents(graph))
+        in_graphs.update(_per_attribute(graph))
     miscounted = [
         name
-        for (kind, name), count in _contents(batch).items()
+        for (kind, name), count in _per_attribute(batch).items()
         if name not in made_by_pyg and count not in (in_graphs.get((kind, name)), _UNCOUNTED)
     ]
     missing = set(batch.keys()) - made_by_pyg - {"num_nodes", *miscounted, *graphs[0].keys()}
@@ -285,8 +305,12 @@ def _element_count(value: Any) -> int:
     return value.numel() if _is_dense(value) else _UNCOUNTED
 
 
-def _contents(graph: Any, of: Callable[[Any], Any] = _element_count) -> dict[tuple[Any, str], Any]:
-    """Something `of` each attribute, by node or edge type and name."""
+def _per_attribute(
+    graph: Any, of: Callable[[Any], Any] = _element_count
+) -> dict[tuple[Any, str], Any]:
+    """`of(value)` for each attribute, by `(node or edge type, name)`. The main store's type is
+    None.
+    """
     return {
         (vars(store).get("_key"), name): of(value)
         for store in graph.stores
@@ -299,10 +323,13 @@ def _has_negative_edges(graphs: list[Any]) -> bool:
     return any(_is_dense(x) and x.is_cpu and x.numel() and x.min() < 0 for x in found)
 
 
-def _outline(value: Any) -> object:
-    """PyG joins a dict or a list of tensors item by item, and goes by the first graph's."""
+def _nesting(value: Any) -> object:
+    """The keys of a dict or the length of a list of tensors, on which all graphs must agree.
+
+    PyG joins those item by item, and would drop any item that the first graph lacks.
+    """
     if isinstance(value, Mapping):
-        return {key: _outline(item) for key, item in value.items()}
+        return {key: _nesting(item) for key, item in value.items()}
     is_joined = isinstance(value, list | tuple) and value and isinstance(value[0], torch.Tensor)
     return len(value) if is_joined else None
 
@@ -311,7 +338,8 @@ def _is_dense(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.layout is torch.strided
 
 
-def _followed(batch: Any) -> list[str]:
+def _followed_keys(batch: Any) -> list[str]:
+    """The `follow_batch` that made `batch`: each key `x` that has an `x_batch` and an `x_ptr`."""
     keys = batch.keys()
     return [key for key in keys if f"{key}_batch" in keys and f"{key}_ptr" in keys]
 
@@ -323,6 +351,7 @@ def _join(obj: Any, others: Sequence[Any]) -> Any:
 
 
 def _batch_of(graphs: list[Any], like: Any) -> Any:
+    """Collate `graphs` as the batch `like` was collated, or in PyG's default way if it is None."""
     from torch_geometric.data import Batch
 
     if _is_stacked(like):
@@ -330,13 +359,13 @@ def _batch_of(graphs: list[Any], like: Any) -> Any:
         return ops.rebuild(like, collate(samples) if samples else take(like.to_dict(), []))
     if not graphs:
         raise StructureError("a batch of graphs cannot be empty. Give each part at least one row.")
-    first = _contents(graphs[0], _outline)
+    first = _per_attribute(graphs[0], _nesting)
     for graph in graphs:
-        if (found := _contents(graph, _outline)) != first:
+        if (found := _per_attribute(graph, _nesting)) != first:
             odd = [key for key in {*first, *found} if first.get(key, ...) != found.get(key, ...)]
             names = sorted(name if kind is None else f"{kind}.{name}" for kind, name in odd)
             raise StructureError(
                 f"only some of the graphs have {names}, or all of their items. Set them on all, "
                 "if need be with no rows."
             )
-    return Batch.from_data_list(graphs, follow_batch=None if like is None else _followed(like))
+    return Batch.from_data_list(graphs, follow_batch=None if like is None else _followed_keys(like))

@@ -8,7 +8,7 @@ from transferable import Handler, StructureError, forms, register_collection
 @register_collection("torchrec.sparse.jagged_tensor.JaggedTensor")
 @register_collection("torchrec.sparse.jagged_tensor.KeyedJaggedTensor")
 class Jagged(Handler[Any]):
-    """Their pytree nodes show flat values."""
+    """torchrec's jagged tensors, whose children hold the values of all rows end to end."""
 
     def batch_size(self, obj: object, _: object = None, /) -> NoReturn:
         raise StructureError(
@@ -22,7 +22,7 @@ class Jagged(Handler[Any]):
 @register_collection("scipy.sparse.dok_array")
 @register_collection("scipy.sparse.dok_matrix")
 class Matrices(Handler[Any]):
-    """They are dicts. As leaves, they are refused beside rows as SciPy's other matrices are."""
+    """SciPy's DOK matrices subclass dict. As leaves, they are refused like its other matrices."""
 
     def form(self, cls: type) -> forms.Form:
         return forms.LEAF

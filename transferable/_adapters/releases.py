@@ -1,4 +1,4 @@
-"""The oldest release of a library whose rows an adapter gets right."""
+"""Refusing row operations on a library's types if the library is too old to get them right."""
 
 import re
 import sys
@@ -11,13 +11,14 @@ T = TypeVar("T")
 
 
 def is_older(library: str, release: str) -> bool:
+    """Whether the imported `library` is older than `release`, by major and minor version."""
     found = getattr(sys.modules.get(library), "__version__", None) or release
     mine, theirs = ([*map(int, re.findall(r"\d+", each)[:2])] for each in (found, release))
     return mine < theirs
 
 
 def rows_since(library: str, oldest: str) -> Callable[[T], T]:
-    """Decorate a handler. With an older release, the row functions refuse its types."""
+    """A decorator for a handler, whose row operations then refuse a `library` before `oldest`."""
 
     def refuse(self: object, obj: object, others: object = None) -> NoReturn:
         raise StructureError(
@@ -27,7 +28,7 @@ def rows_since(library: str, oldest: str) -> Callable[[T], T]:
 
     def decorate(handler: Any) -> Any:
         if is_older(library, oldest):
-            handler.batch_size = refuse  # Every row function but `collate` asks for it first.
+            handler.batch_size = refuse  # Every row function but `collate` starts with the size.
             if hasattr(handler, "collate"):
                 handler.collate = refuse
         return handler

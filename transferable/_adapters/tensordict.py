@@ -1,4 +1,12 @@
-"""TensorDict, its lazy stacks, and tensorclasses."""
+"""TensorDict, its lazy stacks, and tensorclasses.
+
+- An *entry* is a value in a TensorDict. Its leading dimensions are the `batch_size`, and those that
+  follow are its *features*.
+- A *member* is one of the TensorDicts that a lazy stack holds.
+- A *frame* is what it takes to rebuild an object besides its children. A TensorDict's is `(device,
+  batch_size, names, is_locked, features)`, with the fewest feature dimensions that any entry has.
+  Stored pickles hold frames.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -32,8 +40,8 @@ Children = dict[Any, Any]
 
 
 @rows_since("tensordict", "0.14")
-class _Batched(Handler[Any]):
-    """These types know their batch dimensions, so their own operations do the batching."""
+class _OwnBatching(Handler[Any]):
+    """Row operations by TensorDict's own indexing and joins, which know the batch dimensions."""
 
     def batch_size(self, obj: Any) -> int:
         if not obj.batch_size:
@@ -50,9 +58,9 @@ class _Batched(Handler[Any]):
         return list(obj.unbind(0))
 
     def take(self, obj: Any, indices: torch.Tensor) -> Any:
-        _check_empty(obj, indices)
-        is_usable = indices.is_cpu or all(x.device == indices.device for x in leaves(obj))
-        return _independent(obj[indices if is_usable else indices.cpu()], [obj])
+        _check_empty_take(obj, indices)
+        can_index_entries = indices.is_cpu or all(x.device == indices.device for x in leaves(obj))
+        return _without_shared_members(obj[indices if can_index_entries else indices.cpu()], [obj])
 
     def collate(self, obj: Any, others: Sequence[Any]) -> Any:
         return _joined(torch.stack, [obj, *others])
@@ -61,22 +69,23 @@ class _Batched(Handler[Any]):
         return _joined(torch.cat, [obj, *others])
 
 
-def _check_empty(obj: Any, indices: torch.Tensor) -> None:
+def _check_empty_take(obj: Any, indices: torch.Tensor) -> None:
     if not len(indices) and is_older("tensordict", "0.15") and _stacks_in(obj):
         raise StructureError("an empty stack of strings or other members needs tensordict 0.15.")
 
 
 def _joined(join: Callable[[list[Any]], Any], batches: list[Any]) -> Any:
-    _check_unbatched(batches)
+    _check_unbatched_agree(batches)
     with suppress(RuntimeError):
-        return _independent(join(batches), batches)
-    # One that names its device, as after a transfer, does not join with one that names none.
+        return _without_shared_members(join(batches), batches)
+    # A TensorDict that names its device, as after a transfer, does not join with one whose device
+    # is None. So try again with no device named.
     unnamed = [each.clone(recurse=False).clear_device_() for each in batches]
-    return _independent(join(unnamed), batches)
+    return _without_shared_members(join(unnamed), batches)
 
 
-def _check_unbatched(batches: Sequence[Any]) -> None:
-    """TensorDict would keep the first batch's, whatever the others have."""
+def _check_unbatched_agree(batches: Sequence[Any]) -> None:
+    """Raise if the batches differ in an `UnbatchedTensor`, of which a join keeps only the first."""
     from tensordict import UnbatchedTensor
 
     firsts: dict[Path, Any] = {}
@@ -93,9 +102,14 @@ def _check_unbatched(batches: Sequence[Any]) -> None:
         apply_with_path(check, batch, on=UnbatchedTensor)
 
 
-def _independent(result: Any, sources: list[Any]) -> Any:
-    """TensorDict's own operations put the very same members in a new lazy stack."""
-    is_tied = any(_is_shared(stack) or not _is_non_tensor(stack) for stack in _stacks_in(sources))
+def _without_shared_members(result: Any, sources: list[Any]) -> Any:
+    """`result`, cloned if it may share tensors with a lazy stack in `sources`.
+
+    TensorDict's own operations put the very same members in a new lazy stack.
+    """
+    is_tied = any(
+        _is_in_shared_memory(stack) or not _is_non_tensor(stack) for stack in _stacks_in(sources)
+    )
     return apply(torch.Tensor.clone, result) if is_tied else result
 
 
@@ -105,16 +119,23 @@ def _stacks_in(batch: Any) -> list[Any]:
     return leaves(batch, on=LazyStackedTensorDict)
 
 
-def _is_shared(obj: Any) -> bool:
-    """A stack's own answer would scan all its members, and raise if they differ."""
+def _is_in_shared_memory(obj: Any) -> bool:
+    """Whether `obj` is shared or memory-mapped.
+
+    A stack goes by its first member, since its own answer would scan them all, and raise if they
+    differ.
+    """
     if "tensordicts" in vars(obj):
-        return any(map(_is_shared, obj.tensordicts[:1]))
+        return any(map(_is_in_shared_memory, obj.tensordicts[:1]))
     return bool(obj.is_shared() or obj.is_memmap())
 
 
 @register_collection(when=lambda cls: any(b.__name__ == "TensorDictBase" for b in cls.__mro__))
 class Others(Handler[Any]):
-    """Parameters, views and stores are tied to something else, and only their own `.to` knows."""
+    """Any other `TensorDictBase`, such as parameters or a view, is a leaf.
+
+    Each is tied to something else, such as a module or a file, so only its own `.to` can move it.
+    """
 
     def form(self, cls: type) -> Form:
         return forms.LEAF
@@ -122,7 +143,7 @@ class Others(Handler[Any]):
 
 @register_collection("tensordict.UnbatchedTensor")
 class Unbatched(Handler[Any]):
-    """It belongs to the whole batch."""
+    """An `UnbatchedTensor` has no rows, and belongs to the whole batch."""
 
     def batch_size(self, obj: Any) -> Any:
         return NotImplemented
@@ -131,7 +152,7 @@ class Unbatched(Handler[Any]):
         return obj
 
     def concat(self, obj: Any, others: Sequence[Any]) -> Any:
-        _check_unbatched([obj, *others])
+        _check_unbatched_agree([obj, *others])
         return obj
 
     collate = concat
@@ -140,7 +161,7 @@ class Unbatched(Handler[Any]):
 @register_collection("tensordict.nn.params.TensorDictParams")
 class Parameters(Handler[Any]):
     def transfer(self, obj: Any, target: Target) -> Any:
-        """Its own `.to` would cast integers too."""
+        """Move and cast by the object's own `.to`, but undo its cast of integers and the like."""
         moved = (
             obj
             if target.device is None
@@ -159,21 +180,21 @@ class Parameters(Handler[Any]):
 
 
 @register_collection("tensordict.typedtensordict.TypedTensorDict")
-class Typed(_Batched):
-    """Its fields are the entries of an inner TensorDict, or of another kind of store."""
+class Typed(_OwnBatching):
+    """A `TypedTensorDict`, whose fields are the entries of an inner TensorDict or its like."""
 
     def form(self, cls: type) -> Form:
-        return replace(_around_entries(cls, "_source"), kind=Kind.RECORD | Kind.MAPPING)
+        return replace(_form_around_entries(cls, "_source"), kind=Kind.RECORD | Kind.MAPPING)
 
 
 @register_collection("tensordict.TensorDict")
-class TensorDicts(_Batched):
+class TensorDicts(_OwnBatching):
     def form(self, cls: type) -> Form:
         return Form(
             Kind.MAPPING,
             _open_entries,
             partial(_close_entries, cls),
-            on_transfer=_at_target,
+            on_transfer=_frame_at_target,
             is_transparent=True,
             needs_tensors=True,
             pads_children=True,
@@ -181,10 +202,14 @@ class TensorDicts(_Batched):
 
 
 def _open_entries(obj: Any) -> tuple[Children, Any]:
+    """A TensorDict's children and frame. A subclass's attributes are children too, as `Attr`."""
     from tensordict import NonTensorData, TensorDict
 
-    children = {  # Without its wrapper, a tensor that has no rows would pass for an entry.
-        key: entry.data if type(entry) is NonTensorData and not _is_shaped(entry.data) else entry
+    # A NonTensorData is unwrapped, unless it holds a tensor, which would then seem to have rows.
+    children = {
+        key: entry.data
+        if type(entry) is NonTensorData and not _is_tensor_or_collection(entry.data)
+        else entry
         for key, entry in obj.items()
     }
     if type(obj) is not TensorDict:
@@ -192,32 +217,38 @@ def _open_entries(obj: Any) -> tuple[Children, Any]:
         children.update({Attr(k): v for k, v in vars(obj).items() if not hasattr(stock, k)})
     names = tuple(obj.names) if any(obj.names) else None
     ranks = [
-        len(each.shape) for each in children.values() if _is_batched(each) and not _is_ragged(each)
+        len(each.shape)
+        for each in children.values()
+        if _has_batch_dimensions(each) and not _is_ragged(each)
     ]
     features = min(ranks, default=len(obj.batch_size)) - len(obj.batch_size)
     return children, (obj.device, tuple(obj.batch_size), names, obj.is_locked, features)
 
 
-def _at_target(frame: Any, target: Target) -> Any:
+def _frame_at_target(frame: Any, target: Target) -> Any:
     return (target.device or frame[0], *frame[1:])
 
 
-def _inner_at_target(frame: Any, target: Target) -> Any:
-    return (frame[0] and _at_target(frame[0], target), *frame[1:])
+def _inner_frame_at_target(frame: Any, target: Target) -> Any:
+    """For a frame of `_form_around_entries`, which starts with the inner TensorDict's, or None."""
+    return (frame[0] and _frame_at_target(frame[0], target), *frame[1:])
 
 
 def _close_entries(cls: type, children: Children, frame: Any) -> object:
+    """A TensorDict of class `cls`, whose batch size and device follow its new entries."""
     from tensordict import NonTensorData, TensorDict
 
-    # A stored frame may lack the number of dimensions that follow the batch's.
+    # A frame in an old pickle may lack `features`.
     device, batch_size, names, is_locked = frame[:4]
     features = frame[4] if len(frame) > 4 else 0
     items, attributes = _items_and_attributes(children)
-    shaped = {key: item for key, item in items.items() if _is_shaped(item)}
-    placed = [item for item in shaped.values() if not _is_non_tensor(item)]
-    batch_size = _batch_shape(batch_size, features, filter(_is_batched, placed or shaped.values()))
-    if device is not None and placed:
-        device = _common_device(placed)
+    shaped = {key: item for key, item in items.items() if _is_tensor_or_collection(item)}
+    with_tensors = [item for item in shaped.values() if not _is_non_tensor(item)]
+    batch_size = _batch_shape(
+        batch_size, features, filter(_has_batch_dimensions, with_tensors or shaped.values())
+    )
+    if device is not None and with_tensors:
+        device = _common_device(with_tensors)
     entries = {
         key: item if key in shaped else NonTensorData(data=item, batch_size=batch_size)
         for key, item in items.items()
@@ -241,7 +272,7 @@ def _common_device(entries: list[Any]) -> torch.device | None:
     return devices.pop() if len(devices) == 1 else None
 
 
-def _is_shaped(entry: Any) -> bool:
+def _is_tensor_or_collection(entry: Any) -> bool:
     if isinstance(entry, torch.Tensor):
         return True
     from tensordict import is_tensor_collection
@@ -249,10 +280,10 @@ def _is_shaped(entry: Any) -> bool:
     return bool(is_tensor_collection(entry))
 
 
-def _is_batched(entry: Any) -> bool:
+def _has_batch_dimensions(entry: Any) -> bool:
     from tensordict import UnbatchedTensor
 
-    return _is_shaped(entry) and not isinstance(entry, UnbatchedTensor)
+    return _is_tensor_or_collection(entry) and not isinstance(entry, UnbatchedTensor)
 
 
 def _is_non_tensor(part: Any) -> bool:
@@ -262,7 +293,11 @@ def _is_non_tensor(part: Any) -> bool:
 
 
 def _batch_shape(old: tuple[int, ...], features: int, entries: Iterable[Any]) -> tuple[int, ...]:
-    """The leading dimensions that the entries share, at most as many as before."""
+    """The new batch size: the leading dimensions that the entries share, at most as many as `old`.
+
+    If a map takes entries of shapes `(4, 5, 3)` and `(4, 5, 7)` to `(4, 3)` and `(4, 7)`, a batch
+    size of `(4, 5)` becomes `(4,)`.
+    """
     shapes = [(-1,) * len(old) if _is_ragged(entry) else entry.shape for entry in entries]
     shapes = [shape for shape in shapes if -1 not in shape[: len(old)]]
     if not shapes:
@@ -272,18 +307,19 @@ def _batch_shape(old: tuple[int, ...], features: int, entries: Iterable[Any]) ->
         if len(set(sizes[1:])) > 1:
             break
         shared.append(sizes[1])
-    # If they have changed, the dimensions that were features still are.
+    # If the batch dimensions have changed, the last `features` dimensions do not join them.
     return (
         old if tuple(shared) == old else tuple(shared[: max(min(map(len, shapes)) - features, 0)])
     )
 
 
 def _is_ragged(entry: Any) -> bool:
+    """Whether `entry` is a nested tensor of the strided layout, which has no `shape`."""
     return isinstance(entry, torch.Tensor) and entry.is_nested and entry.layout is torch.strided
 
 
 @register_collection("tensordict.LazyStackedTensorDict")
-class LazyStacks(_Batched):
+class LazyStacks(_OwnBatching):
     def form(self, cls: Any) -> Form:
         from tensordict import NonTensorStack
 
@@ -304,22 +340,24 @@ class LazyStacks(_Batched):
         return Form(Kind.SEQUENCE, open_, close, is_transparent=True, needs_tensors=needs_tensors)
 
     def take(self, obj: Any, indices: torch.Tensor) -> Any:
-        """Its own indexing shares the members, or makes them one dense TensorDict."""
-        _check_empty(obj, indices)
+        """Clone the picked members, which the stack's own indexing shares or makes dense."""
+        _check_empty_take(obj, indices)
         if obj.stack_dim:
             return ops.map(obj, lambda _, member: ops.take(member, indices))
         members = [obj.tensordicts[index] for index in indices.tolist()]
         return apply(torch.Tensor.clone, ops.rebuild(obj, dict(enumerate(members))))
 
     def put(self, obj: Any, indices: torch.Tensor, other: Any) -> None:
-        """Members are replaced, since other rows and other stacks may hold the same ones."""
-        if obj.stack_dim or _is_shared(obj):
+        """Replace whole members, since other rows or stacks may hold the old ones."""
+        if obj.stack_dim or _is_in_shared_memory(obj):
             raise StructureError(
                 "a put cannot write into a stack of strings or other members that is shared, "
                 "memory-mapped or along a later dimension. Use TensorDict's own assignment."
             )
         other = (
-            _stack_of(other, obj) if isinstance(other, list) else apply(torch.Tensor.clone, other)
+            _non_tensor_stack(other, obj)
+            if isinstance(other, list)
+            else apply(torch.Tensor.clone, other)
         )
         if _is_non_tensor(obj) != _is_non_tensor(other):
             raise StructureError("only one of the buffer and the new rows has tensors here.")
@@ -329,7 +367,7 @@ class LazyStacks(_Batched):
                 f"{list(other.batch_size[1:])}. Nothing is broadcast."
             )
         positions = indices.tolist()
-        # Through Rows, so that each gets the devices and dtypes of the one that it replaces.
+        # A put into Rows gives each new member the devices and dtypes of the old one.
         members = Rows(obj.tensordicts[at] for at in positions)
         put(members, slice(None), Rows(other.unbind(0)))
         for at, member in zip(positions, members, strict=True):
@@ -339,8 +377,11 @@ class LazyStacks(_Batched):
             obj.tensordicts[at] = named.lock_() if old.is_locked else named
 
 
-def _stack_of(values: list[Any], like: Any) -> Any:
-    """Each value holds for its whole row, except that a list may run along the next dimension."""
+def _non_tensor_stack(values: list[Any], like: Any) -> Any:
+    """A stack of plain `values`, such as strings, with the batch size of `like` after the rows.
+
+    Each value holds for its whole row, except that a list runs along the next batch dimension.
+    """
     from tensordict import NonTensorData, NonTensorStack
 
     def row(value: Any, size: Sequence[int]) -> Any:
@@ -352,16 +393,20 @@ def _stack_of(values: list[Any], like: Any) -> Any:
 
 
 @register_collection(when=lambda cls: getattr(cls, "_is_tensorclass", False) is True)
-class TensorClasses(_Batched):
-    """Their fields are the entries of an inner TensorDict."""
+class TensorClasses(_OwnBatching):
+    """A tensorclass, whose fields are the entries of an inner TensorDict, or plain values."""
 
     def form(self, cls: type) -> Form:
-        form = _around_entries(cls, "_tensordict", "_non_tensordict")
+        form = _form_around_entries(cls, "_tensordict", "_non_tensordict")
         return replace(form, outranks_methods=True)
 
 
-def _around_entries(cls: type, inner_name: str, plain_name: str | None = None) -> Form:
-    """For a class that keeps its fields in an inner TensorDict, and perhaps in a dict beside it."""
+def _form_around_entries(cls: type, inner_name: str, plain_name: str | None = None) -> Form:
+    """The form of a class that keeps its fields in a TensorDict, in the attribute `inner_name`.
+
+    `plain_name` is the attribute with a dict of further fields, if there is one. An inner object
+    that is no plain TensorDict, such as a lazy stack, is not opened, and is one child.
+    """
     from tensordict import NonTensorData, TensorDict
 
     attributes, whole = forms.record(cls), Attr(inner_name, is_state=False)
@@ -372,7 +417,7 @@ def _around_entries(cls: type, inner_name: str, plain_name: str | None = None) -
         inner, plain = state.pop(inner_name), state.pop(plain_name, {})
         is_opened = isinstance(inner, TensorDict)
         children, frame = _open_entries(inner) if is_opened else ({whole: inner}, None)
-        if is_one_value:  # In shared memory, what it stores is a wrapper around the value.
+        if is_one_value:  # In shared memory, a NonTensorData stores a wrapper around its value.
             plain = {**plain, "data": obj.data}
         children.update(plain)
         children.update({Attr(name): value for name, value in state.items()})
@@ -392,7 +437,7 @@ def _around_entries(cls: type, inner_name: str, plain_name: str | None = None) -
         attributes,
         open=open_,
         close=close,
-        on_transfer=_inner_at_target,
+        on_transfer=_inner_frame_at_target,
         needs_tensors=not is_one_value,
         pads_children=True,
     )

@@ -21,7 +21,8 @@ from transferable import (
     transfer,
 )
 
-# Unless its update is capturable or fused, an optimizer would wait for these at every step.
+# Entries of an optimizer's state that it reads on the host, unless it is capturable or fused. On an
+# accelerator, they would cost a wait at every step.
 _READ_ON_THE_HOST = ("step", "mu_product")
 
 
@@ -34,7 +35,7 @@ class ReturnTypes(Handler[Any]):
 @register_collection(nn.Module)
 class Modules(Handler[nn.Module]):
     def transfer(self, module: nn.Module, target: Target) -> nn.Module:
-        """Not by `module.to`, which would make complex tensors real."""
+        """Move the module in place. Its own `.to` would cast complex tensors to a real dtype."""
         device, dtype, non_blocking = target
 
         def convert(tensor: Tensor) -> Tensor:
@@ -53,21 +54,21 @@ class Optimizers(Handler[Optimizer]):
         return forms.LEAF
 
     def transfer(self, optimizer: Optimizer, target: Target) -> Optimizer:
-        """Its state moves in place and is never cast. The parameters belong to the model."""
+        """Move the state in place, and never cast it. The parameters are the model's to move."""
         if target.device is None:
             return optimizer
         move = partial(transfer, device=target.device, non_blocking=target.non_blocking)
-        stays = {}
+        left_on_host = {}
         # A wrapper, such as ZeroRedundancyOptimizer, leaves its state to an inner optimizer.
         move([inner for inner in vars(optimizer).values() if isinstance(inner, Optimizer)])
         for group in optimizer.param_groups:
             if group.get("capturable") or group.get("fused"):
                 group["lr"] = move(group["lr"])
             elif target.device.type != "cpu":
-                stays.update(dict.fromkeys(group["params"], _READ_ON_THE_HOST))
+                left_on_host.update(dict.fromkeys(group["params"], _READ_ON_THE_HOST))
         for parameter, state in optimizer.state.items():
             if isinstance(state, dict):
-                kept = stays.get(parameter, ())
+                kept = left_on_host.get(parameter, ())
                 state.update(move({name: x for name, x in state.items() if name not in kept}))
             else:
                 optimizer.state[parameter] = move(state)
@@ -88,7 +89,7 @@ class Schedulers(Handler[LRScheduler]):
 @register_collection(PackedSequence)
 class PackedSequences(Handler[PackedSequence]):
     def form(self, cls: type) -> forms.Form:
-        # torch requires it on the CPU.
+        # torch requires `batch_sizes` on the CPU.
         return replace(forms.sequence(cls), rules={"batch_sizes": Keep.AS_IS}, needs_tensors=True)
 
     def batch_size(self, obj: PackedSequence) -> int:
@@ -106,6 +107,7 @@ class PackedSequences(Handler[PackedSequence]):
 
 
 def _pack(sequences: list[Tensor], like: list[PackedSequence]) -> PackedSequence:
+    """Pack `sequences` in the class of `like[0]`, with no sorting indices if `like` needs none."""
     if not sequences:
         raise StructureError("a PackedSequence cannot be empty. Give each part at least one row.")
     lengths = [len(sequence) for sequence in sequences]

@@ -21,6 +21,8 @@ from transferable import (
 
 @register_collection("torchvision.tv_tensors.TVTensor")
 class TVTensors(Handler[Any]):
+    """Each operation works on the plain tensor, and gives the result its class and attributes."""
+
     def split(self, obj: Tensor, sizes: Sequence[int]) -> list[Tensor]:
         return [_like(obj, part) for part in ops.split(_plain(obj), sizes)]
 
@@ -51,7 +53,9 @@ class Coordinates(TVTensors):
         return forms.LEAF  # So a strict transfer leaves their dtype to this handler.
 
     def transfer(self, obj: Tensor, target: Target) -> Tensor:
-        """bfloat16 would round a coordinate of 1001 to 1000."""
+        """Cast to float32 at the narrowest, since bfloat16 would round a coordinate of 1001 to
+        1000.
+        """
         device, dtype, non_blocking = target
         if dtype is not None and dtype.is_floating_point and dtype.itemsize < 4:
             dtype = torch.float32
@@ -64,25 +68,31 @@ def _plain(obj: Any) -> Any:
 
 
 def _like(model: Tensor, tensor: Tensor) -> Tensor:
+    """`tensor` with the class and the attributes of `model`."""
     new = tensor.as_subclass(type(model))
     vars(new).update(vars(model))
     return new
 
 
 def _check_alike(first: Tensor, others: Sequence[Any]) -> None:
-    """A plain tensor could hold them all, but torchvision's transforms would pass it over."""
+    """Raise unless `others` have the class and attributes of `first`, or are plain and empty.
+
+    A plain tensor could hold the values of a mixed join, but torchvision's transforms would skip
+    it.
+    """
+    expected = _class_and_attributes(first)
     for each in others:
         is_blank = type(each) is Tensor and not each.numel()
-        if not is_blank and _notes(each) != _notes(first):
+        if not is_blank and (found := _class_and_attributes(each)) != expected:
             raise StructureError(
-                f"these differ: {_notes(first)} against {_notes(each)}. Give them one class, "
-                "format and canvas, or mark the field Keep.LIST."
+                f"these differ: {expected} against {found}. Give them one class, format and "
+                "canvas, or mark the field Keep.LIST."
             )
 
 
-def _notes(value: object) -> dict[str, Any]:
-    notes = {"class": type(value).__name__, **getattr(value, "__dict__", {})}
-    return {name: tuple(x) if isinstance(x, list) else x for name, x in notes.items()}
+def _class_and_attributes(value: object) -> dict[str, Any]:
+    described = {"class": type(value).__name__, **getattr(value, "__dict__", {})}
+    return {name: tuple(x) if isinstance(x, list) else x for name, x in described.items()}
 
 
 @register_collection("torchvision.models.detection.image_list.ImageList")

@@ -1,6 +1,9 @@
 """Hugging Face's tokenizer outputs, features and key-value caches.
 
-`ModelOutput` needs nothing here: it is an OrderedDict whose attributes mirror its items.
+A cache is made of *layers*. A layer holds *states*, such as keys and values, which are tensors with
+one row for each sample. It may also hold *counters* of the tokens that it has seen.
+
+`ModelOutput` needs nothing here: it is an OrderedDict whose attributes are its items again.
 """
 
 from collections.abc import Callable, Sequence
@@ -29,7 +32,7 @@ from .releases import rows_since
 Children = dict[Any, Any]
 
 _COUNTERS = ("cumulative_length", "cumulative_length_linear", "seqlen_offset")
-_HALVES = ("self_attention_cache", "cross_attention_cache")
+_ENCODER_DECODER_HALVES = ("self_attention_cache", "cross_attention_cache")
 
 
 # Registered although they are UserDicts, since their own `.to` works in place and goes no deeper.
@@ -41,7 +44,11 @@ class Encodings(Handler[Any]):
 
 
 class _Caches(Handler[Any]):
-    """A layer notes the device and dtype of its tensors, and makes new tensors from the notes."""
+    """The form of a cache or a layer.
+
+    A layer records the `device` and `dtype` of its states, and makes new tensors by them. So those
+    two attributes are no children: `close` reads them off the new states.
+    """
 
     def form(self, cls: type) -> Form:
         attributes = forms.record(cls)
@@ -49,7 +56,7 @@ class _Caches(Handler[Any]):
         def open_(obj: object) -> tuple[Children, Children]:
             children = dict(attributes.open(obj)[0])
             tensor = _first_state(children)
-            notes = [
+            recorded = [
                 name
                 for name in ("device", "dtype")
                 if tensor is not None and children.get(name) == getattr(tensor, name)
@@ -58,12 +65,12 @@ class _Caches(Handler[Any]):
             for name in filter(children.__contains__, _COUNTERS):
                 if isinstance(children[name], Tensor):
                     children[name] = children[name].clone()
-            return children, {name: children.pop(name) for name in notes}
+            return children, {name: children.pop(name) for name in recorded}
 
         def close(children: Children, frame: Children) -> object:
             tensor = _first_state(children)
-            notes = {name: getattr(tensor, name, old) for name, old in frame.items()}
-            return attributes.close({**children, **notes}, None)
+            recorded = {name: getattr(tensor, name, old) for name, old in frame.items()}
+            return attributes.close({**children, **recorded}, None)
 
         rules = dict.fromkeys(("_quantized_keys", "_quantized_values"), Keep.DTYPE)
         return replace(
@@ -77,13 +84,14 @@ class _Caches(Handler[Any]):
 
 
 def _is_a_models_own_cache(cls: type) -> bool:
+    """Whether `cls` is a cache that one model's module defines, with no `.to` of its own."""
     is_named = cls.__name__.endswith(("Cache", "CacheLayer"))
     return is_named and cls.__module__.startswith("transformers.models.") and not hasattr(cls, "to")
 
 
 @register_collection(when=_is_a_models_own_cache)
 class OtherCaches(_Caches):
-    """They are no `Cache`, and each lays its tensors out in its own way."""
+    """A model's own cache, which does not subclass `Cache`, and whose rows may lie anywhere."""
 
     def batch_size(self, obj: object, _: object = None, /) -> NoReturn:
         raise StructureError(
@@ -101,30 +109,30 @@ class OtherCaches(_Caches):
 @rows_since("transformers", "4.57")
 class Caches(_Caches):
     def batch_size(self, obj: object) -> Any:
-        """An empty cache fits a batch of any size."""
+        """The rows of the first state. An empty cache has no size, and fits any batch."""
         return next((len(state) for state in leaves(obj) if state.ndim > 1), NotImplemented)
 
     def take(self, obj: object, indices: Tensor) -> object:
-        return _by_rows(lambda state: ops.take(state, indices), obj)
+        return _map_rows(lambda state: ops.take(state, indices), obj)
 
     def concat(self, obj: object, others: Sequence[Any]) -> object:
         for state in map(vars, _layers_of(obj)):
             if "max_cache_len" in state and "cumulative_length" not in state:
                 raise StructureError("this cache hides its length. To join, upgrade transformers.")
-        # What is left of a cache without its rows says how far it has got.
-        first, *rest = (_by_rows(itemgetter(slice(0)), each) for each in (obj, *others))
-        if any(_outline(each) != _outline(first) for each in rest):
+        # Cut to no rows, caches that can be joined are equal: in layers, lengths and counters.
+        first, *rest = (_map_rows(itemgetter(slice(0)), each) for each in (obj, *others))
+        if any(_shapes_and_counts(each) != _shapes_and_counts(first) for each in rest):
             raise StructureError(
                 "the caches differ in their length or their layers. Join those of equal length, or "
                 "mark the field Keep.AS_IS to take the first."
             )
-        return _by_rows(lambda *states: torch.cat(states), obj, *others)
+        return _map_rows(lambda *states: torch.cat(states), obj, *others)
 
     collate = concat  # A sample is a cache of one row.
 
 
-def _by_rows(fn: Callable[..., Tensor], cache: object, *others: object) -> object:
-    """Call `fn` on each tensor that has rows, which counters and placeholders do not."""
+def _map_rows(fn: Callable[..., Tensor], cache: object, *others: object) -> object:
+    """Rebuild `cache` with `fn(state, *counterparts)`, and leave tensors without rows alone."""
     from transformers.cache_utils import QuantizedLayer
 
     if leaves(cache, on=QuantizedLayer):
@@ -139,16 +147,19 @@ def _by_rows(fn: Callable[..., Tensor], cache: object, *others: object) -> objec
 
 
 def _layers_of(cache: Any) -> list[Any]:
-    parts = [vars(cache)[name] for name in _HALVES if name in vars(cache)]
+    """The layers of a cache, or of both halves of an encoder-decoder's. A layer gives itself."""
+    parts = [vars(cache)[name] for name in _ENCODER_DECODER_HALVES if name in vars(cache)]
     return [layer for part in parts for layer in part.layers] or vars(cache).get("layers", [cache])
 
 
-def _outline(cache: object) -> object:
+def _shapes_and_counts(cache: object) -> object:
+    """The shape of each state, the value of each counter, and the structure around them."""
     found, structure = flatten(cache)
     return [x.shape if x.ndim > 1 or x.is_meta else x.tolist() for x in found], structure
 
 
 def _first_state(children: Children) -> Tensor | None:
+    """The first state among a layer's attributes, where it may lie in a dict, a list or a tuple."""
     for child in (child for name, child in children.items() if name not in _COUNTERS):
         for value in child.values() if isinstance(child, dict) else (child,):
             state = value[0] if isinstance(value, tuple | list) and value else value
