@@ -16,6 +16,7 @@ TRACES_WHOLE = torch.__version__ >= "2.13"
 
 
 def t(*values):
+    """A tensor of `values`, by default `[1.0, 2.0]`."""
     return torch.tensor(values or (1.0, 2.0))
 
 
@@ -40,12 +41,14 @@ def all_meta(batch):
 
 
 def paths(batch, **selection):
+    """The path of each selected leaf, as text."""
     found = []
     apply_with_path(lambda path, leaf: found.append(str(path)) or leaf, batch, **selection)
     return found
 
 
 def run_python(*arguments, timeout=300, **options):
+    """Run a fresh interpreter, which must succeed, and return what it printed."""
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
         capture_output=True,

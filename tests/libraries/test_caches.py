@@ -132,7 +132,7 @@ def test_a_models_own_cache_moves_and_has_no_known_rows():
 
 
 def test_a_static_cache_that_does_not_count_does_not_join():
-    """Those of transformers 5.2 and before have no counter."""
+    """The static layers of transformers 5.2 and before have no `cumulative_length`."""
     cache, states = hf.StaticCache(config=GPT2, max_cache_len=8), torch.rand(1, 2, 1, 4)
     cache.update(states, states, 0)
     vars(cache.layers[0]).pop("cumulative_length", None)

@@ -1,3 +1,5 @@
+"""The row functions on torch's distributions."""
+
 import pytest
 import torch
 from torch import distributions as d

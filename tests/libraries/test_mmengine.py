@@ -1,3 +1,5 @@
+"""mmengine's data elements and their instances."""
+
 import pandas as pd
 import pytest
 import torch
@@ -84,7 +86,7 @@ def test_the_rows_of_instance_data_are_its_instances():
 
 
 class Masks:
-    """Like mmdetection's, it offers slices and `cat`."""
+    """A field that cuts itself by slices and `cat`, as mmdetection's masks do."""
 
     def __init__(self, rows):
         self.rows = list(rows)

@@ -1,3 +1,5 @@
+"""MONAI's `MetaTensor`, whose metadata must follow its rows."""
+
 import copy
 import pickle
 
@@ -19,7 +21,8 @@ def scan(n):
     return TRANSFORM({"image": MetaTensor(torch.rand(1, 4, 4, 4 + n), affine, meta), "id": n})
 
 
-def check(samples, ids):
+def assert_are_scans(samples, ids):
+    """Assert that the samples are the scans `ids`, and that their transforms can be undone."""
     images = [sample["image"] for sample in samples]
     assert [each.meta["filename_or_obj"] for each in images] == [f"patient{n}.nii" for n in ids]
     for sample, n in zip(samples, ids, strict=True):
@@ -30,16 +33,16 @@ def check(samples, ids):
 @pytest.mark.parametrize("collate", [tr.collate, list_data_collate])
 def test_each_scan_keeps_its_own_metadata_and_history(collate):
     batch = collate([scan(n) for n in range(4)])
-    check(decollate_batch(tr.split(batch, 3)[1]), [3])
-    check(decollate_batch(tr.take(batch, [2, 0, 2])), [2, 0, 2])
-    check(decollate_batch(tr.concat(tr.split(batch, [1, 0, 3])[::-1])), [1, 2, 3, 0])
-    check(decollate_batch(pickle.loads(pickle.dumps(tr.pack(batch))).unpack()), range(4))
-    check(decollate_batch(tr.transfer(batch, torch.double, strict=True)), range(4))
-    check([tr.take(batch, -1), *tr.uncollate(batch)], [3, 0, 1, 2, 3])
+    assert_are_scans(decollate_batch(tr.split(batch, 3)[1]), [3])
+    assert_are_scans(decollate_batch(tr.take(batch, [2, 0, 2])), [2, 0, 2])
+    assert_are_scans(decollate_batch(tr.concat(tr.split(batch, [1, 0, 3])[::-1])), [1, 2, 3, 0])
+    assert_are_scans(decollate_batch(pickle.loads(pickle.dumps(tr.pack(batch))).unpack()), range(4))
+    assert_are_scans(decollate_batch(tr.transfer(batch, torch.double, strict=True)), range(4))
+    assert_are_scans([tr.take(batch, -1), *tr.uncollate(batch)], [3, 0, 1, 2, 3])
     tr.put(batch, [1], tr.take(batch, [3]))
     tr.put(batch, 0, scan(2))
     assert torch.equal(batch["image"].as_tensor()[1], batch["image"].as_tensor()[3])
-    check(decollate_batch(batch), [2, 3, 2, 3])
+    assert_are_scans(decollate_batch(batch), [2, 3, 2, 3])
 
 
 def test_the_laws():
@@ -121,7 +124,7 @@ def test_a_put_that_another_field_refuses_leaves_the_scans_as_they_were(keys):
     with pytest.raises(RuntimeError, match="Sizes of tensors"):
         tr.put(buffer, 1, sample(7, width=5))
     assert torch.equal(buffer["image"].as_tensor(), pixels)
-    check([{"image": each["image"]} for each in tr.uncollate(buffer)], [0, 1])
+    assert_are_scans([{"image": each["image"]} for each in tr.uncollate(buffer)], [0, 1])
     assert buffer["id"].tolist() == [0, 1]
 
 
@@ -132,7 +135,7 @@ def test_scores_of_scans_are_an_index_like_any_other(pick):
     taken = tr.take(batch, index)
     assert (type(index), type(taken["id"])) == (MetaTensor, torch.Tensor)
     tr.put(taken, 0, scan(5))
-    check(decollate_batch(taken), taken["id"].tolist())
+    assert_are_scans(decollate_batch(taken), taken["id"].tolist())
 
 
 def test_a_scan_behind_a_plain_tensor_does_not_lend_its_metadata():

@@ -69,6 +69,7 @@ FUNCTIONS = {
 
 
 def outcome(function, batch):
+    """The result of the call, or the name of the error that it raises."""
     try:
         return function(batch)
     except (tr.TransferableError, RuntimeError, TypeError, ValueError, AttributeError) as error:
@@ -76,13 +77,14 @@ def outcome(function, batch):
 
 
 def summary(result):
-    """Taken with no override in place, so that both sides are read in one way."""
+    """A result's structure and tensors. Call it with no override in place, to read both alike."""
     found, structure = tr.flatten(result)
     values = [(x.dtype, x.device, x.shape if x.is_meta else x.tolist()) for x in found]
     return repr(structure), values
 
 
 def is_changed_by_design(function, inner, operation, outcome):
+    """Whether overriding `operation` for `inner` is meant to change what `function` gives."""
     cls, has_tensors = type(inner), bool(tr.leaves(inner))
     # A sequence that is described by operations may have state, so it never becomes Rows.
     if operation in (ops.children, ops.rebuild, ops.map):
@@ -97,6 +99,7 @@ def is_changed_by_design(function, inner, operation, outcome):
 
 
 def check(name, operation, contents, size):
+    """Assert that a pass-through override of `operation` changes no function's outcome."""
     try:
         inner = MAKERS[name](*CONTENTS[contents]())
     except (AttributeError, AssertionError, IndexError, RuntimeError, TypeError, ValueError):
@@ -105,7 +108,7 @@ def check(name, operation, contents, size):
     batch, cls = Outer(inner, torch.ones(size)), type(inner)
     before = {key: outcome(function, batch) for key, function in FUNCTIONS.items()}
     old = operation.dispatch(cls)
-    # Under a name of its own, so that undoing it leaves the samples' registrations in place.
+    # The override goes by another name for the class, so that `unregister` removes nothing else.
     subject = f"{__name__}.overridden"
     globals()["overridden"] = cls
     operation.register(subject, lambda *arguments: old(*arguments))

@@ -1,3 +1,5 @@
+"""PyTorch Geometric's graphs and batches of graphs."""
+
 import pickle
 
 import pytest

@@ -1,3 +1,5 @@
+"""The row functions refuse the types of a library that is too old."""
+
 from tests.support import run_code
 
 

@@ -1,3 +1,5 @@
+"""TensorDict, its lazy stacks, and tensorclasses."""
+
 import pickle
 
 import pytest
@@ -268,7 +270,7 @@ def test_to_numpy_leaves_the_strings_a_stack():
 
 @pytest.fixture(params=["private", "shared", "mapped"])
 def store(request, tmp_path):
-    """Gives a batch the memory that a replay buffer might have."""
+    """A function that moves a batch to private, shared or mapped memory, as a buffer may have."""
     return {
         "private": lambda batch: batch,
         "shared": lambda batch: batch.share_memory_(),
@@ -387,6 +389,8 @@ def test_unbatched_tensors_join_only_if_they_are_equal(join):
 
 
 def cells(ids):
+    """A TensorDict of the batch size `ids.shape`, whose entries all show each cell's id."""
+
     def names(ids):
         return NonTensorData(f"s{ids}") if ids.ndim == 0 else NonTensorStack(*map(names, ids))
 

@@ -1,3 +1,5 @@
+"""Hugging Face's tokenizer outputs, model outputs and caches."""
+
 import pickle
 
 import pytest

@@ -1,3 +1,5 @@
+"""`apply` and its kin: paths, the choice of leaves, zips, and stored hashes."""
+
 import typing
 import weakref
 from abc import ABC

@@ -1,3 +1,5 @@
+"""The drop-in functions, judged against the originals in `lightning_utilities`."""
+
 from collections import OrderedDict, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

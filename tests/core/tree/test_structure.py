@@ -1,3 +1,5 @@
+"""`flatten`, `unflatten`, and what a `Structure` holds and compares."""
+
 import copy
 import gc
 import pickle
@@ -18,7 +20,7 @@ def structure(batch, **selection):
 
 
 class Careful:
-    """Its constructor needs real tensors, and it keeps them in odd places."""
+    """A class whose constructor needs real tensors, and keeps them deep in its attributes."""
 
     def __init__(self, x, rest):
         self.rows = len(x) + sum(len(each) for each in rest)

@@ -1,3 +1,5 @@
+"""How Python's and torch's own containers and records are opened and rebuilt."""
+
 import array
 import enum
 import functools
@@ -31,10 +33,10 @@ from transferable import (
 )
 from transferable.testing import check_collection
 
-every_form = pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
+every_type = pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
 
 
-@every_form
+@every_type
 def test_map_gives_what_the_constructor_would(make):
     x, y = t(1.0), t(2.0)
     batch = make(x, y)
@@ -45,17 +47,17 @@ def test_map_gives_what_the_constructor_would(make):
     assert all(a is b for a, b in zip(leaves(batch), (x, y), strict=True))
 
 
-@every_form
+@every_type
 def test_contents_count_as_fields(make):
     assert same(apply(lambda n: n + 1, make(10, 20), on=int), make(11, 21))
 
 
-@every_form
+@every_type
 def test_obeys_the_laws(make):
     check_collection(make(t(1.0), t(2, 3)))
 
 
-@every_form
+@every_type
 def test_structure_survives_pickle(make):
     found, structure = flatten(make(t(1.0), [t(2.0), "text"]))
     loaded = pickle.loads(pickle.dumps(structure))
