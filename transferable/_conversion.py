@@ -15,7 +15,7 @@ from transferable._dispatch.plan import Plan
 from transferable._inspect.unreached import refuse_unreached
 from transferable._loading.pack import unpacked
 from transferable._messages.paths import is_state, name_of
-from transferable._rows.numbers import from_array, is_numeric_array
+from transferable._rows.joining.numbers import from_array, is_numeric_array
 from transferable._rows.reader import RowWalk
 from transferable._rows.rule import Reading, marked, reading_of
 from transferable._tree.apply import Map, leaves

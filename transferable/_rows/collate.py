@@ -27,7 +27,7 @@ from transferable._rows.columns.dense import check_classes, with_attributes
 from transferable._rows.columns.items import checked_items, joined_notes, stacked_rows
 from transferable._rows.columns.own import Call, enclosing, evened_out, is_batch_of_one
 from transferable._rows.columns.whole import agreed, refuse_hidden_tensors
-from transferable._rows.numbers import (
+from transferable._rows.joining.numbers import (
     as_tensor,
     from_numbers,
     int_tensors,
@@ -36,7 +36,7 @@ from transferable._rows.numbers import (
     number_classes,
     stack_like_arrays,
 )
-from transferable._rows.padding import Padder, check_shapes
+from transferable._rows.joining.padding import Padder, check_shapes
 from transferable._rows.reader import Reader, RowWalk
 from transferable._rows.rule import (
     Reading,

@@ -10,7 +10,7 @@ from transferable._rows.columns.own import Call, Own, enclosing, without
 from transferable._rows.indexing.index import Cuts, Index, picks_for
 from transferable._rows.reader import Reader
 from transferable._rows.table import unknown_size
-from transferable._rows.writes import Writes
+from transferable._rows.writing.writes import Writes
 from transferable._rules.rules import NO_RULES
 
 

@@ -13,7 +13,7 @@ from transferable._rows.indexing.grid import picks_in
 from transferable._rows.indexing.index import Index, Picks, cuts_for, even_cuts, picks_for
 from transferable._rows.reader import Reader
 from transferable._rows.table import Table
-from transferable._rows.writes import Writes
+from transferable._rows.writing.writes import Writes
 from transferable._rules.arguments import Padding, rules_for
 from transferable._rules.keep import KeepRules
 from transferable._walk.keys import check_keys

@@ -21,8 +21,8 @@ from transferable._rows.columns.own import Own, without
 from transferable._rows.columns.own_dimensions import OwnDimensions
 from transferable._rows.columns.sparse import Jagged, Nested, Sparse
 from transferable._rows.columns.whole import Undeclared, Whole
-from transferable._rows.numbers import is_number
-from transferable._rows.padding import row_count
+from transferable._rows.joining.numbers import is_number
+from transferable._rows.joining.padding import row_count
 from transferable._rows.rule import (
     Reading,
     computes_its_items,

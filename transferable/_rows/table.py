@@ -26,7 +26,7 @@ from transferable._rows.rule import (
     Reading,
     as_read,
 )
-from transferable._rows.writes import Writes
+from transferable._rows.writing.writes import Writes
 from transferable._tree.equality import check_frames
 from transferable._types.rows import Rows
 from transferable._walk.pairing import columns, different_kinds, opposites

@@ -17,8 +17,8 @@ from transferable._messages.errors import StructureError
 from transferable._messages.formatting import brief, instance_of
 from transferable._messages.paths import name_of
 from transferable._rows.indexing.index import Picks
-from transferable._rows.numbers import as_tensor
-from transferable._rows.padding import check_fits, claim_bare_value
+from transferable._rows.joining.numbers import as_tensor
+from transferable._rows.joining.padding import check_fits, claim_bare_value
 from transferable._rules.arguments import rules_for
 from transferable._rules.keep import AS_IS, LIST, PAD_IS_GIVEN, PADDED, WHOLE, Axis, Pad
 from transferable._rules.rules import NO_RULES, Rules

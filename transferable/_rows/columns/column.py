@@ -22,7 +22,7 @@ from transferable._rows.rule import (
     reading_of,
     refusal,
 )
-from transferable._rows.writes import Writes
+from transferable._rows.writing.writes import Writes
 from transferable._rules.keep import AS_IS
 from transferable._rules.rules import Rules
 from transferable._tree.apply import apply

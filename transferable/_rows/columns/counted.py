@@ -15,9 +15,9 @@ from transferable._rows.columns.column import Branch, Column, Counts, Top, Twins
 from transferable._rows.columns.items import is_blank
 from transferable._rows.indexing.grid import Choice
 from transferable._rows.indexing.index import Cuts, One, Picks
-from transferable._rows.numbers import as_tensor
+from transferable._rows.joining.numbers import as_tensor
 from transferable._rows.table import Table
-from transferable._rows.writes import Writes
+from transferable._rows.writing.writes import Writes
 from transferable._rules.keep import PADDED, Axis
 from transferable._rules.rules import Rules
 from transferable._tree.apply import leaves

@@ -17,7 +17,7 @@ from transferable._rows.columns.column import Branch, Column, Counts, Memory, Tw
 from transferable._rows.columns.items import copy_like, flat_items, is_blank
 from transferable._rows.indexing.grid import Choice
 from transferable._rows.indexing.index import INDEXABLE, Cuts, Picks, Shape, along, indexable
-from transferable._rows.numbers import (
+from transferable._rows.joining.numbers import (
     array_like,
     from_array,
     is_masked,
@@ -27,9 +27,9 @@ from transferable._rows.numbers import (
     number_like,
     survives,
 )
-from transferable._rows.padding import Padder, check_shapes, row_count
+from transferable._rows.joining.padding import Padder, check_shapes, row_count
 from transferable._rows.rule import has_rows
-from transferable._rows.writes import Writes, wrong_shape
+from transferable._rows.writing.writes import Writes, wrong_shape
 from transferable._rules.keep import Axis
 from transferable._rules.rules import Rules
 from transferable._tree.equality import same_constant

@@ -16,7 +16,7 @@ from transferable._messages.formatting import instance_of
 from transferable._rows.columns.column import Column, Counts, Memory, Twins
 from transferable._rows.indexing.grid import Choice, Grid
 from transferable._rows.indexing.index import Cuts, Picks, Shape
-from transferable._rows.padding import row_count
+from transferable._rows.joining.padding import row_count
 from transferable._rows.rule import (
     JUDGED,
     Reading,
@@ -25,7 +25,7 @@ from transferable._rows.rule import (
     reading_of,
     with_items,
 )
-from transferable._rows.writes import Writes, check_detached
+from transferable._rows.writing.writes import Writes, check_detached
 from transferable._rules.keep import LIST
 from transferable._rules.rules import Rules
 from transferable._tree.apply import apply, leaves

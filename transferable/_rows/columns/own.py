@@ -29,11 +29,11 @@ from transferable._rows.columns.items import is_blank, placed_like
 from transferable._rows.columns.whole import agreed
 from transferable._rows.indexing.grid import Choice, Grid
 from transferable._rows.indexing.index import Cuts, One, Picks, Shape, Span
-from transferable._rows.numbers import number_like
-from transferable._rows.padding import Padder, check_shapes
+from transferable._rows.joining.numbers import number_like
+from transferable._rows.joining.padding import Padder, check_shapes
 from transferable._rows.rule import items_of
 from transferable._rows.table import Table
-from transferable._rows.writes import Writes, check_detached
+from transferable._rows.writing.writes import Writes, check_detached
 from transferable._rules.keep import AS_IS, LIST, PAD_IS_GIVEN, PADDED, WHOLE, Axis
 from transferable._rules.rules import Rules
 from transferable._tree.apply import apply

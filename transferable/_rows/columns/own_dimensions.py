@@ -16,7 +16,7 @@ from transferable._rows.columns.own import Call, Own
 from transferable._rows.indexing.grid import Choice, Grid
 from transferable._rows.indexing.index import Cuts, One, Picks, Shape, Span
 from transferable._rows.table import Table
-from transferable._rows.writes import Writes
+from transferable._rows.writing.writes import Writes
 from transferable._walk.pairing import different_kinds
 
 

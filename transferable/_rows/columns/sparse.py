@@ -11,7 +11,7 @@ from transferable._rows.columns.column import Column, Twins
 from transferable._rows.columns.dense import Dense
 from transferable._rows.indexing.grid import Choice
 from transferable._rows.indexing.index import Cuts, One, Picks
-from transferable._rows.writes import Writes
+from transferable._rows.writing.writes import Writes
 
 
 class _Unusual(Dense):

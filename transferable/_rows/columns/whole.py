@@ -19,7 +19,7 @@ from transferable._rows.rule import (
     has_rows,
     reading_of,
 )
-from transferable._rows.writes import Writes
+from transferable._rows.writing.writes import Writes
 from transferable._rules.keep import AS_IS, PRIVATE, WHOLE
 from transferable._rules.rules import Rules
 from transferable._tree.equality import same_constant

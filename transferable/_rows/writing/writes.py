@@ -15,9 +15,9 @@ from transferable._messages.errors import StructureError, passed
 from transferable._messages.formatting import brief
 from transferable._private_torch import copy_all, is_view
 from transferable._rows.indexing.index import INDEXABLE, Picks, indexable
-from transferable._rows.memory import Region, any_overlap
-from transferable._rows.numbers import array_like, as_tensor, tensor_like
+from transferable._rows.joining.numbers import array_like, as_tensor, tensor_like
 from transferable._rows.rule import holds_data
+from transferable._rows.writing.overlap import Region, any_overlap
 from transferable._tree.apply import leaves
 from transferable._tree.equality import same_constant, same_value
 from transferable._types.layout import layout_of

@@ -1,0 +1,1 @@
+"""Checking all the writes of a `put` before the first is made."""
