@@ -30,7 +30,8 @@ from transferable._rows.collate import collate
 from transferable._rows.dimensions import reshape, stack, where
 from transferable._rows.operations import batch_size, concat, put, split, take, uncollate
 from transferable._rules.keep import Axis, Keep, Pad
-from transferable._sequences.sequences import trim, unpad
+from transferable._sequences.trim import trim
+from transferable._sequences.unpad import unpad
 from transferable._storage.allocate import allocate
 from transferable._stored import keep_old_names as _keep_old_names
 from transferable._tree.apply import apply, apply_with_path, leaves

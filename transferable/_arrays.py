@@ -8,15 +8,6 @@ from torch import Tensor
 from transferable._private_torch import coo_components
 
 
-def is_array(value: object) -> bool:
-    numpy = sys.modules.get("numpy")
-    return numpy is not None and isinstance(value, numpy.ndarray)
-
-
-def is_data(value: object) -> bool:
-    return isinstance(value, Tensor) or is_array(value)
-
-
 def array_classes() -> tuple[type, ...]:
     """For `on=`. Until NumPy is imported there are no arrays."""
     return (sys.modules["numpy"].ndarray,) if "numpy" in sys.modules else ()

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from transferable._arrays import is_numpy
 from transferable._devices.transfer import Device, transfer
 from transferable._dispatch.cache import holds_tensors
 from transferable._dispatch.form import SEQUENCE, Children
@@ -15,9 +14,10 @@ from transferable._dispatch.plan import Plan
 from transferable._inspect.unreached import refuse_unreached
 from transferable._loading.pack import unpacked
 from transferable._messages.paths import is_state, name_of
-from transferable._rows.joining.numbers import from_array, is_numeric_array
-from transferable._rows.reader import RowWalk
-from transferable._rows.rule import Reading, marked, reading_of
+from transferable._rows.data import kind_of
+from transferable._rows.marks import marked
+from transferable._rows.row_walk import RowWalk
+from transferable._rows.rule import Reading, reading_of
 from transferable._tree.apply import Map, leaves
 from transferable._walk.depth import Depth
 from transferable._walk.map_loops import folding, rebuilding
@@ -116,7 +116,7 @@ def to_torch(
 class _ToTensors(RowWalk):
     def derive(self, plan: Plan) -> Step:
         if plan.is_leaf:
-            return _convert if is_numpy(plan.cls, "ndarray") else leave
+            return _convert if plan.is_array else leave
         loop, rules = rebuilding(plan, self.lanes(plan)), self.rules
 
         def sequence(obj: object, memo: _Memo, depth: Depth) -> object:
@@ -125,15 +125,16 @@ class _ToTensors(RowWalk):
             return marked(new, meant, rules, is_outermost=depth == 0) if is_read else new
 
         def state(obj: object, memo: _Memo, depth: Depth) -> object:
-            return obj if self.is_mere_state(obj) else step(obj, memo, depth)
+            return obj if self.is_carried_along(obj) else step(obj, memo, depth)
 
         step = sequence if plan.kind == SEQUENCE else loop
         return state if rules.flags else step
 
 
 def _convert(array: Any, memo: _Memo, depth: Depth) -> object:
-    if not is_numeric_array(array):
+    kind = kind_of(array)
+    if not kind.is_numeric(array):
         return array
     if id(array) not in memo:
-        memo[id(array)] = array, from_array(array)
+        memo[id(array)] = array, kind.as_tensor(array)
     return memo[id(array)][1]

@@ -5,9 +5,10 @@ from typing import Any
 
 from transferable._dispatch.cache import plan_of
 from transferable._rows.collate import collate
-from transferable._rows.columns.column import Top
-from transferable._rows.columns.own import Call, Own, enclosing, without
+from transferable._rows.columns.own import Own
+from transferable._rows.columns.own_calls import Call, batching_without, enclosing
 from transferable._rows.indexing.index import Cuts, Index, picks_for
+from transferable._rows.places import Top
 from transferable._rows.reader import Reader
 from transferable._rows.table import unknown_size
 from transferable._rows.writing.writes import Writes
@@ -48,13 +49,15 @@ def derived_concat(obj: object, others: Sequence[Any]) -> Any:
 
 
 def _column(obj: object, name: str) -> Own:
+    """`obj` as a column that has its type's own operations, less the one that is being derived."""
     call = enclosing(obj) or Call(obj, plan_of(type(obj)).operations, NO_RULES, Top())
-    reader, operations = Reader.of(None, call.rules), without(name, call.operations)
+    reader, operations = Reader.of(None, call.rules), batching_without(name, call.operations)
     readers = reader.read, reader.read_inside
     return Own(obj, call.top, None, call.rules, operations, readers, call.top.depth)
 
 
 def _total(column: Own) -> int:
+    """The number of rows, which the enclosing call may know where the column does not."""
     call = enclosing(column.value)
     total = column.count if call is None or call.total is None else call.total
     if total is None:

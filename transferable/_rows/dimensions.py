@@ -11,11 +11,11 @@ from torch import Tensor
 
 from transferable._messages.errors import StructureError
 from transferable._rows.collate import listed
-from transferable._rows.columns.column import Top
+from transferable._rows.data import is_number
 from transferable._rows.indexing.grid import Choice
 from transferable._rows.indexing.index import Shape, as_index
-from transferable._rows.joining.numbers import is_number
 from transferable._rows.operations import reader_for, table_of
+from transferable._rows.places import Top
 from transferable._rules.keep import KeepRules
 from transferable._walk.walk import entry_point
 

@@ -1,4 +1,4 @@
-"""The functions of a batch's rows. Each is a few lines on the table."""
+"""The public functions of a batch's rows. Each reads the batch into a table, and asks that."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
@@ -7,12 +7,11 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from transferable._rows.collate import collate, listed
-from transferable._rows.columns.column import Top
-from transferable._rows.columns.counted import join
 from transferable._rows.indexing.grid import picks_in
 from transferable._rows.indexing.index import Index, Picks, cuts_for, even_cuts, picks_for
+from transferable._rows.places import Top
 from transferable._rows.reader import Reader
-from transferable._rows.table import Table
+from transferable._rows.table import Table, join_batches
 from transferable._rows.writing.writes import Writes
 from transferable._rules.arguments import Padding, rules_for
 from transferable._rules.keep import KeepRules
@@ -31,6 +30,7 @@ def table_of(batch: object, keep: KeepRules | None) -> Table:
 def reader_for(
     batches: Sequence[Any], keep: KeepRules | None, pad: Padding | None = None
 ) -> Reader:
+    """The reader under those rules, whose keys must name fields of the batches."""
     if keep is None and pad is None and not is_dynamo_compiling():
         return _PLAIN
     return Reader.of(None, check_keys(batches[0], rules_for(keep, pad), batches))
@@ -136,5 +136,5 @@ def concat(batches: Iterable[T], *, pad: Padding | None = None, keep: KeepRules 
     back once for each part. `pad` and `keep` are as for :func:`collate`.
     """
     given = listed(batches, "concat", "batches")
-    joined: T = join(given, reader_for(given, keep, pad).read, Top())[0]
+    joined: T = join_batches(given, reader_for(given, keep, pad).read, Top())[0]
     return joined

@@ -1,36 +1,40 @@
 """The rule for rows: what a value is to its batch. Types decide, and sizes only check."""
 
 import enum
-from collections import UserString
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
-from transferable._arrays import is_array, is_data
 from transferable._dispatch.cache import plan_of
 from transferable._dispatch.form import MAPPING, RECORD, SEQUENCE
 from transferable._dispatch.plan import Plan
 from transferable._dispatch.search import PLAIN
-from transferable._dispatch.storage import Positions
-from transferable._messages.errors import MAX_DEPTH, StructureError
-from transferable._messages.paths import Attr
-from transferable._rules.keep import DECLARED, LIST
+from transferable._messages.errors import StructureError
+from transferable._rows.contents import (
+    A_COLUMN,
+    AN_ARRAY,
+    NO_ROWS,
+    TEXT,
+    are_texts,
+    computes_its_items,
+    holds_data,
+    items_of,
+    judged_items,
+    most_held,
+)
+from transferable._rows.data import has_dimension
+from transferable._rules.keep import LIST
 from transferable._rules.rules import NO_RULES, Rules
 from transferable._types.rows import Fields, Rows
 
-TEXT = (str, bytes, UserString)
-# A list is judged by this many items, so that its length does not count in the time.
-JUDGED = 16
-
 # These have a length and items, and are one value all the same. A leaf tuple is a `torch.Size`.
-_SINGLE = (*TEXT, bytearray, memoryview, tuple, type, enum.Enum)
+_SINGLE_VALUES = (*TEXT, bytearray, memoryview, tuple, type, enum.Enum)
 _FOR_SAMPLES = "For samples, make it Rows or mark it Keep.LIST."
 
 
 class Reading(enum.Enum):
-    """The value of a refusal says what could be meant, and how to settle it."""
+    """What a value is to its batch. After the first four come refusals, with their messages."""
 
     ROWS = "rows"
     ITEMS = "one item for each sample"
@@ -57,50 +61,20 @@ class Reading(enum.Enum):
 
 
 def reading_of(value: Any, rules: Rules = NO_RULES, *, is_outermost: bool = False) -> Reading:
-    """How a value is read, unless its type has batching operations. The first line to fit wins."""
-    plan = plan_of(type(value))
-    if plan.is_leaf:
-        if rules.flags & LIST and value is not None:
-            return Reading.NO_LIST
-        if plan.is_tensor or is_array(value):
-            return Reading.ROWS if value.ndim else Reading.WHOLE
-        return Reading.UNKNOWN_ROWS if _could_have_rows(value, plan) else Reading.WHOLE
-
+    """How a value is read, unless its type has batching operations of its own."""
+    if _is_images_and_labels(value) and not rules.flags & LIST:
+        return Reading.FIELDS  # The lines below agree, but take several times as long.
     items = items_of(value)
     if items is None:
-        is_computed = plan.kind == SEQUENCE and _has_only_attributes(value, plan)
-        return Reading.UNKNOWN_ROWS if is_computed else Reading.FIELDS
-    if isinstance(value, Rows) and rules.dim > 0 and items and isinstance(items[0], Rows):
-        return Reading.FIELDS  # Its rows lie in each of its items.
-    if isinstance(value, Rows) or rules.flags & LIST:
-        return Reading.ITEMS
-    if isinstance(value, Fields):
-        return Reading.FIELDS
+        return _reading_by_type(value, rules)
+    judged = judged_items(items)
+    if said := _reading_as_said(value, judged, rules):
+        return said
     if not items:
         return Reading.WHOLE
-    if len(items) == 2 and _are_unlike_tensors(*items):  # The lines below agree, but take longer.
-        return Reading.FIELDS
-
-    judged = _first_present(items)
-    if isinstance(value, tuple) and _are_texts(judged):
-        return Reading.ITEMS
-    held = _most_held(judged)
-    if held == _COLUMN and (_are_all_rows(judged) or _has_rules_for_fields(rules, judged)):
-        return Reading.FIELDS
     if isinstance(value, tuple):
-        if held == _NOTHING:
-            return Reading.SAMPLES_OR_CONSTANT
-        is_zipped = not is_outermost and _is_keyed(judged[0]) and _are_alike(judged)
-        return Reading.SAMPLES_OR_FIELDS if is_zipped else Reading.FIELDS
-    if held >= _ARRAY and not _are_alike(judged):
-        return Reading.FIELDS
-    if is_outermost and len(items) == 2 and all(map(_is_no_image, items)):
-        return Reading.FIELDS
-    if rules.dim > 0 and type(judged[0] if judged else None) is list:
-        return Reading.SAMPLES_OR_STEPS
-    if held == _COLUMN or (is_outermost and any(map(_has_dimension, judged))):
-        return Reading.SAMPLES_OR_FIELDS
-    return Reading.ITEMS
+        return _reading_of_tuple(judged, is_outermost=is_outermost)
+    return _reading_of_list(items, judged, rules, is_outermost=is_outermost)
 
 
 def refusal(value: object, reading: Reading) -> StructureError:
@@ -110,197 +84,71 @@ def refusal(value: object, reading: Reading) -> StructureError:
     )
 
 
-def marked(value: Any, meant: Reading, rules: Rules, *, is_outermost: bool) -> Any:
-    """A result, as `Rows` or `Fields` if it would not be read as `meant` without `keep=`."""
-    if meant is Reading.ITEMS and rules.flags & DECLARED:
-        return value
-    plain = NO_RULES if rules.axis is None else Rules(axis=rules.axis)
-    if reading_of(value, plain, is_outermost=is_outermost) is meant:
-        return value
-    return _as(Rows if meant is Reading.ITEMS else Fields, value)
+def _reading_by_type(value: Any, rules: Rules) -> Reading:
+    """Tensors and arrays have rows, mappings and records hold fields, and the rest is constant."""
+    plan = plan_of(type(value))
+    if not plan.is_leaf:
+        hides_its_items = plan.kind == SEQUENCE and computes_its_items(value, plan)
+        return Reading.UNKNOWN_ROWS if hides_its_items else Reading.FIELDS
+    if rules.flags & LIST and value is not None:
+        return Reading.NO_LIST
+    if plan.is_data:
+        return Reading.ROWS if value.ndim else Reading.WHOLE
+    return Reading.UNKNOWN_ROWS if _could_have_rows(value, plan) else Reading.WHOLE
 
 
-def marked_in_sample(fields: Any, *, is_outermost: bool) -> Any:
-    """A sample's fields, as `Fields` if `collate` would take them for one value."""
-    return _as(Fields, fields) if is_one_value([fields], is_outermost=is_outermost) else fields
+def _reading_as_said(value: Any, judged: Sequence[Any], rules: Rules) -> Reading | None:
+    """What the user has said of a sequence, by its class or by a rule, if anything."""
+    if isinstance(value, Rows):
+        # Under Axis(1), the rows of `Rows` of `Rows` lie in each of the inner lists.
+        has_rows_inside = rules.dim > 0 and value and isinstance(value[0], Rows)
+        return Reading.FIELDS if has_rows_inside else Reading.ITEMS
+    if rules.flags & LIST:
+        return Reading.ITEMS
+    if isinstance(value, Fields) or _are_all_rows(judged) or _has_rule_for_fields(judged, rules):
+        return Reading.FIELDS
+    return None
 
 
-def is_one_value(lists: Sequence[Any], *, is_outermost: bool) -> bool:
-    """Whether the lists that several samples have in one place are values, and not fields."""
-    if isinstance(lists[0], tuple | Fields) or items_of(lists[0]) is None:
+def _reading_of_tuple(judged: Sequence[Any], *, is_outermost: bool) -> Reading:
+    """A tuple holds fields, except that strings are samples, as `default_collate` leaves them."""
+    if are_texts(judged):
+        return Reading.ITEMS
+    if most_held(judged) == NO_ROWS:
+        return Reading.SAMPLES_OR_CONSTANT
+    if _looks_zipped(judged, is_outermost=is_outermost):
+        return Reading.SAMPLES_OR_FIELDS
+    return Reading.FIELDS
+
+
+def _reading_of_list(
+    items: Sequence[Any], judged: Sequence[Any], rules: Rules, *, is_outermost: bool
+) -> Reading:
+    """A list holds samples, except that unlike data, such as `[images, labels]`, are fields."""
+    held = most_held(judged)
+    if held >= AN_ARRAY and not _are_alike(judged):
+        return Reading.FIELDS
+    if is_outermost and len(items) == 2 and all(has_dimension(x) and x.ndim != 3 for x in items):
+        return Reading.FIELDS
+    if rules.dim > 0 and judged and type(judged[0]) is list:
+        return Reading.SAMPLES_OR_STEPS
+    if held == A_COLUMN or (is_outermost and any(map(has_dimension, judged))):
+        return Reading.SAMPLES_OR_FIELDS
+    return Reading.ITEMS
+
+
+def _is_images_and_labels(value: Any) -> bool:
+    """Whether it is a plain pair of tensors of different dtypes, which is the commonest batch."""
+    if type(value) not in (tuple, list) or len(value) != 2:
         return False
-    if is_outermost:
-        return all(_are_numbers(items_of(each) or ()) for each in lists)
-    return not holds_data(lists)
-
-
-def items_of(value: Any) -> Sequence[Any] | None:
-    """The items of a sequence, or None for anything else."""
-    plan = plan_of(type(value))
-    if plan.kind != SEQUENCE:
-        return None
-    if isinstance(plan.storage, Positions):
-        return value  # type: ignore[no-any-return]
-    items = [child for key, child in plan.form.open(value)[0].items() if type(key) is int]
-    return items if items or (hasattr(value, "__len__") and not len(value)) else None
-
-
-def with_items(like: Any, items: Sequence[Any]) -> Any:
-    """A sequence of `like`'s class that holds `items`."""
-    plan = plan_of(type(like))
-    if isinstance(plan.storage, Positions):
-        return list(items) if plan.storage.make is None else plan.storage.make(list(items))
-    children, frame = plan.form.open(like)
-    rest = {key: child for key, child in children.items() if type(key) is not int}
-    new = plan.form.close({**dict(enumerate(items)), **rest}, frame)
-    if (kept := len(items_of(new) or ())) != len(items):
-        raise StructureError(
-            f"this {plan.cls.__qualname__} would keep only {kept} of {len(items)} rows. Use a list."
-        )
-    return new
-
-
-def holds_data(values: Sequence[Any]) -> bool:
-    """Whether there is a tensor or an array among `values`, at any depth."""
-    return any(map(is_data, _all_within(values)))
-
-
-def has_rows(value: object) -> bool:
-    return _most_held([value]) != _NOTHING
-
-
-def computes_its_items(value: object, plan: Plan) -> bool:
-    """Such a mapping, an open `.npz` file for one, is read as the dict of its items."""
-    is_wrapper = plan.kind == MAPPING and isinstance(value, Mapping) and not isinstance(value, dict)
-    return is_wrapper and _has_only_attributes(value, plan)
-
-
-def as_read(value: Any) -> Any:
-    return dict(value) if computes_its_items(value, plan_of(type(value))) else value
-
-
-# What a value can hold, from the least to the most telling.
-_NOTHING, _LIST, _ARRAY, _COLUMN = range(4)
-
-
-def _most_held(values: Sequence[Any]) -> int:
-    if values and type(values[0]) is Tensor and values[0].ndim:  # It saves starting the search.
-        return _COLUMN
-    most = _NOTHING
-    for value in _all_within(values):
-        if type(value) is list:
-            most = max(most, _LIST if value else _NOTHING)
-        elif _is_column(value):
-            return _COLUMN
-        elif is_array(value):
-            most = max(most, _ARRAY if value.ndim else _NOTHING)
-        elif not isinstance(value, tuple) and items_of(value):
-            most = max(most, _LIST)
-    return most
-
-
-def _all_within(values: Sequence[Any]) -> Iterator[Any]:
-    """`values` and all beneath them, a level at a time, less strings and numbers."""
-    seen: dict[int, object] = {}
-    for depth in range(MAX_DEPTH + 2):
-        if PLAIN.issuperset(map(type, values)):
-            return
-        below: list[Any] = []
-        for value in values:
-            if type(value) is list and depth < 2:
-                yield value
-                below += value[:JUDGED]
-            elif type(value) not in PLAIN and (depth < 4 or id(value) not in seen):
-                if depth >= 4:  # Most searches end sooner, and need not look out for cycles.
-                    seen[id(value)] = value
-                yield value
-                plan = plan_of(type(value))
-                children = plan.contents()(value)
-                below += islice(children, JUDGED) if plan.kind == SEQUENCE else children
-        values = below
-
-
-def _is_column(value: Any) -> bool:
-    if isinstance(value, Tensor):
-        return value.ndim > 0
-    if isinstance(value, tuple):
-        return plan_of(type(value)).kind == SEQUENCE and _are_texts(_first_present(value))
-    plan = plan_of(type(value))
-    return isinstance(value, Rows) or (plan.is_leaf and "batch_size" in plan.operations)
-
-
-def _first_present(items: Sequence[Any]) -> Sequence[Any]:
-    head = items[:JUDGED]
-    if type(None) not in set(map(type, head)):
-        return head
-    return list(islice((item for item in items if item is not None), JUDGED))
-
-
-def _are_numbers(items: Sequence[Any]) -> bool:
-    return all(
-        hasattr(cls, "real") and not hasattr(cls, "__len__") for cls in set(map(type, items))
-    )
-
-
-def _are_texts(items: Sequence[Any]) -> bool:
-    return bool(items) and all(isinstance(item, TEXT) for item in items)
-
-
-def _are_all_rows(items: Sequence[Any]) -> bool:
-    return all(isinstance(item, Rows) for item in items)
-
-
-def _has_rules_for_fields(rules: Rules, items: Sequence[Any]) -> bool:
-    """An Axis above some tensors says that they have the rows, and so does a rule by position."""
-    if rules.axis is not None and rules.axis.counts is None:
-        return holds_data(items)
-    return any(entry.is_position for entry in rules.keep)
-
-
-def _are_alike(items: Sequence[Any]) -> bool:
-    """What is empty is like anything, unless nothing is full and it has a shape of its own."""
-    data = list(filter(is_data, items))
-    full = [item for item in data if _element_count(item)]
-    kinds = set(map(_likeness, full or filter(_is_no_placeholder, data)))
-    others = [item for item in items if not is_data(item)]
-    return len(kinds | {type(item) for item in others if type(item) is not list or item}) < 2
-
-
-def _are_unlike_tensors(first: Any, second: Any) -> bool:
-    """As images and their labels are."""
-    is_unlike = type(first) is Tensor is type(second) and first.dtype is not second.dtype
-    return is_unlike and bool(first.ndim and first.numel() and second.numel())
-
-
-def _element_count(data: Any) -> int:
-    count: int = data.numel() if isinstance(data, Tensor) else data.size
-    return count
-
-
-def _is_no_placeholder(empty: Any) -> bool:
-    """`tensor([])` and `array([])` say nothing of what is missing."""
-    return empty.ndim != 1 or "float" not in str(empty.dtype)
-
-
-def _likeness(data: Any) -> object:
-    is_text = getattr(data.dtype, "kind", "") in ("S", "U", "T")
-    return type(data), str if is_text else data.dtype, data.ndim
-
-
-def _is_keyed(value: object) -> bool:
-    return bool(plan_of(type(value)).kind & (MAPPING | RECORD))
-
-
-def _has_dimension(value: Any) -> bool:
-    return is_data(value) and value.ndim > 0
-
-
-def _is_no_image(value: Any) -> bool:
-    return _has_dimension(value) and value.ndim != 3
+    first, second = value
+    are_unlike = type(first) is Tensor is type(second) and first.dtype is not second.dtype
+    return are_unlike and bool(first.ndim and first.numel() and second.numel())
 
 
 def _could_have_rows(value: object, plan: Plan) -> bool:
-    if plan.cls in PLAIN or plan.is_users_choice or isinstance(value, _SINGLE):
+    """Whether an unknown object has a shape, or a length and items, as an HDF5 dataset has."""
+    if plan.cls in PLAIN or plan.is_users_choice or isinstance(value, _SINGLE_VALUES):
         return False
     shape = getattr(value, "shape", None)
     if isinstance(shape, tuple):
@@ -308,16 +156,47 @@ def _could_have_rows(value: object, plan: Plan) -> bool:
     return hasattr(plan.cls, "__len__") and hasattr(plan.cls, "__getitem__")
 
 
-def _has_only_attributes(collection: Any, plan: Plan) -> bool:
-    keys = plan.form.open(collection)[0]
-    is_filled = hasattr(collection, "__len__") and len(collection) > 0
-    return is_filled and not plan.is_opaque and all(type(key) is Attr for key in keys)
+def _are_all_rows(items: Sequence[Any]) -> bool:
+    """Whether each item is a `Rows`. Most lists show at their first item that they are not."""
+    return bool(items) and isinstance(items[0], Rows) and all(isinstance(x, Rows) for x in items)
 
 
-def _as(cls: type, sequence: Any) -> Any:
-    """A sequence that has attributes stays as it is, since it would lose them."""
-    plan, items = plan_of(type(sequence)), items_of(sequence)
-    if items is None or plan.is_opaque:
-        return sequence
-    is_bare = isinstance(plan.storage, Positions) or len(plan.form.open(sequence)[0]) == len(items)
-    return cls(items) if is_bare else sequence
+def _has_rule_for_fields(items: Sequence[Any], rules: Rules) -> bool:
+    """An `Axis` above tensors says that they have the rows, and so does a rule for a position."""
+    if rules.axis is not None and rules.axis.counts is None:
+        return most_held(items) == A_COLUMN and holds_data(items)
+    if not rules.keep:
+        return False
+    return any(entry.is_position for entry in rules.keep) and most_held(items) == A_COLUMN
+
+
+def _looks_zipped(items: Sequence[Any], *, is_outermost: bool) -> bool:
+    """Whether a tuple may come from `zip(*samples)`, as a detector's tuple of target dicts does."""
+    is_keyed = plan_of(type(items[0])).kind & (MAPPING | RECORD)
+    return bool(is_keyed) and not is_outermost and _are_alike(items)
+
+
+def _are_alike(items: Sequence[Any]) -> bool:
+    """Whether the items have one class and, if they are data, one dtype and rank.
+
+    An empty list or tensor is like anything, as an image without boxes is like one with them. If
+    all the data are empty, they count again, except for a bare `tensor([])`.
+    """
+    full, empty, others = set(), set(), set()
+    for item in items:
+        plan = plan_of(type(item))
+        if not plan.is_data:
+            others.update([plan.cls] if plan.cls is not list or item else [])
+            continue
+        kind: Any = plan.leaf_kind
+        likeness = plan.cls, kind.element_type(item), item.ndim
+        if kind.element_count(item):
+            full.add(likeness)
+        elif not _is_placeholder(item):
+            empty.add(likeness)
+    return len(full or empty) + len(others) < 2
+
+
+def _is_placeholder(empty: Any) -> bool:
+    """`tensor([])` and `array([])` say nothing of the dtype or the shape of what is missing."""
+    return empty.ndim == 1 and "float" in str(empty.dtype)

@@ -1,32 +1,26 @@
-"""A batch as a table, which does each row function column by column."""
+"""A batch as a table: a column for each value that is no container, and a branch for each that is.
+
+A row function asks each column for its part of the result, and closes the branches around those.
+"""
 
 from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import repeat
 from operator import setitem
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from torch.compiler import is_dynamo_compiling
 
 from transferable._dispatch.form import SEQUENCE, Children
 from transferable._messages.errors import StructureError, show
-from transferable._rows.columns.column import (
-    Branch,
-    Column,
-    Computed,
-    Counts,
-    Memory,
-    Place,
-    Top,
-    Twins,
-)
+from transferable._rows.columns.column import Column, Memory
+from transferable._rows.contents import as_read
 from transferable._rows.indexing.grid import Choice
 from transferable._rows.indexing.index import Cuts, Picks, Shape, Span
-from transferable._rows.rule import (
-    Reading,
-    as_read,
-)
+from transferable._rows.places import Branch, ComputedMapping, Counts, Place, Top, Twins
+from transferable._rows.rule import Reading
 from transferable._rows.writing.writes import Writes
+from transferable._tree.apply import leaves
 from transferable._tree.equality import check_frames
 from transferable._types.rows import Rows
 from transferable._walk.pairing import columns, different_kinds, opposites
@@ -35,7 +29,7 @@ R = TypeVar("R")
 
 
 class Table:
-    """The reader fills it. A branch comes before all that lies in it."""
+    """The reader fills the two lists. In `branches`, a container comes before those inside it."""
 
     __slots__ = ("branches", "columns", "top")
 
@@ -75,7 +69,7 @@ class Table:
         return agreed
 
     def require(self, rows: int, reason: str) -> None:
-        """For a table within a column, whose number of rows is known."""
+        """Refuse a column that lacks that many rows. `reason` says where the number is from."""
         for column in self.columns:
             if column.count not in (None, rows):
                 raise column.refusal(f"this has {column.count} rows, but {reason}")
@@ -105,7 +99,7 @@ class Table:
             column.blame(error)
             raise
         for branch in self.branches:
-            if type(branch) is Computed:
+            if type(branch) is ComputedMapping:
                 raise branch.refusal("this mapping computes its items. Make it a dict.")
             if branch.plan.cls is not dict:
                 writes.drop_cached(branch.value)
@@ -147,7 +141,7 @@ class Table:
 
     def build(self, values: Sequence[Any], *, is_sample: bool = False) -> Any:
         """A batch of this layout, with a value for each column."""
-        made: list[Children] = [{}]
+        made: list[Children] = [{}]  # The new children of each branch, by its index. 0 is the top.
         for branch in self.branches:
             made.append(branch.children.copy())
         for column, value in zip(self.columns, values):  # noqa: B905 - The keyword is slow.
@@ -160,7 +154,7 @@ class Table:
         return made[0][None]
 
     def _build_each(self, parts: list[Sequence[Any]], count: int, *, is_sample: bool) -> list[Any]:
-        """`build` for many batches, with the loops over them run in C."""
+        """`build` for `count` batches, from each column's `parts`, with the loops run in C."""
         if is_dynamo_compiling():
             return [self.build([x[at] for x in parts], is_sample=is_sample) for at in range(count)]
         made = [[], *[list(map(dict.copy, repeat(x.children, count))) for x in self.branches]]
@@ -183,6 +177,7 @@ class Table:
         return list(batches)
 
     def _each(self, do: Callable[[Column], R]) -> list[R]:
+        """The result for each column. An error gets the path of the column that raised it."""
         results = []
         try:
             for column in self.columns:
@@ -193,6 +188,7 @@ class Table:
         return results
 
     def _pair(self, other: Any, open_: Callable[[Branch, Any], Twins]) -> list[Twins]:
+        """For each branch, by its index, the children that `other` has opposite its own."""
         twins: list[Twins] = [{None: other}]
         try:
             for branch in self.branches:
@@ -218,6 +214,7 @@ class Table:
         return twins, counts, sizes
 
     def _agreed(self, counts: list[Counts]) -> Counts:
+        """The size of each batch, on which all columns that have rows must agree."""
         first, sizes = None, None
         for column, found in zip(self.columns, counts, strict=True):
             if first is None or sizes is None:
@@ -226,6 +223,26 @@ class Table:
                 at = next(at for at, size in enumerate(sizes) if size != found[at])
                 raise _disagreement(first, sizes[at], column, found[at], f" in batch {at}")
         return sizes
+
+
+# Reads a batch into a table. A column that holds tables of its own is given one by the reader.
+Read: TypeAlias = Callable[[Any, Top], Table]
+
+
+def join_batches(batches: Sequence[Any], read: Read, top: Top) -> tuple[Any, Counts]:
+    """The batches as one, and their sizes. The first that has rows gives the layout."""
+    for batch in batches:
+        try:
+            table = read(batch, top)
+        except StructureError:
+            # A batch with no rows may be unreadable by itself, as a dict of empty tuples is.
+            if any(tensor.numel() for tensor in leaves(batch)):
+                raise
+        else:
+            counts = {column.count for column in table.columns}
+            if 0 not in counts and any(counts):
+                return table.join(batches)
+    return read(batches[0], top).join(batches)
 
 
 def unknown_size() -> StructureError:
@@ -243,7 +260,7 @@ def _children_opposite(branch: Branch, other: Any) -> Twins:
 
 
 def _columns_opposite(branch: Branch, others: Sequence[Any]) -> Twins:
-    if type(branch) is Computed:
+    if type(branch) is ComputedMapping:
         others = list(map(as_read, others))
     elif branch.plan.has_unknown_frame:
         check_frames(branch.plan, branch.value, others)
@@ -251,6 +268,7 @@ def _columns_opposite(branch: Branch, others: Sequence[Any]) -> Twins:
 
 
 def _check_fields(branch: Branch, others: Sequence[Any], sizes: Counts) -> None:
+    """A sequence of fields must be read as fields in every batch that has rows."""
     for at, other in enumerate(others):
         if sizes is None or sizes[at]:
             _blaming(branch, branch.check_reading, other, Reading.FIELDS)

@@ -21,8 +21,8 @@ from torch.multiprocessing.reductions import reduce_storage
 from transferable._messages.errors import StructureError
 from transferable._messages.formatting import instance_of, size_text
 from transferable._rows.columns.column import Column, Memory
+from transferable._rows.contents import has_rows, holds_data
 from transferable._rows.indexing.index import INTEGER_OF_SIZE, Shape
-from transferable._rows.rule import has_rows, holds_data
 from transferable._rows.table import Table
 from transferable._rules.keep import AS_IS, PRIVATE
 

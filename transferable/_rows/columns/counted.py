@@ -1,34 +1,34 @@
-"""A field with several rows to a sample, which a sibling counts."""
+"""A field under `Axis(counts=...)`: a sibling says how many of its rows each sample owns.
+
+The "edges" of such a field are the running total of its counts, from 0.
+"""
 
 import reprlib
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from transferable._messages.errors import StructureError
 from transferable._messages.paths import name_of
-from transferable._rows.columns.column import Branch, Column, Counts, Top, Twins
-from transferable._rows.columns.items import is_blank
+from transferable._rows.columns.column import Column, is_blank
 from transferable._rows.indexing.grid import Choice
 from transferable._rows.indexing.index import Cuts, One, Picks
 from transferable._rows.joining.numbers import as_tensor
-from transferable._rows.table import Table
+from transferable._rows.places import Branch, Counts, Top, Twins
+from transferable._rows.table import Read, join_batches
 from transferable._rows.writing.writes import Writes
 from transferable._rules.keep import PADDED, Axis
 from transferable._rules.rules import Rules
-from transferable._tree.apply import leaves
 from transferable._walk.depth import Depth
 from transferable._walk.pairing import different_kinds
 
-Read: TypeAlias = Callable[[Any, Top], Table]
-
 
 def within_counts(rules: Rules) -> Rules:
-    """The rules for the rows of a counted field. An empty name says that they are counted."""
+    """The rules inside a counted field. `counts=""` says that its rows are counted already."""
     fill = rules.fill
     # A bare size is meant for a sample's first dimension, which here holds the counted rows.
     if fill is not None and fill.dim is None and not rules.flags & PADDED:
@@ -36,31 +36,16 @@ def within_counts(rules: Rules) -> Rules:
     return rules._replace(axis=Axis(rules.dim, counts=""), fill=fill)
 
 
-def join(batches: Sequence[Any], read: Read, top: Top) -> tuple[Any, Counts]:
-    """The batches as one, and their sizes. The first that has rows gives the layout."""
-    for batch in batches:
-        try:
-            table = read(batch, top)
-        except StructureError:
-            if any(tensor.numel() for tensor in leaves(batch)):
-                raise
-        else:
-            counts = {column.count for column in table.columns}
-            if 0 not in counts and any(counts):
-                return table.join(batches)
-    return read(batches[0], top).join(batches)
-
-
 def join_counted(values: Sequence[Any], totals: Sequence[int], read: Read, top: Top) -> Any:
-    """Each value must have its total of rows. None has none."""
+    """The values end to end. Each must have as many rows as its total, and None has no rows."""
     present = [(x, total) for x, total in zip(values, totals, strict=True) if x is not None]
     if not present:
         return None
     if any(x is None and total for x, total in zip(values, totals, strict=True)):
         raise different_kinds(type(present[0][0]), None)
-    # A bare `[]` says less of what is missing than an empty tensor does.
+    # The first value gives the layout if none has rows, and `[]` says less than an empty tensor.
     present.sort(key=lambda each: type(each[0]) is list and not each[0])
-    joined, sizes = join([value for value, _ in present], read, top)
+    joined, sizes = join_batches([value for value, _ in present], read, top)
     for size, (_, total) in zip(sizes or (), present, strict=False):
         if size != total:
             raise StructureError(f"this has {size} rows, but its counts add up to {total}.")
@@ -68,7 +53,7 @@ def join_counted(values: Sequence[Any], totals: Sequence[int], read: Read, top: 
 
 
 def counts_in(siblings: Mapping[Any, Any], name: str) -> Tensor:
-    """A batch has a count for each sample, and a sample one count or several."""
+    """The counts in the field `name`, as a 1-D host tensor. A sample may have one or several."""
     key = next((key for key in siblings if name_of(key) == name), siblings)
     if key is siblings:
         raise StructureError(f"Axis(counts={name!r}) needs a field {name!r} beside this one.")
@@ -90,7 +75,7 @@ def counts_in(siblings: Mapping[Any, Any], name: str) -> Tensor:
 
 
 class Counted(Column):
-    """Sample `i` owns the rows from `edges[i]` to `edges[i + 1]` of an inner table."""
+    """Sample `i` owns the rows from `edges[i]` to `edges[i + 1]` of the inner table `rows`."""
 
     __slots__ = ("depth", "edges", "read", "rows")
 
@@ -130,7 +115,7 @@ class Counted(Column):
         if self.value is None and source is None:
             return
         new = self._edges_in(twins).diff()
-        if self.value is None or source is None:
+        if self.value is None or source is None:  # None will do for samples that own no rows.
             old = self._edges_in(self.parent.children).diff()[picks.on(new.device)]
             if old.any() or new.any():
                 raise different_kinds(type(self.value), source)
@@ -158,10 +143,11 @@ class Counted(Column):
         return both.take(choice.picks().within(torch.cat([mine, theirs[1:] + mine[-1]])))
 
     def _name(self) -> str:
+        """The name of the field that has the counts."""
         return (self.rules.axis and self.rules.axis.counts) or ""
 
     def _edges_in(self, siblings: Mapping[Any, Any]) -> Tensor:
-        """Counts can be counted in turn, as the patches of the images of samples are."""
+        """The edges by sample. Counts may be counted in turn: images, and then their patches."""
         names, parent = [self._name()], self.parent
         edges = _edges_of(counts_in(siblings, names[0]))
         while (axis := parent.rules.below(parent.plan, names[-1]).axis) and axis.counts:

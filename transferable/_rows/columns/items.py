@@ -1,4 +1,7 @@
-"""Lists with one item for each sample, as columns."""
+"""A list with one item for each sample, as a column.
+
+With several batch dimensions it is `Rows` of `Rows`, whose inner lists belong to the outer one.
+"""
 
 from collections.abc import MutableSequence, Sequence
 from functools import partial
@@ -8,26 +11,21 @@ from typing import Any
 
 from torch import Tensor
 
-from transferable._arrays import is_array, is_data
 from transferable._devices.transfer import transfer
 from transferable._dispatch.search import may_hide_tensors
 from transferable._messages.errors import StructureError
 from transferable._messages.formatting import instance_of
-from transferable._rows.columns.column import Column, Counts, Memory, Twins
+from transferable._rows.columns.column import Column, Memory, is_blank
+from transferable._rows.contents import JUDGED, items_of, with_items
+from transferable._rows.data import is_array
 from transferable._rows.indexing.grid import Choice, Grid
 from transferable._rows.indexing.index import Cuts, Picks, Shape
-from transferable._rows.joining.padding import row_count
-from transferable._rows.rule import (
-    JUDGED,
-    Reading,
-    items_of,
-    marked,
-    reading_of,
-    with_items,
-)
-from transferable._rows.writing.writes import Writes, check_detached
+from transferable._rows.marks import marked
+from transferable._rows.places import Counts, Twins
+from transferable._rows.rule import Reading, reading_of
+from transferable._rows.writing.tensors import check_detached
+from transferable._rows.writing.writes import Writes
 from transferable._rules.keep import LIST
-from transferable._rules.rules import Rules
 from transferable._tree.apply import apply, leaves
 from transferable._types.rows import Rows
 from transferable._walk.pairing import different_kinds
@@ -77,7 +75,7 @@ class Items(Column):
             self._check_still_items(new)
         writes.claim(target, new, picks)
         sizes = picks.batch_shape if isinstance(picks, Grid) else (picks.total,)
-        writes.others.append(partial(_assign, target, picks.positions(), new, sizes[1:]))
+        writes.others.append(partial(assign_items, target, picks.positions(), new, sizes[1:]))
 
     def where(self, choice: Choice, twins: Twins) -> Any:
         both = [flat_items(x, choice.shape, like=self.value) for x in (self.value, twins[self.key])]
@@ -115,7 +113,7 @@ class Items(Column):
         return stacked_rows(self._lists_in(twins), dim)
 
     def _lists_in(self, twins: Twins) -> list[Sequence[Any]]:
-        """None stands for a None in each row, as it does in what `collate` returns."""
+        """The items of each batch. None stands for a None in each row, as from `collate`."""
         values, sizes = twins[self.key], self.top.sizes
         if sizes is None:
             raise different_kinds(type(self.value), None)
@@ -142,6 +140,7 @@ class Items(Column):
         return self._holding(items) if len(shape) == 1 else nested_rows(_unshared(items), shape)
 
     def _check_still_items(self, new: Sequence[Any]) -> None:
+        """Refuse items with which the buffer's plain list would no longer be read as samples."""
         old = next(([item] for item in self.value if item is not None), [])
         for start in range(0, len(new), JUDGED - 1):
             mixed = [*old, *new[start : start + JUDGED - 1], None, None]
@@ -152,54 +151,11 @@ class Items(Column):
                 )
 
     def _holding(self, items: Sequence[Any]) -> Any:
+        """A sequence like this one with those items, which the next call reads as samples too."""
         if type(self.value) is Rows:
             return _unshared(items)
         new = with_items(self.value, items)
         return marked(new, Reading.ITEMS, self.rules, is_outermost=self.is_outermost)
-
-
-class Notes(Column):
-    """A form's `row_state`: a list that follows the rows while it can, and is None otherwise."""
-
-    __slots__ = ()
-
-    def take(self, picks: Picks) -> Any:
-        is_in_step = self.value and len(self.value) == picks.total and len(picks.shape) < 2
-        return [self.value[at] for at in picks.positions()] if is_in_step else None
-
-    def join(self, twins: Twins, counts: Counts) -> Any:
-        parent = self.parent
-        return joined_notes(twins[self.key], [parent.rules.below(parent.plan, x) for x in twins])
-
-    def put(self, picks: Picks, twins: Twins, writes: Writes) -> None:
-        old, new = self.value, twins[self.key]
-        if old and new and old is not new and (len(old), len(new)) == (picks.total, picks.count):
-            writes.others.append(partial(_assign, old, picks.positions(), list(new)))
-        elif old and picks.count:
-            name = getattr(self.key, "name", self.key)
-            writes.others.append(partial(vars(self.parent.value).__setitem__, name, None))
-
-    def where(self, choice: Choice, twins: Twins) -> Any:
-        both, picks = joined_notes([self.value, twins[self.key]], ()), choice.picks()
-        return picks.of_items(both) if both and len(both) == picks.total else None
-
-    def _drop(self, *_: Any, **__: Any) -> Any:
-        return None
-
-    fill = allocate = reshape = stack = _drop
-
-
-def joined_notes(lists: Sequence[Any], siblings: Sequence[Rules]) -> list[Any] | None:
-    """Padding on the left shifts the positions that a tokenizer's offsets refer to."""
-    is_shifted = any(rules.fill is not None and rules.fill.side == "left" for rules in siblings)
-    return None if is_shifted or None in lists else list(chain.from_iterable(lists))
-
-
-def is_blank(value: Any) -> bool:
-    """What a batch with no rows may well have in place of any column."""
-    if is_data(value):
-        return value.ndim == 1 and not row_count(value, 0)
-    return type(value) in (list, tuple, Rows) and not value
 
 
 def _items(sequence: Any) -> Sequence[Any]:
@@ -207,8 +163,8 @@ def _items(sequence: Any) -> Sequence[Any]:
 
 
 def copy_like(new: object, old: object) -> object:
-    """A copy of an item, since the caller may go on to change the original."""
-    if type(old) is Rows:  # It is a row of a second dimension.
+    """A copy of an item that replaces `old`, since the caller may go on to change the original."""
+    if type(old) is Rows:  # The item is the inner list of a second batch dimension.
         return Rows(map(copy_like, checked_items(new, like=old), chain(old, repeat(None))))
     if not may_hide_tensors(type(new)):
         return new
@@ -217,7 +173,10 @@ def copy_like(new: object, old: object) -> object:
 
 
 def placed_like(new: object, old: object, *, casts: bool = True) -> object:
-    """`new`, on the devices and in the floating dtypes of what it replaces, if not `tensor([])`."""
+    """`new` on the devices of `old` and, with `casts`, in its floating dtypes.
+
+    An old `tensor([])` has no say in a dtype.
+    """
 
     def place(tensor: Tensor, like: object) -> Tensor:
         if not isinstance(like, Tensor):
@@ -228,7 +187,9 @@ def placed_like(new: object, old: object, *, casts: bool = True) -> object:
     if theirs and [(x.device, x.dtype) for x in mine] != [(x.device, x.dtype) for x in theirs]:
         try:
             new = apply(place, new, old)
-        except StructureError:  # Items need not be alike.
+        except (
+            StructureError
+        ):  # Items need not have one structure. Then only the device carries over.
             new = apply(lambda x: transfer(x, theirs[0].device), new)
     return new
 
@@ -248,6 +209,7 @@ def flat_items(value: Any, shape: Shape, like: object) -> Sequence[Any]:
 
 
 def nested_rows(items: Sequence[Any], shape: Shape) -> Any:
+    """The reverse of `flat_items`: `Rows` of `Rows` of that shape."""
     for dim in reversed(range(len(shape))):
         size = shape[dim]
         items = [Rows(items[at * size : (at + 1) * size]) for at in range(prod(shape[:dim]))]
@@ -255,6 +217,7 @@ def nested_rows(items: Sequence[Any], shape: Shape) -> Any:
 
 
 def stacked_rows(lists: Sequence[Sequence[Any]], dim: int) -> Rows[Any]:
+    """The lists along a new batch dimension, at the place `dim`."""
     if dim == 0:
         return Rows(map(_unshared, lists))
     if len(set(map(len, lists))) > 1:
@@ -266,13 +229,14 @@ def stacked_rows(lists: Sequence[Sequence[Any]], dim: int) -> Rows[Any]:
 
 
 def _unshared(items: Sequence[Any]) -> Rows[Any]:
-    """The rows of a second dimension belong to the list, as those of the first do."""
+    """The items as `Rows`, with copies of any inner `Rows`, so that a `put` changes one batch."""
     if Rows not in map(type, items):
         return Rows(items)
     return Rows([_unshared(item) if type(item) is Rows else item for item in items])
 
 
 def _inner(row: Any, size: int | None) -> Rows[Any]:
+    """An item as the inner list of a second batch dimension, which must be of `size` if given."""
     if not isinstance(row, Rows):
         raise StructureError(
             f"this list has one batch dimension, since an item is {instance_of(type(row))}. For "
@@ -284,6 +248,7 @@ def _inner(row: Any, size: int | None) -> Rows[Any]:
 
 
 def checked_items(value: Any, like: object) -> Sequence[Any]:
+    """The items of a sequence or an array that stands opposite the list `like`."""
     items = value if is_array(value) and value.ndim else items_of(value)
     if items is None:
         raise different_kinds(type(like), value)
@@ -297,9 +262,10 @@ def _coordinates(position: int, inner_sizes: Shape) -> list[int]:
     return coordinates
 
 
-def _assign(
+def assign_items(
     target: Any, positions: Sequence[int], new: Sequence[Any], inner_sizes: Shape = ()
 ) -> None:
+    """Write the items at their cells. `inner_sizes` are the batch dimensions after the first."""
     copied: set[int] = set()
     for position, item in zip(positions, new, strict=True):
         if not inner_sizes:
@@ -307,7 +273,7 @@ def _assign(
             continue
         row, (*outer, last) = target, _coordinates(position, inner_sizes)
         for at in outer:
-            if id(row[at]) not in copied:  # As from `[row] * n`, it may stand in other rows too.
+            if id(row[at]) not in copied:  # After `[row] * n`, one inner list stands in many rows.
                 row[at] = row[at].copy()
                 copied.add(id(row[at]))
             row = row[at]

@@ -1,112 +1,54 @@
 """A type with batching operations of its own, as a column.
 
-What it lacks is made from those that it has, or else from its structure. An operation may call the
-derived one, which must then do what the enclosing call would have: it finds that call here.
+An operation that the type lacks is made from those that it has: `take` from `split` and `concat`,
+for example. With none to make it from, the column reads the type's structure, as for any record.
 """
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextvars import ContextVar
+from collections.abc import Hashable, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 from torch.nn.functional import pad
 
 from transferable._dispatch.cache import holds_tensors, plan_of
 from transferable._dispatch.derive import check_rebuilt
 from transferable._dispatch.form import SEQUENCE
-from transferable._dispatch.plan import Plan
-from transferable._dispatch.registry import BATCHING
 from transferable._messages.errors import RebuildError, StructureError
 from transferable._messages.formatting import instance_of
-from transferable._rows.columns.column import Branch, Column, Counts, Memory, Top, Twins
-from transferable._rows.columns.counted import Read, join
-from transferable._rows.columns.dense import with_rows
-from transferable._rows.columns.items import is_blank, placed_like
+from transferable._rows.columns.column import Column, Memory, is_blank, with_rows
+from transferable._rows.columns.items import placed_like
+from transferable._rows.columns.own_calls import Call, Operations, are_related, is_batch_of_one
 from transferable._rows.columns.whole import agreed
+from transferable._rows.contents import items_of
 from transferable._rows.indexing.grid import Choice, Grid
 from transferable._rows.indexing.index import Cuts, One, Picks, Shape, Span
-from transferable._rows.joining.numbers import number_like
-from transferable._rows.joining.padding import Padder, check_shapes
-from transferable._rows.rule import items_of
-from transferable._rows.table import Table
-from transferable._rows.writing.writes import Writes, check_detached
-from transferable._rules.keep import AS_IS, LIST, PAD_IS_GIVEN, PADDED, WHOLE, Axis
+from transferable._rows.joining.children import evened_out
+from transferable._rows.joining.dtypes import number_like
+from transferable._rows.places import Branch, Counts, Top, Twins
+from transferable._rows.table import Read, Table, join_batches
+from transferable._rows.writing.refill import Refill
+from transferable._rows.writing.tensors import check_detached
+from transferable._rows.writing.writes import Writes
+from transferable._rules.keep import Axis
 from transferable._rules.rules import Rules
 from transferable._tree.apply import apply
 from transferable._types.rows import Fields, Rows
 from transferable._walk.depth import Depth
-from transferable._walk.keys import refuse_keys_inside
-from transferable._walk.pairing import columns, different_kinds, shared_kinds
-from transferable._walk.walk import Step, Walk
-from transferable._walk.zip_loops import zip_folding
-
-Operations = Mapping[str, Callable[..., Any]]
-
-
-class Call(NamedTuple):
-    """One call of a type's own operation."""
-
-    obj: object
-    # Those that are not running on it yet.
-    operations: Operations
-    rules: Rules
-    top: Top
-    total: int | None = None
-
-    def run(self, name: str, *arguments: object) -> Any:
-        if self.rules.dim and not isinstance(self.obj, Tensor):
-            raise StructureError(
-                f"Axis({self.rules.dim}) covers this {type(self.obj).__qualname__}, whose own "
-                "operations know where its samples lie. Give its field Axis(0), or reach its "
-                "later batch dimensions with a tuple index."
-            )
-        if is_dynamo_compiling():
-            return self.operations[name](self.obj, *arguments)
-        if name != "batch_size":  # It speaks for all that is inside, whatever the rules.
-            self._refuse_lost_rules()
-        token = _current.set(self._replace(operations=without(name, self.operations)))
-        try:
-            return self.operations[name](self.obj, *arguments)
-        finally:
-            _current.reset(token)
-
-    def _refuse_lost_rules(self) -> None:
-        keep, pad = self.rules.keep, self.rules.pad
-        if for_rows := tuple(
-            x for x in keep if x.value.axis or x.value.flags & (WHOLE | LIST | AS_IS)
-        ):
-            refuse_keys_inside("keep", self.obj, for_rows)
-        if pad and not plan_of(type(self.obj)).form.pads_children:
-            refuse_keys_inside("pad", self.obj, pad)
-
-
-_current: ContextVar[Call | None] = ContextVar("transferable", default=None)
-
-
-def enclosing(obj: object) -> Call | None:
-    call = None if is_dynamo_compiling() else _current.get()
-    if call is None or call.obj is obj:
-        return call
-    # The operation of a tensor subclass goes on with the same data as a plain tensor.
-    is_unwrapped = isinstance(call.obj, Tensor) and type(obj) is Tensor
-    return call._replace(operations={}) if is_unwrapped else None
-
-
-def without(name: str, operations: Operations) -> Operations:
-    return {each: operations[each] for each in BATCHING if each in operations and each != name}
-
-
-def is_batch_of_one(operations: Mapping[str, object]) -> bool:
-    """Whether a sample is a batch of one, since the type's rows need not be a dimension."""
-    is_cut = "take" in operations or "split" in operations
-    return is_cut and "batch_size" in operations and "uncollate" not in operations
+from transferable._walk.pairing import different_kinds, shared_kinds
 
 
 class Own(Column):
+    """Its `count` is None if the type's `batch_size` says that it fits a batch of any size.
+
+    Attributes:
+        operations: The type's own batching operations.
+        read: Reads another object of the type into a table, with its operations.
+        read_inside: Reads one by its structure, as if it had no operations.
+    """
+
     __slots__ = ("depth", "operations", "read", "read_inside")
 
     def __init__(
@@ -130,7 +72,7 @@ class Own(Column):
         has_take, has_split = "take" in self.operations, "split" in self.operations
         if not (has_take or has_split):
             return self._inside(picks.total).take(picks)
-        if has_split and isinstance(picks, Span) and picks.step == 1:  # It can be a view.
+        if has_split and isinstance(picks, Span) and picks.step == 1:  # `split` can give a view.
             taken = self._parts([(picks.start, picks.stop)], picks.total)[0]
         elif has_take:
             taken = self._checked("take", self._call("take", picks.total, picks.indices()))
@@ -143,11 +85,8 @@ class Own(Column):
     def split(self, cuts: Cuts) -> Sequence[Any]:
         total = sum(cuts.sizes)
         if "split" not in self.operations:
-            return (
-                super().split(cuts)
-                if "take" in self.operations
-                else self._inside(total).split(cuts)
-            )
+            has_take = "take" in self.operations
+            return super().split(cuts) if has_take else self._inside(total).split(cuts)
         parts = self._counted(
             "split", self._call("split", total, list(cuts.sizes)), len(cuts.sizes)
         )
@@ -182,26 +121,13 @@ class Own(Column):
     def put(self, picks: Picks, twins: Twins, writes: Writes) -> None:
         source, operations = twins[self.key], self.operations
         is_cut = "take" in operations or "split" in operations
-        if "put" not in operations and (not is_cut or self._is_open()):
+        if "put" not in operations and (not is_cut or self._has_rows_in_children()):
             self._inside(picks.total).put(picks, source, writes)
         elif self.count is None and "put" not in operations:
             if picks.count:
-                writes.add_whole(self.value, source, may_differ=picks.covers_all())
+                Refill(writes, may_differ=picks.covers_all()).add(self.value, source)
         elif picks.count:
-            batch = self._as_batch(source, picks, writes)
-            writes.claim(self.value, source, picks)
-            check_detached(batch, self.value)
-            if "put" in operations:
-                self._add_own_put(picks, apply(Tensor.clone, batch), writes)
-            elif plan_of(type(self.value)).is_leaf and not isinstance(self.value, Tensor):
-                raise StructureError(
-                    f"a put cannot reach into this {type(self.value).__qualname__}. Give its "
-                    "handler a `form` or a `put`."
-                )
-            else:
-                writes.add_whole(
-                    self.value, self._replaced(picks, batch), may_differ=True, has_rows=True
-                )
+            self._put_rows(picks, source, writes)
 
     def where(self, choice: Choice, twins: Twins) -> Any:
         if self.count is None:
@@ -211,7 +137,7 @@ class Own(Column):
     def fill(self, choice: Choice, number: complex) -> Any:
         if self.count is None:
             return self.value
-        if self._is_open():
+        if self._has_rows_in_children():
             return self._inside(self.count).fill(choice, number)
         if not isinstance(self.value, Tensor):
             return super().fill(choice, number)
@@ -222,13 +148,14 @@ class Own(Column):
         """Zeros need not make a sound object, so most types get copies of the sample."""
         if self.count is None:
             return memory.constant(self)
-        if self._is_open():
+        if self._has_rows_in_children():
             return self._inside(self.count).allocate(shape, memory)
         memory.require_ram(self)
         copies = self.take(Picks(torch.zeros(shape, dtype=torch.long, device="cpu"), self.count))
         return copies.zero_() if isinstance(copies, Tensor) else copies
 
     def _picked(self, choice: Choice, mine: Any, theirs: Any) -> Any:
+        """`where`, as a `take` from the two batches joined."""
         picks = choice.picks()
         if theirs is None or self.read(theirs, self._top()).count() != picks.count:
             raise StructureError("the two batches differ in their number of rows here.")
@@ -237,6 +164,7 @@ class Own(Column):
         return self.read(both, self._top()).take(picks)
 
     def _call(self, name: str, total: int | None, *arguments: object, on: object = None) -> Any:
+        """Call an own operation, on this column's value unless `on` is another object."""
         obj = self.value if on is None else on
         return Call(obj, self.operations, self.rules, self._top(), total).run(name, *arguments)
 
@@ -244,6 +172,7 @@ class Own(Column):
         return Top(self.depth, self)
 
     def _inside(self, total: int) -> Table:
+        """The table of the value's structure, whose columns must have `total` rows."""
         table = self.read_inside(self.value, self._top())
         name = type(self.value).__qualname__
         table.require(total, f"the batch has {total}. Register a `take` for {name}.")
@@ -269,7 +198,7 @@ class Own(Column):
             )
 
     def _parts(self, spans: list[tuple[int, int]], total: int) -> list[Any]:
-        """One `split` around spans that do not overlap, or for one span that is empty."""
+        """A part for each `(start, stop)`, from one `split`. Spans are equal or do not overlap."""
         if spans[0][0] == spans[0][1]:
             return list(self.split(Cuts([0, total] if total else [0]))[:1])
         edges = sorted({0, total, *[edge for span in spans for edge in span]})
@@ -284,7 +213,7 @@ class Own(Column):
                 "concat", self._call("concat", None, list(parts[1:]), on=parts[0])
             )
         else:
-            joined, sizes = join(parts, self.read_inside, self._top())
+            joined, sizes = join_batches(parts, self.read_inside, self._top())
             if counts is not None and sizes not in (None, counts):
                 raise StructureError(
                     f"{type(self.value).__qualname__} has its own batch size, so it needs its own "
@@ -293,20 +222,22 @@ class Own(Column):
         return joined
 
     def _as_sample(self, part: Any) -> Any:
+        """The one sample of a part that has one row."""
         if "uncollate" in self.operations:
             return self._counted("uncollate", self._call("uncollate", 1, on=part), 1)[0]
         if is_batch_of_one(self.operations):
             return part
         return self.read_inside(part, self._top()).unbind(1)[0]
 
-    def _is_open(self) -> bool:
-        return plan_of(type(self.value)).form.pads_children and not self.rules.dim
+    def _has_rows_in_children(self) -> bool:
+        return plan_of(type(self.value)).children_have_rows and not self.rules.dim
 
     def _as_batch(self, source: Any, picks: Picks, writes: Writes) -> Any:
+        """What a `put` was given, as a batch with a row for each pick."""
         target, plan = self.value, plan_of(type(self.value))
-        is_entry = not isinstance(self.parent, Top) and self.parent.plan.form.pads_children
-        is_bare = is_entry and plan.kind == SEQUENCE and not _are_related(target, source)
-        # Such an entry has a value for each row, where its twin may have one for all.
+        is_entry = not isinstance(self.parent, Top) and self.parent.plan.children_have_rows
+        is_bare = is_entry and plan.kind == SEQUENCE and not are_related(target, source)
+        # A TensorDict's stack has a string for each row, where the source may have one for all.
         if is_bare and (type(picks) is One or not (items_of(source) or holds_tensors(source))):
             return Rows([source] * picks.count)
         if type(picks) is One and not is_batch_of_one(self.operations):
@@ -317,13 +248,31 @@ class Own(Column):
         return source
 
     def _check_kind(self, other: object) -> None:
-        """An operation need not expect an object of another kind."""
+        """Refuse an object of another kind, which an own operation need not expect."""
         plan = plan_of(type(self.value))
-        if not (_are_related(self.value, other) or (plan.is_tensor and isinstance(other, Tensor))):
+        if not (are_related(self.value, other) or (plan.is_tensor and isinstance(other, Tensor))):
             shared_kinds(plan, other)
 
+    def _put_rows(self, picks: Picks, source: Any, writes: Writes) -> None:
+        """Write by the type's own `put`, or else refill the object with its rows replaced."""
+        batch = self._as_batch(source, picks, writes)
+        writes.claim(self.value, source, picks)
+        check_detached(batch, self.value)
+        if "put" in self.operations:
+            self._add_own_put(picks, apply(Tensor.clone, batch), writes)
+        elif plan_of(type(self.value)).is_leaf and not isinstance(self.value, Tensor):
+            raise StructureError(
+                f"a put cannot reach into this {type(self.value).__qualname__}. Give its "
+                "handler a `form` or a `put`."
+            )
+        else:
+            refill = Refill(writes, may_differ=True, has_rows=True)
+            refill.add(self.value, self._replaced(picks, batch))
+
     def _add_own_put(self, picks: Picks, batch: object, writes: Writes) -> None:
-        if writes.own:  # Only the first can refuse while nothing is written, so this rehearses.
+        # Only the first own `put` can refuse while nothing is written, so a later one is tried on a
+        # copy. That has a spare row, since a type may allow more if all its rows are replaced.
+        if writes.own:
             with_one_more = Picks(pad(picks.indices(), (0, 1)), picks.total)
             rows, new = apply(Tensor.clone, self.take(with_one_more)), Span(0, picks.count, 1, 0)
             self._call("put", with_one_more.count, new.indices(), batch, on=rows)
@@ -346,10 +295,11 @@ class Own(Column):
         return self.read(both, self._top()).take(Picks(order, picks.total + picks.count))
 
     def _checked(self, name: str, new: Any) -> Any:
+        """What the operation `name` returned, unless it has lost the value's class."""
         obj = self.value
         if isinstance(obj, Tensor) and isinstance(new, Tensor):
             return new
-        if isinstance(new, Rows | Fields) or _are_related(obj, check_rebuilt(obj, new)):
+        if isinstance(new, Rows | Fields) or are_related(obj, check_rebuilt(obj, new)):
             return new
         raise RebuildError(
             f"the `{name}` of {type(obj).__qualname__} returned {instance_of(type(new))}. Return "
@@ -357,6 +307,7 @@ class Own(Column):
         )
 
     def _counted(self, name: str, parts: Any, count: int) -> list[Any]:
+        """The parts that the operation `name` returned, of which there must be `count`."""
         found = list(parts) if hasattr(parts, "__iter__") else None
         if found is None or len(found) != count:
             raise StructureError(
@@ -365,58 +316,3 @@ class Own(Column):
                 f"{repr(parts) if found is None else len(found)}."
             )
         return found
-
-
-def _are_related(obj: object, other: object) -> bool:
-    """Whether `other` is of `obj`'s class, or of one that shares a batching operation with it."""
-
-    def functions(each: object) -> set[int]:
-        own = plan_of(type(each)).operations
-        return {id(getattr(own[name], "__func__", own[name])) for name in own.keys() & BATCHING}
-
-    return isinstance(other, type(obj)) or bool(functions(obj) & functions(other))
-
-
-def evened_out(
-    values: Sequence[Any], rules: Rules, rows: int | None, memo: dict[Any, Any]
-) -> Sequence[Any]:
-    """The values with their tensors padded, if their form asks for that."""
-    if not plan_of(type(values[0])).form.pads_children:
-        return values
-    evened: Sequence[Any] = _EvenOut.of(rows).under(rules).walk(values[0], values, memo)
-    return evened
-
-
-class _EvenOut(Walk[int | None]):
-    """Each step returns its values, padded. The setting is their dimension of rows."""
-
-    obeys = AS_IS | LIST | PADDED | PAD_IS_GIVEN
-
-    def untouched(self) -> Step:
-        return lambda first, values, memo, depth: values
-
-    def derive(self, plan: Plan) -> Step:
-        rows, rules = self.setting, self.rules
-
-        def at_tensor(first: Tensor, tensors: Any, memo: dict[Any, Any], depth: Depth) -> object:
-            for each in tensors:
-                if not isinstance(each, Tensor):
-                    raise different_kinds(type(first), each)
-            check_shapes(tensors, rows, rules)
-            return Padder(tensors, rules.fill, rules, rows, memo).each() if rules.fill else tensors
-
-        if plan.is_leaf or plan.kind == SEQUENCE:  # A lazy stack may be ragged by design.
-            return at_tensor if plan.is_tensor else self.untouched()
-        loop = zip_folding(plan, self.lanes(plan), columns)
-
-        def step(first: object, values: Any, memo: dict[Any, Any], depth: Depth) -> object:
-            evened = loop(first, values, memo, depth)
-            if rules.fill is None and not (rules.pad or plan.rules):
-                return values
-            frames = [plan.form.open(obj)[1] for obj in values]
-            return [
-                plan.form.close({key: each[index] for key, each in evened.items()}, frame)
-                for index, frame in enumerate(frames)
-            ]
-
-        return step

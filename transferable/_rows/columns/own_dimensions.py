@@ -1,6 +1,7 @@
 """A type with its own batching and several batch dimensions, such as a TensorDict.
 
-Its own `uncollate` drops a dimension and its own `collate` adds one. All else follows from those.
+The type's `uncollate` drops a dimension and its `collate` adds one. So each method flattens the
+dimensions into one, does its work there, and nests the result again.
 """
 
 from collections.abc import Sequence
@@ -11,10 +12,12 @@ import torch
 
 from transferable._dispatch.cache import plan_of
 from transferable._messages.errors import StructureError
-from transferable._rows.columns.column import Column, Memory, Twins
-from transferable._rows.columns.own import Call, Own
+from transferable._rows.columns.column import Column, Memory
+from transferable._rows.columns.own import Own
+from transferable._rows.columns.own_calls import Call
 from transferable._rows.indexing.grid import Choice, Grid
 from transferable._rows.indexing.index import Cuts, One, Picks, Shape, Span
+from transferable._rows.places import Twins
 from transferable._rows.table import Table
 from transferable._rows.writing.writes import Writes
 from transferable._walk.pairing import different_kinds
@@ -93,7 +96,7 @@ class OwnDimensions(Own):
         return self._nested(picked, choice.shape)
 
     def allocate(self, shape: Shape, memory: Memory) -> Any:
-        if len(shape) == 1 or self._is_open():
+        if len(shape) == 1 or self._has_rows_in_children():
             return super().allocate(shape, memory)
         flat = self._table(self._flat(self.value, len(shape))).allocate((prod(shape),), memory)
         return self._nested(flat, shape)
@@ -102,6 +105,7 @@ class OwnDimensions(Own):
         return self.read(value, self._top())
 
     def _first(self) -> Any:
+        """The first sample, which shows the later batch dimensions."""
         if not self.count:
             raise StructureError("this has no rows, which would show its other dimensions.")
         return super().take(One(0, self.count))
@@ -115,12 +119,14 @@ class OwnDimensions(Own):
         return rows, flat, Picks(places * width + cells % width, rows.count * width)
 
     def _flat(self, value: Any, ndim: int) -> Any:
+        """The value with its first `ndim` batch dimensions made one."""
         for _ in range(ndim - 1):
             table = self._table(value)
             value = self._concatenated(table.unbind(table.size()), None)
         return value
 
     def _nested(self, flat: Any, shape: Sequence[int]) -> Any:
+        """The reverse of `_flat`."""
         if not shape:
             return self._table(flat).take(One(0, 1))
         for dim in range(len(shape) - 1, 0, -1):
@@ -130,7 +136,7 @@ class OwnDimensions(Own):
         return flat
 
     def _empty(self, cells: Table, shape: Shape) -> Any:
-        """`collate` needs a row to show the later dimensions, so one is made and cut away."""
+        """A value of a shape with a 0 in it. `collate` needs a row, so one is made and cut away."""
         if not shape:
             return cells.take(One(0, cells.size()))
         made = max(shape[0], 1)

@@ -7,14 +7,17 @@ import torch
 from torch import Tensor
 
 from transferable._messages.errors import StructureError
-from transferable._rows.columns.column import Column, Twins
-from transferable._rows.columns.dense import Dense
+from transferable._rows.columns.column import Column
+from transferable._rows.columns.strided import Strided
 from transferable._rows.indexing.grid import Choice
 from transferable._rows.indexing.index import Cuts, One, Picks
+from transferable._rows.places import Twins
 from transferable._rows.writing.writes import Writes
 
 
-class _Unusual(Dense):
+class _NotDense(Strided):
+    """It can be cut and joined, but has one batch dimension and cannot be written."""
+
     __slots__ = ()
 
     split, has_dimensions = Column.split, False
@@ -34,7 +37,9 @@ class _Unusual(Dense):
             raise StructureError("the tensors differ in their layout. Convert them to one.")
 
 
-class Sparse(_Unusual):
+class Sparse(_NotDense):
+    """torch indexes only the COO layout, so the other layouts go there and back."""
+
     __slots__ = ()
 
     def take(self, picks: Picks) -> Any:
@@ -51,6 +56,7 @@ class Sparse(_Unusual):
         return self._in_layout(torch.cat(list(map(_as_coo, tensors)), self.rules.dim))
 
     def _in_layout(self, coo: Tensor) -> Tensor:
+        """A result in the layout of this column, if that layout can hold it."""
         like = self.value
         if like.layout is torch.sparse_coo or coo.ndim < 2:
             is_coalesced = like.layout is torch.sparse_coo and like.is_coalesced()
@@ -60,7 +66,7 @@ class Sparse(_Unusual):
         return coo.to_sparse(layout=like.layout, blocksize=block)
 
 
-class Nested(_Unusual):
+class Nested(_NotDense):
     """A nested tensor of the strided layout."""
 
     __slots__ = ()
@@ -85,7 +91,11 @@ class Nested(_Unusual):
 
 
 class Jagged(Nested):
-    """Fields that share their offsets go on sharing them, or torch could not add them up."""
+    """A nested tensor of the jagged layout.
+
+    torch can add two such tensors only if they have the very same offsets. So fields that share
+    theirs get shared offsets in the result too, through the call's memo.
+    """
 
     __slots__ = ()
 
@@ -127,6 +137,7 @@ def _ragged_dim(jagged: Tensor) -> int:
 
 
 def _without_holes(jagged: Any) -> Any:
+    """A jagged tensor that has `lengths` besides its offsets has unused values between rows."""
     return jagged if jagged.lengths() is None else jagged.contiguous()
 
 

@@ -1,24 +1,23 @@
-"""Values of the whole batch, as columns."""
+"""A value that belongs to the whole batch, and has no rows, as a column."""
 
 import reprlib
 from collections.abc import Sequence
 from typing import Any
 
-from transferable._arrays import is_data
 from transferable._dispatch.cache import plan_of
 from transferable._dispatch.search import may_hide_tensors, search
 from transferable._messages.errors import StructureError
 from transferable._messages.formatting import instance_of
-from transferable._rows.columns.column import Column, Counts, Memory, Twins, with_own_data
-from transferable._rows.columns.dense import stacked_losses
+from transferable._rows.columns.column import Column, Memory, with_own_data
+from transferable._rows.columns.dense import column_class_of
 from transferable._rows.columns.items import Items
+from transferable._rows.contents import has_rows
+from transferable._rows.data import is_data
 from transferable._rows.indexing.grid import Choice
 from transferable._rows.indexing.index import Cuts, Picks, Shape
-from transferable._rows.rule import (
-    Reading,
-    has_rows,
-    reading_of,
-)
+from transferable._rows.places import Counts, Twins
+from transferable._rows.rule import Reading, reading_of
+from transferable._rows.writing.refill import Refill
 from transferable._rows.writing.writes import Writes
 from transferable._rules.keep import AS_IS, PRIVATE, WHOLE
 from transferable._rules.rules import Rules
@@ -27,14 +26,13 @@ from transferable._walk.pairing import different_kinds
 
 
 class Whole(Column):
-    """A value of the whole batch."""
+    """Every part of a cut gets the value, and the batches of a join must agree on it."""
 
     __slots__ = ()
 
     def take(self, picks: Picks) -> Any:
-        return (
-            self.checked() if picks.is_basic or self._is_unseen() else with_own_data(self.checked())
-        )
+        is_shared = picks.is_basic or self._is_unseen()
+        return self.checked() if is_shared else with_own_data(self.checked())
 
     def split(self, cuts: Cuts) -> Sequence[Any]:
         return [self.checked()] * len(cuts.sizes)
@@ -49,7 +47,7 @@ class Whole(Column):
         if (items := self._items_opposite(twins)) is not None:
             return items.join(twins, items.counts(twins))
         if not self.rules.flags & WHOLE and is_data(value):
-            return stacked_losses(twins[self.key])
+            return column_class_of(value).stacked_losses(twins[self.key])
         return agreed(twins[self.key])
 
     def put(self, picks: Picks, twins: Twins, writes: Writes) -> None:
@@ -57,7 +55,7 @@ class Whole(Column):
         if not self._is_unseen():
             refuse_hidden_tensors(self.value, self.rules)
             if picks.count and source is not self.value:
-                writes.add_whole(self.value, source, may_differ=picks.covers_all())
+                Refill(writes, may_differ=picks.covers_all()).add(self.value, source)
 
     def stack(self, twins: Twins, dim: int) -> Any:
         items = None if self._is_unseen() else self._items_opposite(twins)
@@ -76,10 +74,11 @@ class Whole(Column):
         return self.checked()
 
     def checked(self) -> Any:
+        """The value, unless it could be out of step with the new rows."""
         return refuse_hidden_tensors(self.value, self.rules)
 
     def _items_opposite(self, twins: Twins) -> Items | None:
-        """`collate` gives None where all the samples have it, and otherwise a list."""
+        """Opposite None, another batch's list of samples. `collate` makes a list of Nones None."""
         if self.value is None and not self.rules.flags & WHOLE:
             for other in twins[self.key]:
                 if reading_of(other, self.rules, is_outermost=self.is_outermost) is Reading.ITEMS:
@@ -87,6 +86,7 @@ class Whole(Column):
         return None
 
     def _is_unseen(self) -> bool:
+        """Whether the value is passed on with no copy and no comparison, as under Keep.AS_IS."""
         return bool(self.rules.flags & (AS_IS | PRIVATE)) and not self.rules.flags & WHOLE
 
 
@@ -106,7 +106,7 @@ class Undeclared(Whole):
 
 
 def agreed(values: Sequence[Any]) -> Any:
-    """The value of the whole batch that several samples or batches have."""
+    """The one value that several samples or batches have, which must be equal in all."""
     first = values[0]
     for other in values:
         if (first is None) != (other is None):
@@ -122,7 +122,7 @@ def agreed(values: Sequence[Any]) -> Any:
 
 
 def refuse_hidden_tensors(value: Any, rules: Rules) -> Any:
-    """Repeating or gathering such an object would put its rows out of step."""
+    """Return the value, unless it is an unknown object with tensors, which may have rows."""
     if not may_hide_tensors(type(value)) or rules.flags & (WHOLE | AS_IS | PRIVATE):
         return value
     plan = plan_of(type(value))

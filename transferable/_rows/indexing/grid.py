@@ -1,4 +1,7 @@
-"""Indices and masks over several batch dimensions, with torch's meaning."""
+"""Indices and masks over several batch dimensions, with torch's meaning.
+
+A "cell" is one sample of such a batch. Cells are numbered as if the dimensions were flattened.
+"""
 
 from collections.abc import Callable, Sequence
 from math import prod
@@ -9,6 +12,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from transferable._devices.accelerator import HOST
+from transferable._dispatch.leaf_kind import LeafKind
 from transferable._rows.indexing.index import (
     INDEXABLE,
     Index,
@@ -27,7 +31,7 @@ _Part: TypeAlias = int | slice | Tensor
 
 
 class Grid(Picks):
-    """Picks from the first dimensions of a batch. Its indices count their cells end to end."""
+    """Picks from the first dimensions of a batch, of `batch_shape`. Its indices number cells."""
 
     def __init__(self, parts: Sequence[_Part], batch_shape: Shape) -> None:
         self.batch_shape, self.ndim = batch_shape, len(batch_shape)
@@ -54,12 +58,13 @@ class Grid(Picks):
     def write(self, target: Tensor, dim: int, indices: Tensor, source: Tensor) -> None:
         target[along(dim, *self._unravelled(indices))] = source
 
-    def for_numpy(self) -> tuple[Any, ...]:
+    def index_for(self, kind: LeafKind) -> tuple[Any, ...]:
         if self.is_basic:
             return self._parts
-        return tuple(each.numpy() for each in self._unravelled(self.on(HOST).view(self.shape)))
+        return tuple(map(kind.from_tensor, self._unravelled(self.on(HOST).view(self.shape))))
 
     def _unravelled(self, cells: Tensor) -> tuple[Tensor, ...]:
+        """The coordinates of some cells, as one tensor for each batch dimension."""
         coordinates = []
         for size in self.batch_shape[:0:-1]:
             coordinates.append(cells % max(size, 1))
@@ -68,7 +73,7 @@ class Grid(Picks):
 
 
 def picks_in(index: Index, shape_of: Callable[[int], Shape]) -> Picks:
-    """`shape_of(ndim)` is the size of the batch in that many dimensions."""
+    """The picks for any index. `shape_of(ndim)` is the batch's size in that many dimensions."""
     given = index if type(index) is tuple and index else (index,)
     entries = [
         each if isinstance(each, (int, slice, range)) else checkable(as_index(each))
@@ -92,11 +97,11 @@ class Choice:
         self._views: dict[tuple[torch.device, int], Tensor] = {}
         self._picks: Picks | None = None
 
-    def beside(self, device: torch.device, dims: int) -> Tensor:
-        """The mask for a tensor that has `dims` dimensions from its Axis on."""
+    def mask_for(self, device: torch.device, dims: int) -> Tensor:
+        """The mask, shaped for a tensor that has `dims` dimensions from that of its rows on."""
         if (view := self._views.get((device, dims))) is None:
             if dims > self.mask.ndim:
-                view = self.beside(device, dims - 1).unsqueeze(-1)
+                view = self.mask_for(device, dims - 1).unsqueeze(-1)
             else:
                 view = sent(self.mask, device)
             self._views[device, dims] = view
@@ -115,6 +120,7 @@ def _is_mask(entry: object) -> bool:
 
 
 def _parts_for(entry: Any, sizes: Shape, total: int) -> Sequence[_Part]:
+    """One entry of a tuple index, checked against the `sizes` of the dimensions that it spans."""
     if _is_mask(entry):
         if entry.shape != sizes:
             raise IndexError(
@@ -131,13 +137,15 @@ def _parts_for(entry: Any, sizes: Shape, total: int) -> Sequence[_Part]:
     if not picks.shape:
         return [picks.positions()[0]]
     indices = picks.indices()
-    # Then it is unchecked, and must not spill over into the next row.
+    # An index that is not checked yet must not spill over into the next row. This makes its cell
+    # out of range too, for the device to refuse.
     if not picks.is_on_host or is_dynamo_compiling():
         indices = indices.masked_fill((indices < 0) | (indices >= sizes[0]), total)
     return [indices.view(entry.shape) if is_deep else indices]
 
 
 def _cells(parts: Sequence[_Part], shape: Shape) -> Tensor:
+    """The numbers of the picked cells, in the shape that torch's indexing would give them."""
     tensors = [part for part in parts if isinstance(part, Tensor)]
     if len(parts) == 1:
         return tensors[0]
@@ -152,7 +160,8 @@ def _cells(parts: Sequence[_Part], shape: Shape) -> Tensor:
             picked = _broadcast_sum(picked, sent(part, device) * stride)
         else:
             picked = picked + part * stride
-    # The tensors' dimensions stay where they stand together, and otherwise come first.
+    # As in torch, the index tensors' dimensions stay in place if no slice parts the tensors.
+    # Otherwise they come first.
     is_tensor = [isinstance(part, Tensor) for part in parts if not isinstance(part, int)]
     first = is_tensor.index(True) if tensors else 0
     at = first if all(is_tensor[first : first + len(tensors)]) else 0

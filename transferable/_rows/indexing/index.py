@@ -1,8 +1,11 @@
-"""The rows that an index picks."""
+"""Indices into one batch dimension.
+
+`picks_for` turns what the caller gave into `Picks`, checked once for all columns. `Cuts` are the
+like for `split`.
+"""
 
 import operator
 import reprlib
-import sys
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, TypeAlias
@@ -12,12 +15,15 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from transferable._devices.accelerator import CHECKS_INDICES, HOST, has_streams
+from transferable._dispatch.leaf_kind import LeafKind
 from transferable._messages.errors import StructureError
 from transferable._messages.formatting import instance_of
+from transferable._rows.data import kind_of
 
 Index: TypeAlias = int | slice | Sequence[int] | Sequence[bool] | Tensor | Any
 Shape: TypeAlias = tuple[int, ...]
 
+# The dtypes that all of torch's indexing kernels take.
 INDEXABLE = {
     *(torch.half, torch.bfloat16, torch.float, torch.double, torch.cfloat, torch.cdouble),
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
@@ -25,6 +31,7 @@ INDEXABLE = {
 INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # From this many rows in a run, copying runs is quicker than listing their rows.
 _LONG_RUN = 64
+# `split(parts=)` may ask for more parts than there are rows, up to this many.
 _MOST_EMPTY_PARTS = 1 << 16
 
 
@@ -39,7 +46,7 @@ def along(dim: int, *index: Any) -> tuple[Any, ...]:
 
 
 def sent(index: Tensor, device: torch.device) -> Tensor:
-    """Pageable memory is read at once, so its copy need not wait for the stream."""
+    """An index on `device`. Pageable memory is read at once, so that copy need not wait."""
     if index.device == device:
         return index
     overlaps = index.is_cpu and has_streams(device) and not index.is_pinned()
@@ -53,12 +60,17 @@ def checkable(index: Tensor) -> Tensor:
 
 
 class Picks:
-    """`count` rows of a batch of `total`, in any order. No index is negative."""
+    """`count` rows of a batch of `total`, in any order. No index is negative.
 
-    # How many batch dimensions it picks from, and what takes their place.
+    Attributes:
+        ndim: How many batch dimensions it picks from.
+        shape: What takes the place of those dimensions in the result. It is `()` for one sample.
+        is_basic: Whether it is made of ints and slices, and so gives views.
+        is_on_host: Whether its indices are, in which case their range has been checked.
+    """
+
     ndim = 1
     shape: Shape
-    # Whether it gives views.
     is_basic = False
 
     def __init__(self, indices: Tensor, total: int) -> None:
@@ -74,16 +86,17 @@ class Picks:
         return self._indices
 
     def positions(self) -> Sequence[int]:
-        """On an accelerator this waits, and so may as well check them."""
+        """The indices as Python's ints. That waits for an accelerator, so it checks them too."""
         if self._positions is None:
             found: list[int] = self.indices().tolist()
             if found and not self.is_on_host:
-                # A negative one has had the total added once already.
+                # An index that is still negative has had the total added once already.
                 _check_range(min(min(found), 0) - self.total, max(found), self.total)
             self._positions = found
         return self._positions
 
     def on(self, device: torch.device) -> Tensor:
+        """The indices on a device, to which they are sent only once."""
         indices = self.indices()
         if device == indices.device:
             return indices
@@ -94,13 +107,13 @@ class Picks:
                 self._on[device] = sent(indices, device)
         return self._on[device]
 
-    def keep_apart(self) -> None:
-        """Make sure that the indices do not lie in what is about to be written."""
+    def copy_indices(self) -> None:
+        """Go on with a copy of the indices, since they may lie in what is about to be written."""
         if not self.is_basic:
             self._indices = self.indices().clone()
 
     def last_of_each(self) -> "Picks | None":
-        """If a row is picked twice, the places at which each row is picked last."""
+        """The place among the indices at which each row comes last, or None if none repeats."""
         if not hasattr(self, "_lasts"):
             lasts = dict(zip(self.positions(), range(self.count), strict=True))
             is_repeated = len(lasts) < self.count
@@ -109,6 +122,7 @@ class Picks:
         return self._lasts
 
     def covers_all(self) -> bool:
+        """Whether every row of the batch is picked."""
         return self.count >= self.total and len(set(self.positions())) == self.total
 
     def of_tensor(self, tensor: Tensor, dim: int) -> Tensor:
@@ -125,14 +139,18 @@ class Picks:
         return None
 
     def write(self, target: Tensor, dim: int, indices: Tensor, source: Tensor) -> None:
-        """`indices` are some of its own, and `source` has a row for each."""
+        """Write one row of `source` for each of `indices`, which are some of the picked rows."""
         if target.is_cpu or target.device.type in CHECKS_INDICES:
             target.index_copy_(dim, indices, source)
         else:  # The host has checked them. MPS has no `index_copy_` in torch 2.6.
             target[along(dim, indices)] = source
 
-    def for_numpy(self) -> tuple[Any, ...]:
-        return (self.on(HOST).numpy(),)
+    def index_for(self, kind: LeafKind) -> tuple[Any, ...]:
+        """An index that picks these rows from an array of that kind."""
+        return (kind.from_tensor(self.on(HOST)),)
+
+    def of_array(self, array: Any, dim: int) -> Any:
+        return array[along(dim, *self.index_for(kind_of(array)))]
 
     def of_items(self, items: Sequence[Any]) -> Any:
         return [items[position] for position in self.positions()]
@@ -145,7 +163,7 @@ class Picks:
 
 
 class Runs(Picks):
-    """Stretches of rows, each with a start and a length."""
+    """Stretches of rows, each with a start and a length, as the samples of a counted field own."""
 
     def __init__(self, starts: Tensor, lengths: Tensor, total: int) -> None:
         self.starts, self.lengths = starts, lengths
@@ -163,7 +181,7 @@ class Runs(Picks):
         if self.count > _LONG_RUN * len(self.starts):
             runs = zip(self.starts.tolist(), self.lengths.tolist(), strict=True)
             return torch.cat([tensor.narrow(dim, start, length) for start, length in runs], dim)
-        self.indices()
+        self.indices()  # The base class reads the attribute that this sets.
         return super().of_tensor(tensor, dim)
 
 
@@ -193,7 +211,7 @@ class Span(Picks):
     def view_of(self, tensor: Tensor, dim: int) -> Tensor:
         return tensor if self.count == self.total else self.of_tensor(tensor, dim)
 
-    def for_numpy(self) -> tuple[Any, ...]:
+    def index_for(self, kind: LeafKind) -> tuple[Any, ...]:
         return (slice(self.start, self.stop, self.step),)
 
     def of_items(self, items: Sequence[Any]) -> Any:
@@ -220,7 +238,7 @@ class One(Span):
 
     view_of = of_tensor
 
-    def for_numpy(self) -> tuple[Any, ...]:
+    def index_for(self, kind: LeafKind) -> tuple[Any, ...]:
         return (self.start,)
 
     def of_items(self, items: Sequence[Any]) -> Any:
@@ -228,7 +246,7 @@ class One(Span):
 
 
 class Cuts:
-    """Consecutive parts of the given sizes."""
+    """Consecutive parts of the given sizes, which add up to the batch size."""
 
     def __init__(self, sizes: list[int]) -> None:
         self.sizes = sizes
@@ -244,6 +262,7 @@ class Cuts:
 
 
 def picks_for(index: Index, total: int) -> Picks:
+    """The rows that an int, a slice, some ints or a mask picks from a batch of `total`."""
     if type(index) is int:
         _check_range(index, index, total)
         return One(index % total, total)
@@ -260,7 +279,11 @@ def picks_for(index: Index, total: int) -> Picks:
         indices = _as_positions(indices, total, index)
         if not indices.ndim:
             return picks_for(int(indices), total)
-    # Checking would wait for a device, which checks for itself.
+    return _checked_picks(indices, total)
+
+
+def _checked_picks(indices: Tensor, total: int) -> Picks:
+    # To check the range would wait for the device, whose kernels check it themselves.
     if not indices.is_cpu or is_dynamo_compiling():
         return Picks(torch.where(indices < 0, indices + total, indices), total)
     if indices.shape[0]:
@@ -273,7 +296,7 @@ def picks_for(index: Index, total: int) -> Picks:
 def cuts_for(sizes: Any, total: int) -> Cuts:
     """`sizes` is as for `torch.split`."""
     given = sizes.tolist() if getattr(sizes, "ndim", 0) == 1 else sizes
-    if isinstance(given, range):  # More than this many different sizes are too many.
+    if isinstance(given, range):  # A huge range is refused below, without being listed.
         given = given[: total + 2]
     try:
         listed = list(map(operator.index, given if isinstance(given, Sequence) else [given]))
@@ -303,16 +326,17 @@ def even_cuts(parts: int, total: int) -> Cuts:
 
 
 def as_index(index: Any) -> Tensor:
+    """A tensor, an array, a list or an int as a plain tensor, of whatever dtype it has."""
     if type(index) is Tensor:
         return index
     if isinstance(index, Tensor):
-        # Its class would spread to all that it indexes. One that dispatches may have no memory.
+        # A subclass would spread to all that it indexes. A wrapper has no memory to view plainly.
         is_wrapper = type(index).__torch_dispatch__ is not Tensor.__torch_dispatch__
         return index if is_wrapper else index.as_subclass(Tensor)
     try:
         if getattr(index, "ndim", 0) and hasattr(index, "__array__"):
-            array = sys.modules["numpy"].asarray(index)
-            return torch.from_numpy(array.astype(array.dtype.newbyteorder("=")))
+            array = index.__array__()  # A pandas series, for one, is no array itself.
+            return kind_of(array).as_tensor(array).clone()
         if isinstance(index, Sequence) and not isinstance(index, str | bytes | tuple):
             return torch.tensor(index, dtype=None if len(index) else torch.long, device=HOST)
         if not isinstance(index, bool):
@@ -323,10 +347,11 @@ def as_index(index: Any) -> Tensor:
 
 
 def _as_positions(indices: Tensor, total: int, index: object) -> Tensor:
+    """A mask, or integers of any dtype, as int64. `index` is what the caller gave."""
     dtype, is_mask = indices.dtype, indices.dtype is torch.bool
     if dtype is torch.uint8:
         raise TypeError("a uint8 index could be a mask or positions. Make it bool or int64.")
-    # An empty one may well be floating, as `torch.tensor([])` is.
+    # An empty index may well be floating, as `torch.tensor([])` is.
     is_inexact = (dtype.is_floating_point or dtype.is_complex) and indices.numel()
     if indices.ndim > 1 or is_inexact or (is_mask and not indices.ndim):
         raise _bad_index(index)
@@ -336,7 +361,7 @@ def _as_positions(indices: Tensor, total: int, index: object) -> Tensor:
         return indices.nonzero().view(-1)
     positions = indices.long()
     if dtype is torch.uint64 and positions.numel() and (lowest := int(positions.min())) < 0:
-        _check_range(0, lowest + 2**64, total)
+        _check_range(0, lowest + 2**64, total)  # The cast has wrapped a huge index around.
     return positions
 
 

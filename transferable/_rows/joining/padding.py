@@ -1,8 +1,10 @@
-"""Joining ragged tensors, with the gaps filled."""
+"""Joining ragged tensors, with the gaps filled.
 
-import cmath
+A "bare" `Pad` is one that `pad=` gives for the whole batch, without naming a field.
+"""
+
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache, reduce
+from functools import cache, lru_cache
 from math import prod
 from operator import attrgetter, countOf
 from typing import Any, TypeAlias
@@ -12,12 +14,13 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from transferable._messages.errors import StructureError
-from transferable._messages.formatting import brief
+from transferable._rows.joining.dtypes import holds_number, promoted
+from transferable._rows.joining.shapes import check_shapes
 from transferable._rules.keep import PADDED, Pad
 from transferable._rules.rules import Rules
 
 Sizes: TypeAlias = Sequence[int]
-# `(tensors, shape) ->` memory for their result, or None if any will do.
+# Given some tensors and the shape of their join: memory for that, or None if any will do.
 Allocate: TypeAlias = Callable[[Sequence[Tensor], Sizes], Tensor | None]
 
 _dtype_of, _shape_of = attrgetter("dtype"), attrgetter("shape")
@@ -26,43 +29,49 @@ _SHORT = 4096
 # From this many elements in a sample, `cat` is quicker to repeat one value than to copy a run.
 _LONG = 1 << 17
 # The key by which a call's memo notes that a bare value has reached a field.
-_BARE = "bare pad"
+_BARE_VALUE = "bare value"
 _BY_FIELD = "Give a value for each field, as in pad={'labels': -100, 'attention_mask': 0}."
 
 
 class Padder:
-    """For one field of several samples, or of batches whose dimension of rows is `rows`."""
+    """Pads one field of several samples, or of several batches whose rows lie in `rows_dim`.
 
-    __slots__ = ("goal", "is_needed", "pad", "rows", "shapes", "tensors")
+    Attributes:
+        goal: The shape that each tensor is padded to. In `rows_dim`, each keeps its own size.
+        is_needed: Whether any tensor falls short of the goal.
+    """
+
+    __slots__ = ("goal", "is_needed", "pad", "rows_dim", "shapes", "tensors")
 
     def __init__(
         self,
         tensors: Sequence[Tensor],
         pad: Pad,
         rules: Rules,
-        rows: int | None,
+        rows_dim: int | None,
         memo: dict[Any, Any],
     ) -> None:
         shapes = list(map(_shape_of, tensors))
-        same_dtype = countOf(map(_dtype_of, tensors), tensors[0].dtype)
-        if min(same_dtype, countOf(map(len, shapes), len(shapes[0]))) < len(shapes):
-            check_shapes(tensors, rows, rules)
+        with_first_dtype = countOf(map(_dtype_of, tensors), tensors[0].dtype)
+        with_first_rank = countOf(map(len, shapes), len(shapes[0]))
+        if min(with_first_dtype, with_first_rank) < len(shapes):
+            check_shapes(tensors, rows_dim, rules)
             tensors = _made_alike(tensors)
             shapes = list(map(_shape_of, tensors))
-        self.tensors, self.shapes, self.pad, self.rows = tensors, shapes, pad, rows
+        self.tensors, self.shapes, self.pad, self.rows_dim = tensors, shapes, pad, rows_dim
         self.goal = list(map(max, zip(*shapes, strict=True)))
-        within = [
-            dim for dim in range(len(self.goal)) if rows is None or dim != rows % len(self.goal)
-        ]
-        if pad.value and within and not rules.flags & PADDED:
+
+        sample_dims, is_bare = self._sample_dims(), not rules.flags & PADDED
+        if pad.value and sample_dims and is_bare:
             claim_bare_value(pad.value, memo, _BY_FIELD)
         if pad.dim is not None or pad.length is not None or pad.multiple_of > 1:
-            self._size(within, is_named=bool(rules.flags & PADDED))
+            self._size(sample_dims, is_bare=is_bare)
         self.is_needed = any(list(shape) != self._goal_for(shape) for shape in shapes)
         if self.is_needed:
             check_fits(pad.value, tensors[0].dtype)
 
     def stack(self, dim: int, allocate: Allocate) -> Tensor:
+        """The padded samples, along a new dimension."""
         goal, count = self.goal, len(self.tensors)
         if dim == 0 and (len(goal) == 1 or {x[1:] for x in self.shapes} == {tuple(goal[1:])}):
             return self._interleaved(allocate)
@@ -74,7 +83,8 @@ class Padder:
         return canvas
 
     def cat(self) -> Tensor:
-        dim = self.rows or 0
+        """The rows of the padded batches, end to end."""
+        dim = self.rows_dim or 0
         if not self.is_needed:
             return torch.cat(tuple(self.tensors), dim)
         shape, start = [*self.goal], 0
@@ -86,44 +96,51 @@ class Padder:
         return canvas
 
     def each(self) -> Sequence[Tensor]:
+        """The tensors, padded and not joined."""
         if not self.is_needed:
             return self.tensors
         return [self._place(x, self._canvas(self._goal_for(x.shape), None)) for x in self.tensors]
 
-    def _size(self, within: list[int], *, is_named: bool) -> None:
-        """`within` are the dimensions of a sample."""
-        pad = self.pad
-        given = pad.dim if isinstance(pad.dim, tuple) else (pad.dim or 0,)
-        sized = [within[dim] for dim in given if -len(within) <= dim < len(within)]
-        if is_named and len(sized) < len(given):  # A bare Pad passes over labels and the like.
+    def _sample_dims(self) -> list[int]:
+        """The tensors' dimensions, less that of the rows."""
+        dims = list(range(len(self.goal)))
+        if self.rows_dim is not None and dims:
+            del dims[self.rows_dim % len(dims)]
+        return dims
+
+    def _size(self, sample_dims: list[int], *, is_bare: bool) -> None:
+        """Bring the goal to the Pad's `length` and `multiple_of`."""
+        pad, rank = self.pad, len(sample_dims)
+        named = pad.dim if isinstance(pad.dim, tuple) else (pad.dim or 0,)
+        sized = [sample_dims[dim] for dim in named if -rank <= dim < rank]
+        if len(sized) < len(named) and not is_bare:  # A bare Pad passes over labels and the like.
             raise StructureError(
-                f"Pad(dim={pad.dim or 0}) sizes a dimension that a sample of {len(within)} "
+                f"Pad(dim={pad.dim or 0}) sizes a dimension that a sample of {rank} "
                 "dimension(s) does not have."
             )
-        for at, dim in enumerate(within if pad.dim is not None else ()):
+        if pad.dim is not None:
+            self._refuse_ragged_outside(sized, sample_dims)
+        for dim in set(sized):
+            self.goal[dim] = _padded_size(self.goal[dim], pad)
+
+    def _refuse_ragged_outside(self, sized: list[int], sample_dims: list[int]) -> None:
+        for at, dim in enumerate(sample_dims):
             sizes = {shape[dim] for shape in self.shapes if 0 not in shape}
             if dim not in sized and len(sizes) > 1:
                 raise StructureError(
                     f"the samples differ in their dimension {at}, from {min(sizes)} to "
-                    f"{max(sizes)}, and Pad(dim={pad.dim}) does not fill that one. Leave `dim` "
-                    "out, or list every ragged dimension in it."
+                    f"{max(sizes)}, and Pad(dim={self.pad.dim}) does not fill that one. Leave "
+                    "`dim` out, or list every ragged dimension in it."
                 )
-        for dim in set(sized):
-            if pad.length is not None and self.goal[dim] > pad.length:
-                raise StructureError(
-                    f"a sample of length {self.goal[dim]} does not fit Pad(length={pad.length}). "
-                    "Truncate it."
-                )
-            size = self.goal[dim] if pad.length is None else pad.length
-            self.goal[dim] = int(size + -size % pad.multiple_of)
 
     def _goal_for(self, shape: Sizes) -> list[int]:
         goal = [*self.goal]
-        if self.rows is not None and goal:
-            goal[self.rows] = shape[self.rows]
+        if self.rows_dim is not None and goal:
+            goal[self.rows_dim] = shape[self.rows_dim]
         return goal
 
     def _canvas(self, shape: Sizes, memory: Tensor | None) -> Tensor:
+        """A tensor that is all padding."""
         blank = self.tensors[0].new_empty(shape) if memory is None else memory
         return blank.fill_(self.pad.value)
 
@@ -134,117 +151,80 @@ class Padder:
         return canvas
 
     def _interleaved(self, allocate: Allocate) -> Tensor:
-        """One `cat` of the samples and their fillings, which writes each element once."""
-        tensors, (length, *trailing) = self.tensors, self.goal
-        gaps, at = [length - shape[0] for shape in self.shapes], int(self.pad.side == "left")
-        first, size = tensors[0], prod(self.goal)
-        is_plain = type(first) is Tensor and first.is_cpu and not is_dynamo_compiling()
-        if is_plain and 0 < size <= _SHORT:
-            value = self.pad.value
-            fillings = list(map(_fillings(value, repr(value), first.dtype, *trailing), gaps))
-        else:
-            widest, is_long = [max(gaps), *trailing], first.is_cpu and size >= _LONG
-            filling = self._canvas([1] if is_long else widest, None)
-            filling = filling.expand(widest) if is_long else filling
-            fillings = [filling[:gap] for gap in gaps]
+        """One `cat` of the samples and their fillings, which writes each element once.
+
+        It serves samples that are ragged only in their first dimension.
+        """
+        tensors, length = self.tensors, self.goal[0]
+        gaps = [length - shape[0] for shape in self.shapes]
+        fillings, filling_at = self._fillings(gaps), int(self.pad.side == "right")
         pieces = [*tensors, *fillings]
-        pieces[at::2], pieces[1 - at :: 2] = tensors, fillings
+        pieces[1 - filling_at :: 2], pieces[filling_at::2] = tensors, fillings
         # One empty piece would take `cat` off its fast path. An empty sample has to stay in the
-        # graph, but an empty filling can go.
+        # autograd graph, but an empty filling can go.
         for index in reversed([index for index, gap in enumerate(gaps) if not gap]):
-            del pieces[2 * index + 1 - at]
-        shape = [len(tensors), length, *trailing]
+            del pieces[2 * index + filling_at]
+        shape = [len(tensors), *self.goal]
         if (memory := allocate(tensors, shape)) is None:
             return torch.cat(pieces).view(shape)
         torch.cat(pieces, out=memory.flatten(0, 1))
         return memory
 
+    def _fillings(self, gaps: list[int]) -> list[Tensor]:
+        """For each gap, that many rows of padding."""
+        first, size, trailing = self.tensors[0], prod(self.goal), self.goal[1:]
+        is_plain = type(first) is Tensor and first.is_cpu and not is_dynamo_compiling()
+        if is_plain and 0 < size <= _SHORT:
+            value = self.pad.value
+            return list(map(_short_fillings(value, repr(value), first.dtype, *trailing), gaps))
+        widest = [max(gaps), *trailing]
+        is_long = first.is_cpu and size >= _LONG
+        filling = self._canvas([1], None).expand(widest) if is_long else self._canvas(widest, None)
+        return [filling[:gap] for gap in gaps]
+
 
 @lru_cache(maxsize=8)
-def _fillings(
-    value: complex, _: str, dtype: torch.dtype, *trailing: int
+def _short_fillings(
+    value: complex, spelling: str, dtype: torch.dtype, *trailing: int
 ) -> Callable[[int], Tensor]:
     """Views of one run of filling, by length. Making a view costs more than copying a sample.
 
-    The value's `repr` tells the cache -0.0 from 0.0.
+    `spelling` is there for the cache, which would take -0.0 for 0.0.
     """
     run = torch.empty(_SHORT // prod(trailing), *trailing, dtype=dtype, device="cpu").fill_(value)
     return cache(lambda length: run[:length])
 
 
-def row_count(data: Any, dim: int) -> int:
-    """For a tensor or an array."""
-    is_nested = getattr(data, "is_nested", False)
-    if is_nested and dim:
+def _padded_size(longest: int, pad: Pad) -> int:
+    if pad.length is not None and longest > pad.length:
         raise StructureError(
-            "the rows of a nested tensor are its first dimension. Give it Axis(0)."
+            f"a sample of length {longest} does not fit Pad(length={pad.length}). Truncate it."
         )
-    if not -data.ndim <= dim < data.ndim:
-        raise StructureError(
-            f"Axis({dim}) covers this {brief(data)}, which has no such dimension. Give its field "
-            "an Axis of its own, or mark it Keep.WHOLE."
-        )
-    count: int = data.size(0) if is_nested else data.shape[dim]
-    return count
-
-
-def check_shapes(values: Sequence[Any], rows: int | None, rules: Rules) -> None:
-    """Say why some tensors or arrays cannot be joined, if their shapes are the reason."""
-    if rules.fill is not None:  # An empty sample fits any other.
-        values = [each for each in values if 0 not in each.shape] or values
-    first = values[0]
-    for other in values:
-        if other.ndim != first.ndim:
-            raise StructureError(
-                f"{brief(first)} and {brief(other)} differ in their number of dimensions. "
-                "Reshape them, pass pad= if one is empty, or mark the field Keep.LIST."
-            ) from None
-    for other in () if getattr(first, "is_nested", False) or rules.fill is not None else values:
-        if _sample_shape(other, rows) != _sample_shape(first, rows):
-            add = "Add this field to pad=" if rules.pad else "Pass pad= for this field"
-            lists = "mark the field Keep.LIST" if rows is None else "make the field Rows"
-            raise StructureError(
-                f"the samples are ragged: {brief(first)} against {brief(other)}. {add}, or "
-                f"{lists} to hold them in a list."
-            ) from None
-
-
-def _sample_shape(data: Any, rows: int | None) -> list[int]:
-    shape = list(data.shape)
-    if rows is not None and shape:
-        row_count(data, rows)  # It explains a dimension that is not there.
-        del shape[rows]
-    return shape
+    size = longest if pad.length is None else pad.length
+    return int(size + -size % pad.multiple_of)
 
 
 def claim_bare_value(value: complex, memo: dict[Any, Any], cure: str) -> None:
-    """In one call, a value that names no field may fill only one."""
-    if _BARE in memo:
+    """In one call, a value that names no field may fill only one field."""
+    if _BARE_VALUE in memo:
         raise StructureError(
             f"{value} would fill this field and others alike, though one may be a mask. {cure}"
         )
-    memo[_BARE] = True
+    memo[_BARE_VALUE] = True
 
 
 def _made_alike(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """One dtype for all. An empty sample, such as `tensor([])`, has no say in it or the shape."""
-    full = [tensor for tensor in tensors if tensor.numel()] or tensors
-    dtype = reduce(torch.promote_types, map(_dtype_of, full))
-    shape = max(map(_shape_of, full), key=len)
+    """One dtype and rank for all. An empty sample, such as `tensor([])`, has no say in either."""
+    full = promoted([tensor for tensor in tensors if tensor.numel()] or tensors)
+    dtype, shape = full[0].dtype, max(map(_shape_of, full), key=len)
     return [
         (each if each.numel() else each.view(*each.shape, *shape[each.ndim :])).to(dtype)
         for each in tensors
     ]
 
 
-@lru_cache(maxsize=64)
 def check_fits(value: complex, dtype: torch.dtype) -> None:
-    if dtype.is_floating_point or dtype.is_complex:
-        fits = not cmath.isfinite(value) or abs(value) <= torch.finfo(dtype).max
-    else:
-        limits = (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-        fits = limits[0] <= value.real <= limits[1] and value == int(value.real)
-    if not fits or (value.imag and not dtype.is_complex):
+    if not holds_number(dtype, value):
         raise StructureError(
             f"a tensor of {dtype} cannot be padded with {value}. Give it a dtype that can, or give "
             "this field another value."

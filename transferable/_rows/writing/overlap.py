@@ -4,12 +4,17 @@ It goes by address, since an array and the tensors made from it have storages of
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 
+# The address of a first byte, and of the one after the last.
+Extent: TypeAlias = tuple[int, int]
+
 
 class Region(NamedTuple):
+    """The bytes of a tensor or an array, which need not be contiguous."""
+
     start: int
     # For each dimension, its stride in bytes and its size. The bytes of an element are the last.
     steps: tuple[tuple[int, int], ...]
@@ -22,19 +27,18 @@ class Region(NamedTuple):
             start, strides = data.__array_interface__["data"][0], data.strides
         return cls(start, (*zip(strides, data.shape, strict=True), (1, data.itemsize)))
 
-    def extent(self) -> tuple[int, int]:
-        """Its first byte, and the one after its last."""
+    def extent(self) -> Extent:
         reaches = [stride * (size - 1) for stride, size in self.steps]
         low, high = sum(min(each, 0) for each in reaches), sum(max(each, 0) for each in reaches)
         is_empty = any(size == 0 for _, size in self.steps)
         return (self.start, self.start) if is_empty else (self.start + low, self.start + high + 1)
 
     def meets(self, other: "Region") -> bool:
-        """Interleaved regions, such as two columns of one matrix, do not."""
+        """Whether they share a byte. Interleaved regions, such as two matrix columns, do not."""
         (start, stop), (other_start, other_stop) = self.extent(), other.extent()
         if max(start, other_start) >= min(stop, other_stop):
             return False
-        # How many steps of each length the one may take, less those that the other takes.
+        # For each stride, the range of this region's number of steps less the other's.
         ranges: dict[int, tuple[int, int]] = {}
         for sign, region in ((1, self), (-1, other)):
             for stride, size in region.steps:
@@ -47,7 +51,14 @@ class Region(NamedTuple):
         return _adds_up(other.start - self.start, terms)
 
 
-def any_overlap(extents: list[tuple[int, int]]) -> bool:
+def extent_of(tensor: Tensor) -> Extent:
+    if tensor.is_contiguous():
+        return (start := tensor.data_ptr()), start + tensor.nbytes
+    return Region.of(tensor).extent()
+
+
+def any_overlap(extents: list[Extent]) -> bool:
+    """Whether two of the extents overlap. The list is sorted in place."""
     extents.sort()
     end = 0
     for start, stop in extents:
@@ -58,7 +69,10 @@ def any_overlap(extents: list[tuple[int, int]]) -> bool:
 
 
 def _adds_up(distance: int, terms: Sequence[tuple[int, int, int]]) -> bool:
-    """Whether some steps of each stride, within its range, come to `distance`."""
+    """Whether `distance` is a sum of multiples of the strides.
+
+    Each term is a stride, and the least and the greatest number of times that it may be taken.
+    """
     if not terms:
         return distance == 0
     (stride, low, high), *rest = terms

@@ -1,0 +1,108 @@
+"""The walk that changes some fields of a batch, and rebuilds only the containers above them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn, TypeAlias
+
+from torch import Tensor
+
+from transferable._dispatch.form import Children
+from transferable._dispatch.plan import Plan
+from transferable._inspect.unreached import Lookout, is_unknown
+from transferable._messages.errors import StructureError
+from transferable._messages.formatting import instance_of
+from transferable._messages.paths import name_of
+from transferable._rows.data import is_array
+from transferable._rules.keep import AS_IS, LIST, PAD_IS_GIVEN, PADDED, WHOLE
+from transferable._rules.rules import NO_RULES, Rules
+from transferable._types.rows import Rows
+from transferable._walk.depth import Depth
+from transferable._walk.map_loops import folding, rebuilding
+from transferable._walk.walk import Step, Walk, leave
+
+# Given a field's value and its rules, it returns the new value.
+Change: TypeAlias = Callable[[Any, Rules], Any]
+# In place of the flag that selects a field: every tensor and array with a dimension is selected.
+_ALL = 0
+
+
+def change_flagged(change: Change, batch: object, flag: int, rules: Rules) -> tuple[Any, int]:
+    """The batch with each field changed whose rules have `flag`, and the number of those fields."""
+    run = _Run(change)
+    return _Tokens.of(flag, rules).walk(batch, run), run.count
+
+
+def change_all_data(change: Change, batch: object) -> Any:
+    return change_flagged(change, batch, _ALL, NO_RULES)[0]
+
+
+@dataclass
+class _Run:
+    change: Change
+    # How many values have gone through `change`.
+    count: int = 0
+
+
+class _Tokens(Walk[int]):
+    """Its setting is the flag that selects a field."""
+
+    obeys = AS_IS | WHOLE | LIST | PADDED | PAD_IS_GIVEN
+
+    def choose(self, plan: Plan) -> Step:
+        flags = self.rules.flags
+        # A selected value that holds samples or a constant goes to `change` whole, to be refused.
+        is_closed = flags & (AS_IS | WHOLE | LIST) or issubclass(plan.cls, Rows)
+        if flags & self.setting and (plan.is_leaf or is_closed):
+            return self._change
+        if flags & (AS_IS | WHOLE):
+            return leave
+        if plan.form.own_keep is not None:
+            return _refuse_packed
+        if not plan.is_leaf:
+            return self._enter(plan)
+        if self.setting == _ALL and plan.is_data:
+            return lambda value, *rest: self._change(value, *rest) if value.ndim else value
+        return self._unknown(plan) if is_unknown(plan) and self.setting != PADDED else leave
+
+    def _unknown(self, plan: Plan) -> Step:
+        """The step that refuses an unknown object if it hides a tensor that is selected."""
+        lookout = Lookout(self._is_spared, "it would keep its shape", self.rules)
+
+        def unknown(obj: object, run: _Run, depth: Depth) -> object:
+            lookout.check(obj, plan, {}, depth)
+            return obj
+
+        return unknown
+
+    def _is_spared(self, tensor: Tensor, flags: int) -> bool:
+        return self.setting != _ALL and not flags & self.setting
+
+    def inert(self) -> Step:
+        """An attribute that is no field and holds no tensor is changed only if it is an array."""
+        return lambda obj, *rest: self.step(type(obj))(obj, *rest) if is_array(obj) else obj
+
+    def _change(self, value: object, run: _Run, depth: Depth) -> object:
+        run.count += 1
+        return run.change(value, self.rules)
+
+    def _enter(self, plan: Plan) -> Step:
+        """A container in which nothing changes is passed on as it is, and is not rebuilt."""
+        form, lanes = plan.form, self.lanes(plan)
+        is_plain = plan.cls in (dict, list, tuple)
+        loop = rebuilding(plan, lanes) if is_plain else folding(plan, lanes, lambda *parts: parts)
+
+        def close(children: Children, frame: object) -> object:
+            # Row state, such as a tokenizer's offsets, refers to the old columns.
+            stale = [key for key in children if name_of(key) in form.row_state]
+            return form.close({**children, **dict.fromkeys(stale)}, frame)
+
+        def enter(obj: object, run: _Run, depth: Depth) -> object:
+            count = run.count
+            new = loop(obj, run, depth)
+            return obj if run.count == count else new if is_plain else close(*new)
+
+        return enter
+
+
+def _refuse_packed(obj: object, *_: object) -> NoReturn:
+    raise StructureError(f"the fields of {instance_of(type(obj))} are out of reach. Unpack it.")
