@@ -1,1 +1,1 @@
-"""Buffers in memory and on disk."""
+"""Buffers in memory and on disk, and batches in files."""

@@ -15,7 +15,7 @@ from transferable._rows.columns.column import Memory
 from transferable._rows.dimensions import MOST_ROWS, as_shape, stack
 from transferable._rows.operations import table_of
 from transferable._rules.keep import KeepRules
-from transferable._storage.disk import on_disk
+from transferable._storage.buffers.disk import on_disk
 from transferable._walk.walk import entry_point
 
 
