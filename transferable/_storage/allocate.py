@@ -39,8 +39,8 @@ def allocate(
         keep: Rules, as for :func:`transfer`.
 
     Raises:
-        StructureError: With `path`, the sample has a list, or the folder holds something else. The
-            folder is left as it is.
+        StructureError: With `path`, the sample has a list, the folder holds something else, or the
+            disk has no room. The folder is left as it is.
     """
     sizes = as_shape(shape)
     if not sizes or min(sizes) < 0 or prod(filter(None, sizes)) > MOST_ROWS:

@@ -1,59 +1,19 @@
-"""Buffers on disk. They are users' data, so no refusal may change them."""
+"""What a buffer on disk opens and refuses. No refusal may change a user's data."""
 
 import json
+import os
+import random
 import shutil
-import signal
-import subprocess
-import sys
-import textwrap
-from multiprocessing.reduction import ForkingPickler
-from pathlib import Path
+from argparse import Namespace
 
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader
 
-import transferable as tr
+from tests.core.storage.buffers import EXPECTED, KEEP, STORED, contents, filled, sample
 from tests.samples import Frozen
-from tests.support import ROOT, run_code, same, t
+from tests.support import same, t
 from transferable import Axis, Keep, StructureError, allocate, put, take
-
-STORED = Path(__file__).parent.with_name("stored") / "buffer-0.3"
-KEEP = {"state": Axis(1), "mean": Keep.WHOLE, "task": Keep.WHOLE}
-
-
-def sample(n=0):
-    obs = {"pixels": np.full((2, 2), n, np.uint8), "../up/and away": torch.tensor(n).bfloat16()}
-    rest = {"state": torch.full((3, 2), n), "done": n == 2, "mean": t(), "task": "sort", "no": None}
-    return Frozen(obs, rest)
-
-
-def filled(folder):
-    buffer = allocate(sample(), 4, path=folder, keep=KEEP)
-    for n in range(4):
-        put(buffer, n, sample(n), keep=KEEP)
-    return buffer
-
-
-EXPECTED = tr.collate(map(sample, range(4)), keep=KEEP)
-
-
-def contents(folder):
-    return {file.name: file.read_bytes() for file in folder.iterdir()}
-
-
-def test_the_same_call_opens_it_again_in_another_process(tmp_path):
-    buffer = filled(tmp_path / "new" / "buffer")
-    assert same(buffer, EXPECTED)
-    code = f"""
-        from tests.core.storage.test_disk import *
-        buffer = allocate(sample(9), 4, path={str(tmp_path / "new" / "buffer")!r}, keep=KEEP)
-        print(same(buffer, EXPECTED))
-        put(buffer, 0, sample(7), keep=KEEP)
-    """
-    assert run_code(code) == "True"
-    assert same(take(buffer, [0], keep=KEEP), tr.collate([sample(7)], keep=KEEP))
 
 
 def test_numpy_alone_can_read_it(tmp_path):
@@ -80,6 +40,58 @@ def test_a_tensor_of_the_whole_batch_is_stored_too(tmp_path):
     buffer = allocate({"x": 0, "mean": t()}, 1, path=tmp_path, keep=keep)
     put(buffer, slice(None), {"x": t(1), "mean": t(5.0, 6.0)}, keep=keep)
     assert allocate({"x": 0, "mean": t()}, 1, path=tmp_path, keep=keep)["mean"].tolist() == [5, 6]
+    assert allocate({"x": 0, "mean": t(5.0, 6.0)}, 1, path=tmp_path, keep=keep)["x"].item() == 1
+
+
+@pytest.mark.parametrize(
+    "value",
+    [torch.tensor(torch.nan), torch.ones(2, 0), torch.eye(3).bfloat16().T[1:], t(1j).conj()],
+)
+def test_any_dense_tensor_of_the_whole_batch_opens_again(tmp_path, value):
+    for _ in range(2):
+        buffer = allocate({"x": 0, "it": value}, 1, path=tmp_path, keep={"it": Keep.WHOLE})
+        torch.testing.assert_close(buffer["it"], value, equal_nan=True)
+
+
+def test_a_refilled_tensor_of_a_manifest_without_digests_still_opens(tmp_path):
+    folder = shutil.copytree(STORED, tmp_path / "buffer")
+    allocate(sample(), 4, path=folder, keep=KEEP).y["mean"].fill_(7)
+    assert allocate(sample(), 4, path=folder, keep=KEEP).y["mean"].tolist() == [7, 7]
+
+
+def with_constant(folder, value):
+    return allocate({"x": 0, "it": value}, 1, path=folder, keep={"it": Keep.WHOLE})["it"]
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ({"a": 1, "b": 2}, {"b": 2, "a": 1}),
+        ({0, 8}, {8, 0}),
+        (Frozen({"}": 1, "it's, ": 2}, 0), Frozen({"it's, ": 2, "}": 1}, 0)),
+        ({Keep.LIST: frozenset([0, 8]), (1, 2): 0}, {(1, 2): 0, Keep.LIST: frozenset([8, 0])}),
+        (Namespace(a=1, b=2), Namespace(b=2, a=1)),
+    ],
+)
+def test_an_equal_constant_in_another_order_opens(tmp_path, first, second):
+    assert repr(first) != repr(second)
+    with_constant(tmp_path, first)
+    assert with_constant(tmp_path, second) == first
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ({"a": 1, "b": 2}, {"a": 2, "b": 1}),
+        ({"a": 1, "b": {"c": 2}}, {"c": 2, "b": {"a": 1}}),
+        ({(1, 2)}, {(2, 1)}),
+        ("{a, b}", "{b, a}"),
+    ],
+)
+def test_a_constant_whose_order_has_a_meaning_is_refused(tmp_path, first, second):
+    with_constant(tmp_path, first)
+    with pytest.raises(StructureError, match="where this sample needs"):
+        with_constant(tmp_path, second)
 
 
 @pytest.mark.parametrize("shape", [(2, 3), 0])
@@ -91,62 +103,10 @@ def test_other_shapes(tmp_path, shape):
         )
 
 
-class Steps(torch.utils.data.Dataset):
-    def __init__(self, buffer):
-        self.buffer = buffer
-
-    def __len__(self):
-        return 4
-
-    def __getitem__(self, index):
-        return take(self.buffer, index, keep=KEEP)
-
-
-@pytest.mark.parametrize("start", ["fork", "spawn"])
-def test_workers_map_the_files_and_the_buffer_stays_on_them(tmp_path, start):
-    buffer = filled(tmp_path)
-    options = {"num_workers": 1, "multiprocessing_context": start, "timeout": 120}
-    samples = list(DataLoader(Steps(buffer), None, collate_fn=tr.detach, **options))
-    assert same(tr.collate(samples, keep=KEEP), EXPECTED)
-    assert not any(each.is_shared() for each in tr.leaves([buffer, samples]))
-    put(buffer, 0, sample(7), keep=KEEP)
-    assert np.load(tmp_path / "0.npy")[0, 0, 0] == 7
-
-
-def killed(code):
-    script = "from tests.core.storage.test_disk import *\nimport os\n" + textwrap.dedent(code)
-    done = subprocess.run(
-        [sys.executable, "-c", script], cwd=ROOT, capture_output=True, timeout=120
+def replacing(name, old, new):
+    return lambda folder: (folder / name).write_bytes(
+        (folder / name).read_bytes().replace(old, new)
     )
-    assert done.returncode == -signal.SIGKILL, done.stderr
-
-
-def test_a_process_that_is_killed_while_it_makes_the_buffer(tmp_path):
-    killed(f"""
-        make = np.lib.format.open_memmap
-        def dying(file, *arguments):
-            if file.name == "2.npy":
-                os.kill(os.getpid(), signal.SIGKILL)
-            return make(file, *arguments)
-        np.lib.format.open_memmap = dying
-        filled({str(tmp_path)!r})
-    """)
-    before = contents(tmp_path)
-    with pytest.raises(StructureError, match="half made"):
-        filled(tmp_path)
-    assert contents(tmp_path) == before
-
-
-def test_a_process_that_is_killed_while_it_writes(tmp_path):
-    killed(f"""
-        buffer = filled({str(tmp_path)!r})
-        def dying(target, source):
-            os.kill(os.getpid(), signal.SIGKILL)
-        torch.Tensor.copy_ = dying
-        put(buffer, 3, sample(9), keep=KEEP)
-    """)
-    reopened = allocate(sample(), 4, path=tmp_path, keep=KEEP)
-    assert same(take(reopened, slice(3), keep=KEEP), take(EXPECTED, slice(3), keep=KEEP))
 
 
 def cut(file, by):
@@ -161,9 +121,17 @@ def cut(file, by):
         (lambda folder: (folder / "2.npy").write_bytes(b""), "part of 2.npy"),
         (lambda folder: (folder / "2.npy").unlink(), "part of 2.npy"),
         (lambda folder: np.save(folder / "2.npy", np.ones(3)), "another array"),
-        (lambda folder: cut(folder / "manifest.json", 9), "no sound manifest"),
-        (lambda folder: (folder / "manifest.json").write_text("[]"), "no sound manifest"),
-        (lambda folder: (folder / "manifest.json").unlink(), "half made"),
+        (replacing("2.npy", b"}", b"("), "damaged header in 2.npy"),
+        (replacing("2.npy", b"NUMPY", b"NUMBY"), "damaged header in 2.npy"),
+        (replacing("2.npy", b"\x00v\x00", b"\x00p\x00"), "damaged header in 2.npy"),
+        (replacing("manifest.json", b'"axis": 1', b'"axis": null'), "damaged manifest"),
+        (replacing("manifest.json", b'"format": 1', b'"format": "1"'), "damaged manifest"),
+        (replacing("manifest.json", b'"None"', b"null"), "damaged manifest"),
+        (replacing("manifest.json", b"['done']", b"['mean']"), "damaged manifest"),
+        (lambda folder: (folder / "manifest.json").write_text("[" * 10**6), "damaged manifest"),
+        (lambda folder: cut(folder / "manifest.json", 9), "damaged manifest"),
+        (lambda folder: (folder / "manifest.json").write_text("[]"), "damaged manifest"),
+        (lambda folder: (folder / "manifest.json").unlink(), "no manifest"),
         (lambda folder: (folder / "manifest.json").write_text('{"format": 2}'), "Upgrade"),
     ],
 )
@@ -174,6 +142,24 @@ def test_a_damaged_folder_is_refused_and_left_as_it_is(tmp_path, damage, complai
     with pytest.raises(StructureError, match=complaint):
         filled(folder)
     assert contents(folder) == before
+    shutil.copytree(STORED, folder, dirs_exist_ok=True)
+    assert same(allocate(sample(), 4, path=folder, keep=KEEP), EXPECTED)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("name", "length"), [("2.npy", 128), ("manifest.json", 600)])
+def test_any_changed_byte_of_a_header_is_refused_or_harmless(tmp_path, name, length):
+    folder = shutil.copytree(STORED, tmp_path / "buffer")
+    sound, chance, refusals = (folder / name).read_bytes(), random.Random(0), 0
+    for _ in range(100):
+        damaged = bytearray(sound)
+        damaged[chance.randrange(length)] = chance.choice(b"\0\xff\n 019-.,:'\"()[]{}Lax")
+        (folder / name).write_bytes(damaged)
+        try:
+            assert same(allocate(sample(), 4, path=folder, keep=KEEP), EXPECTED)
+        except StructureError:
+            refusals += 1
+    assert refusals > 50
 
 
 @pytest.mark.parametrize(
@@ -185,6 +171,7 @@ def test_a_damaged_folder_is_refused_and_left_as_it_is(tmp_path, damage, complai
         (4, {"new": 1}, r"nothing at batch.y\['new'\]"),
         (4, {"done": None}, "needs nothing"),
         (4, {"task": "other"}, "'sort' at"),
+        (4, {"mean": t(1.0, 3.0)}, r"other values at batch.y\['mean'\]"),
     ],
 )
 def test_a_changed_sample_is_refused_and_nothing_is_lost(tmp_path, shape, change, complaint):
@@ -193,6 +180,7 @@ def test_a_changed_sample_is_refused_and_nothing_is_lost(tmp_path, shape, change
     with pytest.raises(StructureError, match=complaint):
         allocate(changed, shape, path=tmp_path, keep=KEEP)
     assert contents(tmp_path) == before
+    assert same(allocate(sample(), 4, path=tmp_path, keep=KEEP), EXPECTED)
 
 
 def test_another_axis_is_refused_even_if_the_sizes_agree(tmp_path):
@@ -207,44 +195,82 @@ def test_a_constant_need_not_lie_at_the_same_address(tmp_path):
         assert buffer["tool"] is tool
 
 
-def test_another_process_is_not_given_the_folder_that_took_its_place(tmp_path):
-    sent = ForkingPickler.dumps(filled(tmp_path / "now"))
-    (tmp_path / "now").rename(tmp_path / "old")
-    filled(tmp_path / "now")
-    with pytest.raises(StructureError, match="moved or replaced"):
-        ForkingPickler.loads(sent)
-
-
 def test_what_a_file_cannot_hold_is_refused_before_anything_is_made(tmp_path):
     for value in ("name", torch.distributions.Normal(0.0, 1.0)):
         with pytest.raises(StructureError, match=r"At batch\['it'\]: a buffer on disk holds plain"):
             allocate({"x": 1, "it": value}, 2, path=tmp_path / "buffer")
-    with pytest.raises(StructureError, match="more than its whole disk"):
+    with pytest.raises(StructureError, match=r"would need .* free"):
         allocate(torch.ones(10**6), 10**12, path=tmp_path / "buffer")
     with pytest.raises(ValueError, match="on the host"):
         allocate(1, 2, path=tmp_path / "buffer", device="meta")
     assert contents(tmp_path) == {}
     (tmp_path / "notes.txt").write_text("mine")
-    for path in (tmp_path, tmp_path / "notes.txt"):
-        with pytest.raises(StructureError, match="no buffer"):
+    for path in (tmp_path, tmp_path / "notes.txt", tmp_path / "notes.txt" / "buffer"):
+        with pytest.raises(StructureError, match=r"no (buffer|folder).* missing or empty folder"):
             allocate(1, 2, path=path)
     assert contents(tmp_path) == {"notes.txt": b"mine"}
 
 
-@pytest.mark.skipif(
-    sys.platform != "linux", reason="it reads memory and blocks as Linux counts them"
+def test_keys_that_read_alike_are_refused(tmp_path):
+    with pytest.raises(StructureError, match="Use strings"):
+        allocate({float("nan"): 1, float("nan"): 2}, 2, path=tmp_path)
+    assert len(allocate({"first": 1, "second": 2}, 2, path=tmp_path)) == 2
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    filled("~/replay")
+    assert (os.listdir(), os.listdir("home")) == (["home"], ["replay"])
+
+
+def test_a_folder_with_only_clutter_is_new(tmp_path):
+    (tmp_path / "lost+found").mkdir()
+    for name in (".DS_Store", ".gitkeep"):
+        (tmp_path / name).write_text("mine")
+    assert same(filled(tmp_path), EXPECTED)
+    assert (tmp_path / ".gitkeep").read_text() == "mine"
+
+
+def by_symbolic_link(folder, other):
+    other.symlink_to(folder)
+    return other
+
+
+def by_hard_links(folder, other):
+    return shutil.copytree(folder, other, copy_function=os.link)
+
+
+@pytest.mark.parametrize(
+    "second_path",
+    [by_symbolic_link, by_hard_links, lambda folder, _: folder / ".." / folder.name],
 )
-def test_ten_gigabytes_take_neither_memory_nor_blocks(tmp_path):
-    code = f"""
-        import resource, torch, transferable as tr
-        def peak():
-            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        before = peak()
-        buffer = tr.allocate({{"x": torch.ones(250)}}, 10**7, path={str(tmp_path)!r})
-        tr.put(buffer, [-1], {{"x": torch.ones(1, 250)}})
-        print(peak() - before, tr.take(buffer, [0, -1])["x"].sum().item())
-    """
-    grown, total = map(float, run_code(code).split())
-    stat = (tmp_path / "0.npy").stat()
-    assert (total, stat.st_size > 10**10) == (250, True)
-    assert max(grown, stat.st_blocks * 512) < 10**8
+def test_a_shifted_put_between_two_paths_to_one_buffer(tmp_path, second_path):
+    first = allocate(0, 100_000, path=tmp_path / "buffer")
+    put(first, slice(None), torch.arange(100_000))
+    second = allocate(0, 100_000, path=second_path(tmp_path / "buffer", tmp_path / "other"))
+    put(first, torch.arange(1, 100_000), take(second, slice(-1)))
+    assert first.tolist() == [0, *range(99_999)]
+
+
+def test_a_folder_that_was_copied_over_while_open(tmp_path):
+    small = allocate(0, 2, path=tmp_path / "buffer")
+    put(allocate(0, 9000, path=tmp_path / "larger"), -1, 7)
+    shutil.copytree(tmp_path / "larger", tmp_path / "buffer", dirs_exist_ok=True)
+    assert (len(small), allocate(0, 9000, path=tmp_path / "buffer")[-1]) == (2, 7)
+
+
+@pytest.mark.parametrize("strategy", sorted(torch.multiprocessing.get_all_sharing_strategies()))
+def test_share_memory_leaves_a_tensor_on_its_file(tmp_path, monkeypatch, strategy):
+    monkeypatch.setattr(torch.multiprocessing, "_sharing_strategy", strategy)
+    buffer = allocate({"n": 0}, 3, path=tmp_path)
+    assert buffer["n"].share_memory_().is_shared()
+    buffer["n"][1:].share_memory_()
+    assert buffer["n"].untyped_storage().share_memory_() is buffer["n"].untyped_storage()
+    put(buffer, 1, {"n": 7})
+    assert np.load(tmp_path / "0.npy").tolist() == [0, 7, 0]
+
+
+def test_torch_can_save_a_buffer(tmp_path):
+    torch.save(allocate(torch.ones(2), 3, path=tmp_path / "buffer").add_(1), tmp_path / "copy.pt")
+    assert same(torch.load(tmp_path / "copy.pt"), torch.ones(3, 2))
