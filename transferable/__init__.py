@@ -33,6 +33,8 @@ from transferable._rules.keep import Axis, Keep, Pad
 from transferable._sequences.trim import trim
 from transferable._sequences.unpad import unpad
 from transferable._storage.allocate import allocate
+from transferable._storage.files.load import load
+from transferable._storage.files.save import save
 from transferable._stored import keep_old_names as _keep_old_names
 from transferable._tree.apply import apply, apply_with_path, leaves
 from transferable._tree.drop_in import (
@@ -79,6 +81,7 @@ __all__ = [
     "flatten",
     "forms",
     "leaves",
+    "load",
     "move_data_to_device",
     "ops",
     "pack",
@@ -91,6 +94,7 @@ __all__ = [
     "register_leaf",
     "register_pytree",
     "reshape",
+    "save",
     "split",
     "stack",
     "take",

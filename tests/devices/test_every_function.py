@@ -13,6 +13,7 @@ from torch.distributed import ReduceOp
 from torch.utils import _pytree
 
 import transferable as tr
+from tests.core.storage.files import reloaded
 from tests.support import same, t
 from transferable import Axis, Keep, Pad, Rows, distributed, testing
 
@@ -113,6 +114,7 @@ CASES = {
     "detach": gradient,
     "flatten": lambda on: tr.flatten(on(steps())),
     "leaves": lambda on: tr.leaves(on(steps())),
+    "load": lambda on: reloaded(steps(), Step, device=on(t()).device),
     "move_data_to_device": lambda on: tr.move_data_to_device(steps(), on(t()).device),
     "pack": lambda on: on(tr.pack(steps())).unpack(),
     "pack on the device": lambda on: tr.pack(on(steps())).to(torch.half).unpack(),
@@ -139,6 +141,7 @@ CASES = {
     "register_leaf": lambda on: after_registering(on, tr.register_leaf),
     "register_pytree": lambda on: _pytree.tree_map(lambda x: x * 2, on(steps())),
     "reshape": lambda on: tr.reshape(rollout(on), (2, -1), ndim=2),
+    "save": lambda on: on(reloaded([tr.split(on(steps()), 3), on(ragged())], Step)),
     "split": lambda on: tr.split(on(steps()), on(t(1, 0, 3))),
     "split of counted rows": lambda on: tr.split(on(counted()), parts=2, keep=COUNTED),
     "stack": lambda on: tr.stack(on([steps(), steps(5)]), dim=1),
