@@ -10,6 +10,7 @@ import torch
 from tests.benchmarks import (
     accelerator,
     collectives,
+    files,
     loading,
     padding,
     ppo,
@@ -20,7 +21,15 @@ from tests.benchmarks import (
 from tests.support import ROOT
 
 PAGE, MARKER = ROOT / "docs/performance.md", "<!-- The benchmark writes the rest. -->\n"
-LIBRARIES = ("torch", "jax", "optree", "lightning-utilities", "accelerate", "tensordict")
+LIBRARIES = (
+    "torch",
+    "jax",
+    "optree",
+    "lightning-utilities",
+    "accelerate",
+    "tensordict",
+    "safetensors",
+)
 
 
 def machine():
@@ -51,7 +60,7 @@ def main():
         *accelerator.on_cuda(),
     ]
     data += [*rows.against_tensordict(), *rows.long_buffers(), *rows.costs()]
-    data += [*rows.several_dimensions(), *rows.on_disk()]
+    data += [*rows.several_dimensions(), *rows.on_disk(), *files.cold_reads(), *files.saving()]
     data += [*sequences.unpadding(), *ppo.one_update()]
     data += [*collectives.gathering(), *scaling.growth(), *scaling.fixed_costs()]
     from tests.benchmarks import chart, engine, walks
