@@ -15,6 +15,7 @@ from transferable._messages.errors import StructureError
 from transferable._private_torch import copy_all
 from transferable._rows.indexing.index import Picks
 from transferable._rows.writing.overlap import Extent, Region, any_overlap, extent_of
+from transferable._rows.writing.read_only import READ_ONLY, complaint_finder
 from transferable._rows.writing.tensors import is_plain_write, prepared, scatter, wrong_shape
 from transferable._tree.equality import same_value
 from transferable._types.layout import layout_of
@@ -97,6 +98,8 @@ class Writes:
             self._extents.append(extent_of(index.indices()))
         if is_tangled := any_overlap(self._extents):
             self._check_shared_memory()
+        if READ_ONLY:
+            is_tangled |= self._check_read_only()
         if self.own or is_tangled:
             self._copy_inputs(index)
         for write in self.own:
@@ -124,6 +127,19 @@ class Writes:
                 target.index_copy_(dim, index.indices(), source)
             else:
                 scatter(target, source, dim, picks)
+
+    def _check_read_only(self) -> bool:
+        """Refuse a read-only target, and return whether a source or the index is read-only.
+
+        Such an input may show the very file that a target lies in, at another address.
+        """
+        find = complaint_finder()
+        for place, (target, _, _) in self._claims_on_data:
+            if (complaint := find(Region.of(target).start)) is not None:
+                error = StructureError(complaint)
+                place.blame(error, to_the_batch=True)
+                raise error
+        return any(find(start) for start, _ in self._extents)
 
     def _check_shared_memory(self) -> None:
         """Two fields of the buffer may be one tensor, but may not overlap in part."""
