@@ -61,6 +61,36 @@ def test_a_rank_is_not_refused_the_space_that_another_took_for_the_same_buffer(s
     assert list(map(exit_code, [start(rank) for _ in range(3)])) == [0] * 3
 
 
+def with_holes(folder, rows):
+    """A buffer as release 0.3 left it, with blocks only for the row that was written."""
+    allocate(KIB_ROW, rows, path=folder)
+    (folder / "0.npy").unlink()
+    np.lib.format.open_memmap(folder / "0.npy", "w+", np.float32, (rows, 256))[0] = 7
+    assert (folder / "0.npy").stat().st_blocks < 100
+    return folder
+
+
+def test_a_buffer_with_holes_gets_its_space_when_it_is_opened(small_disk):
+    folder = with_holes(small_disk / "buffer", 2048)
+    assert allocate(KIB_ROW, 2048, path=folder)["x"][:2, 0].tolist() == [7, 0]
+    fill_up(small_disk)
+    assert passes(write_all_rows, folder, 2048)
+
+
+def test_a_buffer_with_holes_on_a_full_disk_is_read_only_until_there_is_room(small_disk):
+    def use():
+        buffer = allocate(KIB_ROW, 2048, path=folder)
+        assert buffer["x"][0, 0] == 7
+        with pytest.raises(StructureError, match=r"read-only.* Make room, and open it again"):
+            put(buffer, 1000, KIB_ROW)
+        (small_disk / "other").unlink()
+        write_all_rows(folder, 2048)
+
+    folder = with_holes(small_disk / "buffer", 2048)
+    fill_up(small_disk)
+    assert passes(use)
+
+
 def test_a_limit_that_shows_only_in_the_making_leaves_nothing_behind(tmp_path):
     def make():
         limit_file_size(2**20)

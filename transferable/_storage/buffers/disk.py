@@ -1,5 +1,6 @@
 """Opening a buffer on disk: make it if it is new, check all of it, and then map its files."""
 
+import errno
 import os
 from math import prod
 from pathlib import Path
@@ -18,6 +19,7 @@ from transferable._storage.buffers.manifest import Manifest, check_match, read_m
 from transferable._storage.buffers.mapping import FileIdentity, MappedFile, storage_of
 from transferable._storage.buffers.needs import NeededTensor, Needs, field_of
 from transferable._storage.buffers.refusals import OPEN_AS_MADE, refusal
+from transferable._storage.buffers.space import fill_holes
 
 # Reading ahead fetches hundreds of KiB around each page that is missed. That is waste for a small
 # row that was picked at random, but a row of this size arrives sooner so than page by page.
@@ -58,7 +60,7 @@ def _mapped_tensors(files: dict[str, Path], needs: Needs) -> dict[str, Tensor]:
         field: npy.checked_offset(file, field, needs.tensors[field])
         for field, file in files.items()
     }
-    tensors = {}
+    why_read_only, tensors = _prepare_for_writing(list(files.values())), {}
     for field, file in files.items():
         needed = needs.tensors[field]
         mapped = MappedFile(
@@ -67,10 +69,31 @@ def _mapped_tensors(files: dict[str, Path], needs: Needs) -> dict[str, Tensor]:
             offset=offsets[field],
             byte_count=needed.byte_count,
             is_read_ahead=_is_worth_reading_ahead(needed, len(needs.shape)),
+            why_read_only=why_read_only,
         )
         flat = torch.empty(0, dtype=needed.dtype, device="cpu").set_(storage_of(mapped))
         tensors[field] = flat.view(needed.shape)
     return tensors
+
+
+def _prepare_for_writing(files: list[Path]) -> str | None:
+    """Reserve any space that `files` lack. If they cannot be written, return the reason."""
+    if not all(map(_is_writable, files)):
+        return "its files may not be written. Give them write permission, and open it again."
+    if not fill_holes(files):
+        return "its disk has no room for the unwritten rows. Make room, and open it again."
+    return None
+
+
+def _is_writable(file: Path) -> bool:
+    """Whether permissions and the file system allow it. `os.access` asks for the real user only."""
+    try:
+        file.open("r+b").close()
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
+            raise
+        return False
+    return True
 
 
 def _is_worth_reading_ahead(tensor: NeededTensor, batch_dimensions: int) -> bool:

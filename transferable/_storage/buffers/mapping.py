@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import sys
 import weakref
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
@@ -12,10 +13,14 @@ from attrs import frozen
 from torch import UntypedStorage
 from torch.multiprocessing.reductions import reduce_storage
 
+from transferable._rows.writing.read_only import mark_read_only
 from transferable._storage.buffers.refusals import refusal
 
 # The attribute in which a storage keeps its `MappedFile`.
 _MAPPED_FILE = "_transferable_file"
+# Without this flag, Linux refuses a private mapping that is larger than its memory. Python names
+# the flag from 3.13 on.
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
 
 class FileIdentity(NamedTuple):
@@ -37,6 +42,7 @@ class MappedFile:
     Attributes:
         offset: Where the elements start, in bytes.
         is_read_ahead: Whether the system may read more than the pages that are asked for.
+        why_read_only: The reason and the cure for a refused `put`, or None if it may write.
     """
 
     path: Path
@@ -44,6 +50,7 @@ class MappedFile:
     offset: int
     byte_count: int
     is_read_ahead: bool
+    why_read_only: str | None
 
 
 # `put` finds an overlap by address, so all the paths to one file must lead to one mapping.
@@ -51,7 +58,7 @@ _storages: weakref.WeakValueDictionary[object, UntypedStorage] = weakref.WeakVal
 
 
 def storage_of(file: MappedFile) -> UntypedStorage:
-    key = (file.identity, file.offset, file.byte_count)
+    key = (file.identity, file.offset, file.byte_count, file.why_read_only)
     if (storage := _storages.get(key)) is None:
         storage = _storages.setdefault(key, _new_storage(file))
     # The newest path is the likeliest to be right, since the folder may have been renamed.
@@ -62,14 +69,29 @@ def storage_of(file: MappedFile) -> UntypedStorage:
 def _new_storage(file: MappedFile) -> UntypedStorage:
     import numpy as np
 
-    with file.path.open("r+b") as stream:
-        pages = mmap.mmap(stream.fileno(), 0)
+    pages = _map(file)
     if not file.is_read_ahead and hasattr(mmap, "MADV_RANDOM"):  # Windows takes no advice.
         pages.madvise(mmap.MADV_RANDOM)
     elements = np.frombuffer(pages, np.uint8, file.byte_count, file.offset)
     storage = torch.from_numpy(elements).untyped_storage()
+    if file.why_read_only is not None:
+        start = storage.data_ptr()
+        complaint = f"this lies in a buffer on disk that is read-only, since {file.why_read_only}"
+        mark_read_only(elements, (start, start + file.byte_count), complaint)
     _keep_on_its_file(storage)
     return storage
+
+
+def _map(file: MappedFile) -> mmap.mmap:
+    if file.why_read_only is None:
+        with file.path.open("r+b") as stream:
+            return mmap.mmap(stream.fileno(), 0)
+    # torch has no read-only tensors, and would crash on writing to read-only pages. So the pages
+    # are private: a write that goes around `put` changes this process's copy alone.
+    with file.path.open("rb") as stream:
+        if sys.platform == "win32":
+            return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_COPY)
+        return mmap.mmap(stream.fileno(), 0, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
 
 
 def _keep_on_its_file(storage: UntypedStorage) -> None:
