@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeVar, overload
 from transferable._dispatch import derive, registry
 from transferable._dispatch.cache import plan_of
 from transferable._dispatch.form import LEAF, Form, Handler, Visitor
+from transferable._dispatch.inlining import inline_only_function
 from transferable._dispatch.registry import OPERATIONS
 from transferable._messages.errors import RegistrationError
 
@@ -61,6 +62,8 @@ def register_collection(
             raise derive.incomplete(subject, ({"children", "rebuild"} - halves).pop())
         owner = _owner(handler)
         is_shipped = owner.startswith("transferable.")
+        if is_shipped:
+            inline_only_function(when)
         registry.add(subject, operations, owner=owner, shipped=is_shipped, replace=replace)
         return handler
 

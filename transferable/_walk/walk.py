@@ -210,7 +210,7 @@ def entry_point(function: Callable[P, R]) -> Callable[P, R]:
     """
 
     @wraps(function)
-    def walk(*args: P.args, **kwargs: P.kwargs) -> R:
+    def with_fresh_plans(*args: P.args, **kwargs: P.kwargs) -> R:
         if is_dynamo_compiling():
             return function(*args, **kwargs)
         refresh()
@@ -220,4 +220,4 @@ def entry_point(function: Callable[P, R]) -> Callable[P, R]:
             locate(error)
             raise
 
-    return walk
+    return with_fresh_plans

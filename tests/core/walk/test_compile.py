@@ -1,6 +1,9 @@
+import inspect
+import re
 from collections import deque
 from dataclasses import dataclass, make_dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Annotated
 
 import pytest
@@ -159,6 +162,11 @@ def breaks_the_graph(x, *_):
     return x + 1
 
 
+def origin_of(code):
+    """A function's file and name. What resumes a function after a graph break has the same."""
+    return Path(code.co_filename), re.sub(r"torch_dynamo_resume_in_|_at_\d+$", "", code.co_name)
+
+
 @pytest.mark.parametrize("name", ["list", "OrderedDict", "Frozen", "Graph", "AttributeMapping"])
 def test_after_a_graph_break_the_walk_is_plain_python(name):
     def step(batch):
@@ -168,10 +176,17 @@ def test_after_a_graph_break_the_walk_is_plain_python(name):
     function, _ = compiled(step, fullgraph=False)
     for _ in range(2):
         batch = [MAKERS[name](torch.rand(2), "text"), Rich(torch.rand(2), torch.rand(2))]
+        # A class that no other test has used, so that its plan is made after the graph break.
+        batch.append(make_dataclass("Fresh", ["x"])(torch.rand(2)))
         assert same(function(batch), step(batch))
-    frames = {code.co_name for ref in input_codes.seen if (code := ref()) is not None}
-    assert "breaks_the_graph" in frames
-    assert not frames & {"visit", "descend", "parts", "survey", "map_sequence", "_walk"}
+
+    compiled_alone = {origin_of(code) for ref in input_codes.seen if (code := ref()) is not None}
+    assert origin_of(breaks_the_graph.__code__) in compiled_alone
+    package = Path(tr.__file__).parent
+    ours = {(file, function) for file, function in compiled_alone if file.is_relative_to(package)}
+    public = [getattr(tr, each) for each in tr.__all__]
+    assert origin_of(apply.__code__) in ours
+    assert ours - {origin_of(each.__code__) for each in public if inspect.isfunction(each)} == set()
 
 
 @pytest.mark.skipif(not TRACES_WHOLE, reason="needs torch 2.13")
