@@ -2,7 +2,7 @@
 
 import sys
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from enum import Enum
 from functools import lru_cache, partial
 from itertools import count, islice
@@ -23,17 +23,23 @@ _NEVER_SEARCHED = (*PLAIN, type, ModuleType, FunctionType, Enum, PurePath, Logge
 _VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 _ITERABLES = (list, tuple, deque, set, frozenset, *_VIEWS)
 
+# The way from the searched object to a value: each key, and how that key reads in a path.
 Steps = tuple[tuple[Hashable, str], ...]
-# Gives some of what an object holds: the keys, the values, and how a key reads in a path.
-_Reader = Callable[[Any], tuple[Iterable[Any], Iterable[Any], Callable[[Hashable], str]]]
+_Label = Callable[[Hashable], str]
+# Gives one part of what an object holds, such as its slots: the keys, the values, and their label.
+_Reader = Callable[[Any], tuple[Iterable[Any], Iterable[Any], _Label]]
+# The way to a value, backwards: `(the owner's trail, key, label, id of the owner)`, or None for the
+# searched object. Trails share their tails, so a long chain of objects costs linear time.
+_Trail = tuple[Any, Hashable, _Label | None, int] | None
 
 
 @frozen
 class Finds:
     # Each tensor, with the keys and labels that lead to it.
     tensors: list[tuple[Steps, Tensor]]
+    # False if the budget ran out before every value had been looked at.
     is_complete: bool
-    # The instances of the classes that were asked for besides.
+    # The instances of the classes in `besides`.
     others: list[Any]
 
 
@@ -45,49 +51,95 @@ def search(
     budget: int = THOROUGH,
     besides: tuple[type, ...] = (),
 ) -> Finds:
-    """Search breadth first, leaving out the objects whose ids are `known`.
+    """Find the tensors in `obj`, nearest first.
 
-    Searches that share `barren` note in it what leads to no find, and look at that only once.
+    Args:
+        obj: Any object.
+        known: The ids of objects to leave out, with all that they hold.
+        barren: The barren objects of earlier searches, by id. This search skips them and adds its
+            own, so a vocabulary that many objects share is searched once.
+        budget: How many values the search may look at.
+        besides: Classes whose instances are wanted too.
     """
-    tensors, others, is_complete = list[tuple[Steps, Tensor]](), list[Any](), True
-    # `seen` holds the objects, since a dict's view of its items makes a new tuple for each.
-    seen: dict[int, object] = {**dict.fromkeys(known), id(obj): obj}
-    barren = {} if barren is None else barren
-    fruitless: dict[int, object] = {}
-    # A trail is `(trail above, key, label, id of the owner)`, so a long chain costs linear time.
-    pending: deque[tuple[Any, Any]] = deque([] if id(obj) in barren else [(obj, None)])
-    while pending and budget > 0:
-        owner, trail = pending.popleft()
-        fruitless[id(owner)] = owner
+    return _Search(known, {} if barren is None else barren, budget, besides).run(obj)
+
+
+class _Search:
+    """The state of one breadth-first search. The arguments are those of `search`."""
+
+    def __init__(
+        self,
+        known: Iterable[int],
+        barren: dict[Any, object],
+        budget: int,
+        besides: tuple[type, ...],
+    ) -> None:
+        self.barren, self.budget, self.besides = barren, budget, besides
+        self.tensors: list[tuple[Steps, Tensor]] = []
+        self.others: list[Any] = []
+        self.has_skipped_values = False
+        self.pending: deque[tuple[object, _Trail]] = deque()
+        # Holds the objects, so that no id is reused: `dict.items` makes a new tuple for each item.
+        self.seen: dict[int, object] = dict.fromkeys(known)
+        # The objects that have been looked into, and have led to no find so far.
+        self.maybe_barren: dict[int, object] = {}
+
+    def run(self, obj: object) -> Finds:
+        self.seen[id(obj)] = obj
+        if id(obj) not in self.barren:
+            self.pending.append((obj, None))
+        while self.pending and self.budget > 0:
+            self._look_into(*self.pending.popleft())
+        for _, trail in self.pending:
+            self._note_not_barren(trail)
+        self.barren.update(self.maybe_barren)
+        return Finds(self.tensors, not (self.has_skipped_values or self.pending), self.others)
+
+    def _look_into(self, owner: object, trail: _Trail) -> None:
+        self.maybe_barren[id(owner)] = owner
         # Not isinstance, which would ask the object for its `__class__`.
-        if issubclass(type(owner), besides):
-            others.append(owner)
-            _strike_out((trail, None, None, id(owner)), fruitless)
+        if issubclass(type(owner), self.besides):
+            self.others.append(owner)
+            self._note_not_barren((trail, None, None, id(owner)))
         for read in _readers(type(owner)):
             keys, contents, label = read(owner)
-            values = list(islice(contents, max(budget, 0) + 1))
-            if len(values) > budget:  # A vocabulary must not use up what its neighbours need.
-                values, is_complete = values[: budget // 10 + 1], False
-            budget -= len(values)
-            if PLAIN.issuperset(map(type, values)) or (not besides and _are_blank(values)):
+            values = self._take_within_budget(contents)
+            if PLAIN.issuperset(map(type, values)) or (not self.besides and _are_blank(values)):
                 continue
             for key, value in zip(keys, values, strict=False):
-                if type(value) in PLAIN or id(value) in barren:
-                    continue
-                link, is_tensor = (trail, key, label, id(owner)), issubclass(type(value), Tensor)
-                if is_tensor or id(value) in seen:
-                    _strike_out(link, fruitless)
-                elif _readers(type(value)):
-                    pending.append((value, link))
-                else:
-                    continue
-                if is_tensor and id(value) not in seen:
-                    tensors.append((_steps(link), value))
-                seen[id(value)] = value
-    for _, trail in pending:
-        _strike_out(trail, fruitless)
-    barren.update(fruitless)
-    return Finds(tensors, is_complete and not pending, others)
+                if type(value) not in PLAIN and id(value) not in self.barren:
+                    self._meet(value, (trail, key, label, id(owner)))
+
+    def _take_within_budget(self, contents: Iterable[Any]) -> list[Any]:
+        """The values to look at. Of too many, such as a vocabulary, only the first few.
+
+        Those few cost a tenth of what is left, so the rest of the object is still searched.
+        """
+        values = list(islice(contents, max(self.budget, 0) + 1))
+        if len(values) > self.budget:
+            values, self.has_skipped_values = values[: self.budget // 10 + 1], True
+        self.budget -= len(values)
+        return values
+
+    def _meet(self, value: Any, trail: _Trail) -> None:
+        """Record a tensor, or queue an object that could hold one."""
+        if id(value) in self.seen:  # It may lead to a find, which is then this owner's too.
+            self._note_not_barren(trail)
+        elif issubclass(type(value), Tensor):
+            self._note_not_barren(trail)
+            self.tensors.append((_steps(trail), value))
+        elif _readers(type(value)):
+            self.pending.append((value, trail))
+        else:
+            return
+        self.seen[id(value)] = value
+
+    def _note_not_barren(self, trail: _Trail) -> None:
+        """Note that every owner on `trail` leads to a find, or may."""
+        while trail is not None:
+            trail, _, _, owner_id = trail
+            if self.maybe_barren.pop(owner_id, None) is None:
+                return  # The owners above this one have been noted before.
 
 
 def _are_blank(values: list[Any]) -> bool:
@@ -97,14 +149,6 @@ def _are_blank(values: list[Any]) -> bool:
         return False
     states = map(readers[0].get, values)
     return len({*map(type, values)}) == 1 and all(type(s) is dict and not s for s in states)
-
-
-def _strike_out(trail: Any, fruitless: dict[int, object]) -> None:
-    """Note that every owner on the trail leads to a find."""
-    while trail is not None:
-        trail, _, _, owner_id = trail
-        if fruitless.pop(owner_id, None) is None:
-            return
 
 
 def may_hide_tensors(cls: type) -> bool:
@@ -126,23 +170,34 @@ def _steps(trail: Any) -> Steps:
 
 def _find_readers(cls: type) -> list[_Reader]:
     """The readers for `cls`, which use only descriptors and methods that are written in C."""
-    if not may_hide_tensors(cls):
-        return []
+    return [*_attribute_readers(cls), *_item_readers(cls)] if may_hide_tensors(cls) else []
+
+
+def _attribute_readers(cls: type) -> Iterator[_Reader]:
+    """A reader for the slots of `cls` and one for its `__dict__`, if it has them."""
     members = [each for base in cls.__mro__ for each in vars(base).items()]
-    slots = [(n, d) for n, d in members if type(d) is MemberDescriptorType and n[:2] != "__"]
-    in_c = (MemberDescriptorType, GetSetDescriptorType)
-    dicts = [d for name, d in members if name == "__dict__" and type(d) in in_c]
-    readers: list[_Reader] = [partial(_read_slots, slots)] if slots else []
-    if dicts:
-        readers.append(_Attributes(dicts[0]))
+    slots = [
+        (name, member)
+        for name, member in members
+        if type(member) is MemberDescriptorType and name[:2] != "__"
+    ]
+    if slots:
+        yield partial(_read_slots, slots)
+    for name, member in members:
+        if name == "__dict__" and type(member) in (MemberDescriptorType, GetSetDescriptorType):
+            yield _Attributes(member)
+            return
+
+
+def _item_readers(cls: type) -> Iterator[_Reader]:
+    """A reader for the items of `cls`, if it derives from a built-in container or an array."""
     if issubclass(cls, dict):
-        readers.append(lambda obj: (dict.keys(obj), dict.values(obj), item_label))
+        yield lambda obj: (dict.keys(obj), dict.values(obj), item_label)
     elif issubclass(cls, _ITERABLES):
         builtin: Any = next(base for base in _ITERABLES if issubclass(cls, base))
-        readers.append(lambda obj: (count(), builtin.__iter__(obj), item_label))
+        yield lambda obj: (count(), builtin.__iter__(obj), item_label)
     elif "numpy" in sys.modules and issubclass(cls, sys.modules["numpy"].ndarray):
-        readers.append(_read_array)
-    return readers
+        yield _read_array
 
 
 _readers: Callable[[type], list[_Reader]] = lru_cache(maxsize=256)(_find_readers)
