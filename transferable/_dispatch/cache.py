@@ -106,12 +106,9 @@ registry.listeners.append(_registry_changed)
 
 
 def holds_tensors(value: object) -> bool:
-    """Whether a walk of `value` would find something to move. Cycles are no obstacle."""
+    """Whether a transfer of `value` would find something to move. `value` may have cycles."""
     if is_dynamo_compiling():
-        plan = plan_of(type(value))
-        if plan.is_tensor or plan.moves_itself:
-            return True
-        return any([holds_tensors(x) for x in plan.form.open(value)[0].values()])  # noqa: C419
+        return _holds_tensors_when_traced(value)
 
     # A level at a time and a class at a time, which keeps the loops over objects in C.
     level, seen = [value], dict[int, object]()
@@ -119,7 +116,7 @@ def holds_tensors(value: object) -> bool:
         classes, below = set(map(type, level)), list[object]()
         for cls in classes:
             plan = plan_of(cls)
-            if plan.is_tensor or plan.own_to or (plan.moves_itself and plan.is_leaf):
+            if plan.is_always_moved:
                 return True
             if plan.is_leaf:
                 continue
@@ -128,11 +125,25 @@ def holds_tensors(value: object) -> bool:
             if plan.moves_itself and any(search(obj).tensors for obj in members):
                 return True
             if depth > 1:  # Most searches end sooner, and need not pay for cycle detection.
-                fresh = {id(obj): obj for obj in members if id(obj) not in seen}
-                seen.update(fresh)
-                members = list(fresh.values())
+                members = _first_visits(members, seen)
             below.extend(chain.from_iterable(map(plan.contents(), members)))
         if not below:
             return False
         level = below
-    return True
+    return True  # So that a walk enters the value, and reports that it is too deep.
+
+
+def _first_visits(objects: list[object], seen: dict[int, object]) -> list[object]:
+    """Those of `objects` that are not yet in `seen`, once each. They are added to `seen`."""
+    unseen = {id(obj): obj for obj in objects if id(obj) not in seen}
+    seen.update(unseen)
+    return list(unseen.values())
+
+
+def _holds_tensors_when_traced(value: object) -> bool:
+    """`holds_tensors` by plain recursion, with no ids for compiled code to guard on."""
+    plan = plan_of(type(value))
+    if plan.is_tensor or plan.moves_itself:
+        return True
+    children = plan.form.open(value)[0].values()
+    return any([_holds_tensors_when_traced(child) for child in children])  # noqa: C419

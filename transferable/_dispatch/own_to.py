@@ -8,7 +8,7 @@ import inspect
 import sys
 from inspect import Parameter
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
@@ -51,34 +51,27 @@ _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD, Param
 _TRACED_CALLS: list[object] = []
 
 
+class _Argument(NamedTuple):
+    """How one field of a `Target` is passed to a `.to` method."""
+
+    index_in_target: int
+    # None if the field is passed by position.
+    keyword: str | None
+    # Whether the field is passed even when it is None.
+    is_required: bool
+
+
 class OwnTo:
-    """A class's own `.to`, and which parts of a target its signature takes."""
+    """A class's own `.to`, and which fields of a `Target` its signature takes."""
 
     def __init__(self, cls: type) -> None:
         parameters = _parameters(cls)
-        by_role = {p.name: p for p in parameters if p.name in Target._fields}
-        others = [p for p in parameters if p.name not in by_role]
-        first = parameters[0] if parameters else None
-        if first in others and first is not None and first.kind in _POSITIONAL:
-            by_role.setdefault("device", first)
-        if any(p.kind is Parameter.VAR_KEYWORD for p in others):
-            # Modules follow torch's convention, in which `**kwargs` takes a dtype too.
-            implied = Target._fields if issubclass(cls, nn.Module) else ("device", "non_blocking")
-            for role in implied:
-                by_role.setdefault(role, Parameter(role, Parameter.KEYWORD_ONLY, default=None))
-
-        # The parts of a target that the method can be given, as Keep flags.
-        self.takes = (DEVICE if "device" in by_role else 0) | (DTYPE if "dtype" in by_role else 0)
+        by_field = _parameters_by_field(cls, parameters)
+        # Whether the method can be given a device and a dtype, as the Keep flags of those names.
+        self.takes = (DEVICE if "device" in by_field else 0) | (DTYPE if "dtype" in by_field else 0)
         self.is_inherited = "to" not in vars(cls)
-        # (index in a Target, keyword or None if positional, whether it must be passed)
         self._arguments = tuple(
-            (
-                Target._fields.index(role),
-                None if _is_positional(p, role, first) else p.name,
-                p.kind is Parameter.POSITIONAL_ONLY
-                or (p.default is p.empty and p.kind is not Parameter.VAR_POSITIONAL),
-            )
-            for role, p in by_role.items()
+            _argument_for(field, parameter, parameters) for field, parameter in by_field.items()
         )
         self._bodies = Bodies(cls, "to")
 
@@ -103,9 +96,40 @@ class OwnTo:
         return self._bodies.is_running_on(obj)
 
 
-def _is_positional(parameter: Parameter, role: str, first: Parameter | None) -> bool:
-    leads = role == "device" and parameter is first and parameter.kind in _POSITIONAL
-    return leads or parameter.kind is Parameter.POSITIONAL_ONLY
+def _parameters_by_field(cls: type, parameters: list[Parameter]) -> dict[str, Parameter]:
+    """The parameter that receives each field of a `Target`, for the fields that have one.
+
+    A parameter with a field's name receives that field. Failing that, a first positional parameter
+    receives the device, as in `to(self, where)`, and `**kwargs` receives what torch implies.
+    """
+    by_field = {each.name: each for each in parameters if each.name in Target._fields}
+    others = [each for each in parameters if each.name not in by_field]
+    if others and _leads(others[0], parameters):
+        by_field.setdefault("device", others[0])
+    if any(each.kind is Parameter.VAR_KEYWORD for each in others):
+        # Modules follow torch's convention, in which `**kwargs` takes a dtype too.
+        implied = Target._fields if issubclass(cls, nn.Module) else ("device", "non_blocking")
+        for field in implied:
+            by_field.setdefault(field, Parameter(field, Parameter.KEYWORD_ONLY, default=None))
+    return by_field
+
+
+def _leads(parameter: Parameter, parameters: list[Parameter]) -> bool:
+    """Whether `parameter` receives the first positional argument."""
+    return parameter.kind in _POSITIONAL and parameter is parameters[0]
+
+
+def _argument_for(field: str, parameter: Parameter, parameters: list[Parameter]) -> _Argument:
+    has_no_keyword = parameter.kind is Parameter.POSITIONAL_ONLY
+    is_positional = has_no_keyword or (field == "device" and _leads(parameter, parameters))
+    has_default = (
+        parameter.default is not Parameter.empty or parameter.kind is Parameter.VAR_POSITIONAL
+    )
+    return _Argument(
+        Target._fields.index(field),
+        keyword=None if is_positional else parameter.name,
+        is_required=has_no_keyword or not has_default,
+    )
 
 
 def _parameters(cls: Any) -> list[Parameter]:

@@ -28,30 +28,44 @@ class Plan(Resolution):
         self.storage = storage_of(self.form)
         self.is_leaf = self.form is LEAF
         self.is_tensor = issubclass(cls, Tensor) and self.is_leaf and not self.is_users_choice
-        leaf_kind = self.operations.pop(LEAF_KIND, None)
-        has_kind = self.is_tensor if issubclass(cls, Tensor) else self.is_leaf
-        self.leaf_kind: LeafKind | None = leaf_kind if has_kind else None
+        self.leaf_kind = self._pop_leaf_kind()
         # Data is a tensor or an array. An array is NumPy's, or another library's that has a kind.
         self.is_data = self.leaf_kind is not None and self.leaf_kind.has_shape
         self.is_array = self.is_data and not self.is_tensor
-        self.operations = {
+        self.operations = self._operations_in_force()
+        self.own_to = OwnTo(cls) if "to" in self.operations else None
+        self.moves_itself = self.own_to is not None or "transfer" in self.operations
+        # Whether `obj.to`, a registered `transfer` or a plain move applies, whatever `obj` holds.
+        self.is_always_moved = (
+            self.is_tensor or self.own_to is not None or (self.moves_itself and self.is_leaf)
+        )
+        # Whether the frame may hold anything, since its layout is not that of a shipped form.
+        self.has_unknown_frame = self.is_opaque or any(
+            "form" in source.operations and not source.shipped for source in sources
+        )
+        self.rules = self._field_rules()
+
+    def _pop_leaf_kind(self) -> LeafKind | None:
+        """A kind holds only for a leaf, and for a tensor only if it is treated as a tensor."""
+        leaf_kind: LeafKind | None = self.operations.pop(LEAF_KIND, None)
+        applies = self.is_tensor if issubclass(self.cls, Tensor) else self.is_leaf
+        return leaf_kind if applies else None
+
+    def _operations_in_force(self) -> dict[str, Any]:
+        """The operations, less hidden methods (None) and a tensor's `.to` and its like."""
+        return {
             name: operation
             for name, operation in self.operations.items()
             if operation is not None and not (self.is_tensor and name in OWN_METHODS)
         }
-        self.own_to = OwnTo(cls) if "to" in self.operations else None
-        self.moves_itself = self.own_to is not None or "transfer" in self.operations
-        # Whether we cannot tell what the frame holds, since users have described the class.
-        self.has_unknown_frame = self.is_opaque or any(
-            "form" in source.operations and not source.shipped for source in sources
-        )
 
-        self.rules: dict[str, Mark] = {}
-        if not self.is_leaf or self.moves_itself:
-            self.rules = annotated_rules(cls)
+    def _field_rules(self) -> dict[str, Mark]:
+        """The rules by field name: those of the form, over those of the annotations."""
+        rules = annotated_rules(self.cls) if not self.is_leaf or self.moves_itself else {}
         for name, rule in self.form.rules.items():
             mark = mark_of(rule) or Mark()
-            self.rules[name] = mark.over(self.rules.get(name, Mark()))
+            rules[name] = mark.over(rules.get(name, Mark()))
+        return rules
 
     @property
     def is_opaque(self) -> bool:
