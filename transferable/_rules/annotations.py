@@ -48,6 +48,11 @@ def _rules_in(annotation: Any, owner: type, open_aliases: frozenset[object]) -> 
 
     if is_typeddict(annotation) and annotation not in open_aliases:
         _refuse_lost_rules(annotation, open_aliases | {annotation})
+    return _rules_in_generic(annotation, owner, open_aliases)
+
+
+def _rules_in_generic(annotation: Any, owner: type, open_aliases: frozenset[object]) -> Mark:
+    """The rules between the brackets, as in `list[Annotated[Tensor, rule]]`. Outer rules win."""
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin is Literal:
         return Mark()

@@ -103,30 +103,54 @@ def advance(
     patterns: Patterns, plan: Owner | None, key: Hashable
 ) -> tuple[Patterns, list[Pattern]]:
     """The patterns for what is beneath a child, and those that match the child itself."""
-    name, position = name_of(key), None
-    in_sequence = plan is not None and plan.is_sequence
-    if plan is not None and in_sequence:
-        position = plan.item_names.index(key) if key in plan.item_names else key
-    is_list = plan is not None and in_sequence and not plan.item_names
+    if not patterns:
+        return (), []
+    name, position = name_of(key), _position_of(key, plan)
     beneath, matched = [], []
     for pattern in patterns:
-        head = pattern.path[0]
-        # A position holds in the outermost sequence, and a name at any depth.
-        if not (pattern.has_begun or (pattern.is_position and in_sequence)) or (
-            is_list
-            and not pattern.is_position  # So "target.boxes" is in each of a list of targets.
-        ):
+        if _may_match_deeper(pattern, plan):
             beneath.append(pattern)
-        is_match = isinstance(name, str) and isinstance(head, str) and name == head
-        if isinstance(head, int):
-            is_match = isinstance(position, int) and position == head
-            if isinstance(pattern.key, str) and isinstance(name, (str, int)):
-                is_match = is_match or str(name) == str(head)
-        if is_match and len(pattern.path) == 1:
+        if not _head_matches(pattern, name, position):
+            continue
+        if len(pattern.path) == 1:
             matched.append(pattern)
-        elif is_match:
+        else:
             beneath.append(Pattern(pattern.key, pattern.value, pattern.path[1:], True))
     return tuple(beneath), matched
+
+
+def _position_of(key: Hashable, plan: Owner | None) -> Hashable:
+    """`key` as a position if the parent is a sequence, else None. In `Point(x, y)`, "y" is 1."""
+    if plan is None or not plan.is_sequence:
+        return None
+    return plan.item_names.index(key) if key in plan.item_names else key
+
+
+def _may_match_deeper(pattern: Pattern, plan: Owner | None) -> bool:
+    """Whether `pattern` is passed down unchanged to the children of this parent.
+
+    A name is looked for at any depth, and a position in the outermost sequence only. The rest of a
+    dotted key must match at once, except that a name passes through lists: "target.boxes" matches
+    in each of a list of targets.
+    """
+    if pattern.is_position:
+        in_sequence = plan is not None and plan.is_sequence
+        return not (pattern.has_begun or in_sequence)
+    in_list = plan is not None and plan.is_sequence and not plan.item_names
+    return in_list or not pattern.has_begun
+
+
+def _head_matches(pattern: Pattern, name: Hashable, position: Hashable) -> bool:
+    """Whether the next key of `pattern` is the child's name or position.
+
+    A number that was written in a string, as in "layers.0", also matches a mapping's key 0 or "0".
+    """
+    head = pattern.path[0]
+    if isinstance(head, str):
+        return isinstance(name, str) and name == head
+    if isinstance(position, int) and position == head:
+        return True
+    return isinstance(pattern.key, str) and isinstance(name, (str, int)) and str(name) == str(head)
 
 
 def length_of(children: Mapping[Any, Any]) -> int:

@@ -143,23 +143,34 @@ def _matches(batch: object, patterns: Patterns) -> Iterator[_Match]:
         if plan.is_leaf:
             yield from _hidden_matches(obj, patterns, way)
             continue
-        has_positions = any(pattern.is_position for pattern in patterns)
-        if not has_positions and isinstance(plan.storage, Positions) and _is_flat(plan, obj):
-            continue
-        children = _children(obj)
-        if plan.kind & SEQUENCE:
-            patterns = at_length(patterns, length_of(children))
-        rest, heads = advance(patterns, plan, None)[0], {pattern.path[0] for pattern in patterns}
-        for key, child in children.items():
-            below, to_child = rest, (*way, (plan, key))
-            if has_positions or name_of(key) in heads:
-                below, matched = advance(patterns, plan, key)
-                yield from (_Match(pattern, to_child) for pattern in matched)
+        for key, child, below, matched in _advance_to_children(plan, obj, patterns):
+            to_child = (*way, (plan, key))
+            for pattern in matched:
+                yield _Match(pattern, to_child)
             if not below or type(child) is Tensor or _is_as_is(plan, name_of(key)):
                 continue
             if child is None or (id(child), below) not in seen:
                 seen[id(child), below] = child
                 pending.append((child, below, to_child))
+
+
+def _advance_to_children(
+    plan: Plan, obj: object, patterns: Patterns
+) -> Iterator[tuple[Hashable, object, Patterns, Sequence[Pattern]]]:
+    """Each key and child of `obj`, the patterns for beneath that child, and those that match it."""
+    has_positions = any(pattern.is_position for pattern in patterns)
+    if not has_positions and isinstance(plan.storage, Positions) and _is_flat(plan, obj):
+        return
+    children = _children(obj)
+    if plan.kind & SEQUENCE:
+        patterns = at_length(patterns, length_of(children))
+    below_unnamed = advance(patterns, plan, None)[0]
+    heads = {pattern.path[0] for pattern in patterns}
+    for key, child in children.items():
+        if has_positions or name_of(key) in heads:
+            yield key, child, *advance(patterns, plan, key)
+        else:
+            yield key, child, below_unnamed, ()
 
 
 def _is_vacant(obj: object, way: Way) -> bool:
