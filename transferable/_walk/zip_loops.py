@@ -168,22 +168,13 @@ def _by_slot(plan: Plan, lanes: Lanes, storage: Slots, by_key: Step) -> Step:
 
 def _through_map(plan: Plan, lanes: Lanes, pair: Pair, cls: type | None) -> Step:
     find, routes, usual, known, _ = lanes
-    map_, open_ = plan.operations["map"], plan.form.open
-
-    def paired(obj: object, other: object) -> Children:
-        children = open_(obj)[0]
-        twins = pair(plan, children, other)
-        return {key: twins[key] for key in children}
-
-    def collect(twins: Children, key: Hashable, child: object) -> object:
-        twins[key] = child
-        return child
+    map_ = plan.operations["map"]
 
     def visit(context: _Context, key: Hashable, child: Any) -> object:
         obj, other, twins, run, depth = context
         twin = twins.pop(key, twins)
         if twin is twins:  # Pairing them raises, unless it finds state that `other` did not visit.
-            twin = paired(obj, other).get(key, twins)
+            twin = _paired(plan, pair, obj, other).get(key, twins)
             if twin is twins or not is_state(key):
                 raise repeated_key(obj, key)
         try:
@@ -195,19 +186,32 @@ def _through_map(plan: Plan, lanes: Lanes, pair: Pair, cls: type | None) -> Step
             passed(error, obj, key, plan.label(key))
             raise
 
-    bind, bind_collect = binder(visit), binder(collect)
+    bind, bind_collect = binder(visit), binder(_collect)
 
     def through_map(obj: object, other: object, run: OnTwins, depth: Depth) -> object:
         if depth >= SHALLOW:
             depth = deeper(obj, depth)
         if type(other) is cls:
             twins: Children = {}
-            map_(other, bind_collect(collect, twins))
+            map_(other, bind_collect(_collect, twins))
         else:
-            twins = paired(obj, other)
+            twins = _paired(plan, pair, obj, other)
         new = map_(obj, bind(visit, (obj, other, twins, run, depth)))
         if twins:
-            paired(obj, other)  # It raises, unless only state is left over.
+            _paired(plan, pair, obj, other)  # It raises, unless only state is left over.
         return new if type(new) is type(obj) else check_rebuilt(obj, new)
 
     return through_map
+
+
+def _paired(plan: Plan, pair: Pair, obj: object, other: object) -> Children:
+    """A new dict with the companion of each child of `obj`. It raises if the two do not pair."""
+    children = plan.form.open(obj)[0]
+    twins = pair(plan, children, other)
+    return {key: twins[key] for key in children}
+
+
+def _collect(twins: Children, key: Hashable, child: object) -> object:
+    """The visitor that gathers an object's children in `twins`."""
+    twins[key] = child
+    return child
