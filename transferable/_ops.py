@@ -1,4 +1,9 @@
-"""The operations that a type can override, and what each does when it is not overridden."""
+"""The operations that a type can override, and what each does when it is not overridden.
+
+Each is an `Operation`, which is like a `functools.singledispatch` function, but takes its
+implementation from the *plan* of the class: all that is registered for the class, combined. An
+implementation is *derived* if the library makes it from the class's structure.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
@@ -10,7 +15,7 @@ from transferable._dispatch.cache import holds_tensors, plan_of
 from transferable._dispatch.derive import as_visitor, check_rebuilt
 from transferable._dispatch.form import Target, Visitor
 from transferable._dispatch.plan import Plan
-from transferable._dispatch.precedence import sources_as_for
+from transferable._dispatch.precedence import sources_before_override
 from transferable._dispatch.register import check_class, register_operation
 from transferable._dispatch.registry import BATCHING, serials
 from transferable._rows.collate import derived_collate
@@ -33,7 +38,11 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Operation(Generic[P, R]):
-    """A generic function that dispatches on the class of its first argument."""
+    """A generic function that dispatches on the class of its first argument.
+
+    `function` gives the name, the signature and the checks around a call. `pick` gives the
+    implementation for a plan.
+    """
 
     def __init__(
         self, function: Callable[P, R], pick: Callable[[Plan], Callable[..., Any]]
@@ -52,23 +61,29 @@ class Operation(Generic[P, R]):
 
     @entry_point
     def dispatch(self, cls: type) -> Callable[..., R]:
-        """The implementation for `cls`. One taken before an override can be called from it."""
-        serial, own = next(serials), self._pick(plan_of(cls))
+        """The implementation for `cls`, as it is now.
+
+        An override that is registered later can call the result, without calling itself.
+        """
+        serial, current = next(serials), self._pick(plan_of(cls))
         is_registered = any(
-            each.operations.get(self.__name__) is own for each in plan_of(cls).sources
+            each.operations.get(self.__name__) is current for each in plan_of(cls).sources
         )
         if is_registered or self.__name__ in BATCHING:
-            return own
+            return current
 
-        # An override serves the subclasses too, and what is derived differs from class to class.
+        # An override for `cls` also receives instances of subclasses, and passes them on to us. A
+        # derived implementation fits one class only, so each subclass needs its own.
         @lru_cache(maxsize=64)
         def for_subclass(subclass: type) -> Callable[..., R]:
-            return self._pick(Plan(subclass, sources_as_for(subclass, cls, serial), holds_tensors))
+            return self._pick(
+                Plan(subclass, sources_before_override(subclass, cls, serial), holds_tensors)
+            )
 
         def implementation(obj: object, *arguments: object) -> R:
             found: Any = type(obj)
             is_subclass = found is not cls and issubclass(found, cls)
-            return (for_subclass(found) if is_subclass else own)(obj, *arguments)
+            return (for_subclass(found) if is_subclass else current)(obj, *arguments)
 
         return implementation
 
@@ -92,6 +107,7 @@ class Operation(Generic[P, R]):
 
 
 def operation(pick: Callable[[Plan], Any]) -> Callable[[Callable[P, R]], Operation[P, R]]:
+    """Decorate a function to make it an `Operation`."""
     return lambda function: Operation(function, pick)
 
 
@@ -101,6 +117,7 @@ def _visitor(visit: Callable[..., Any]) -> Visitor:
 
 
 def _checked(obj: T, new: Any) -> T:
+    """Return `new`, which an operation made from `obj`, unless it has lost the class of `obj`."""
     checked: T = new if new is obj else check_rebuilt(obj, new)
     return checked
 
@@ -189,16 +206,17 @@ def uncollate(obj: Any) -> Sequence[Any]:
 
 @operation(_registered_or("take", derived_take))
 def take(obj: Any, indices: Index) -> Any:
-    """A batch of those samples. A registered one gets a 1-D tensor of non-negative int64."""
-    return take._call(obj, _as_given_to_own(obj, indices, "take"))
+    """A batch of those samples. A registered `take` gets a 1-D tensor of non-negative int64."""
+    return take._call(obj, _indices_for(obj, indices, "take"))
 
 
 @operation(_registered_or("put", derived_put))
 def put(obj: Any, indices: Index, other: Any) -> None:
     """Write the samples of `other` into those rows of `obj`. `indices` are as for `take`."""
-    put._call(obj, _as_given_to_own(obj, indices, "put"), other)
+    put._call(obj, _indices_for(obj, indices, "put"), other)
 
 
-def _as_given_to_own(obj: object, indices: Index, name: str) -> Index:
+def _indices_for(obj: object, indices: Index, name: str) -> Index:
+    """`indices` as the operation `name` of `obj` takes them: a 1-D tensor if it is registered."""
     is_own = name in plan_of(type(obj)).operations
     return picks_for(indices, batch_size(obj)).indices() if is_own else indices

@@ -28,7 +28,11 @@ def constant_when_compiled(function: F) -> F:
 
 
 def skip_frames_of(code: CodeType) -> None:
-    """`torch._dynamo.eval_frame.skip_code`, without that import. If it goes, we still import."""
+    """Keep torch.compile from compiling `code` on its own. It may still inline it.
+
+    This is `torch._dynamo.eval_frame.skip_code`, without the import of all of torch._dynamo. On a
+    torch that has neither hook it does nothing, so that this package can still be imported.
+    """
     hook: Any = getattr(torch._C._dynamo, "eval_frame", None)
     if hasattr(hook, "set_code_exec_strategy"):
         actions = hook._FrameAction
@@ -38,18 +42,21 @@ def skip_frames_of(code: CodeType) -> None:
 
 
 def shared_empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Unlike `share_memory_`, it copies nothing."""
+    """An uninitialised tensor in shared memory. `empty(...).share_memory_()` would copy."""
     storage = torch.UntypedStorage._new_shared(prod(shape) * dtype.itemsize)  # type: ignore[no-untyped-call]
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage).view(shape)
 
 
 def default_safe_globals() -> dict[str, Any]:
-    """What `torch.load` lets a pickle name without being told to, by its dotted name."""
+    """The globals that `torch.load(weights_only=True)` allows by default, by dotted name."""
     return dict(_weights_only_unpickler._get_allowed_globals())
 
 
 def load_pickled_storage(file: BinaryIO, pickle_module: object) -> Any:
-    """`torch.load` would run a TorchScript archive that stood in the storage's place."""
+    """Load the bytes that a tensor's storage is pickled as, with `pickle_module`'s unpickler.
+
+    `torch.load` would run a TorchScript archive that stood in the storage's place.
+    """
     return torch.serialization._legacy_load(file, None, pickle_module, encoding="utf-8")  # type: ignore[no-untyped-call]
 
 
@@ -58,12 +65,15 @@ def is_view(tensor: Tensor) -> bool:
 
 
 def coo_components(tensor: Tensor) -> tuple[Tensor, Tensor]:
-    """The public accessors refuse a sparse tensor that is not coalesced."""
+    """A sparse tensor's indices and values. The public accessors need it to be coalesced."""
     return tensor._indices(), tensor._values()
 
 
 def tensors_in(module: nn.Module, table: str) -> Iterator[Tensor]:
-    """Like `module.parameters()` or `.buffers()`, but cheap when only the first is wanted."""
+    """The tensors in one `table`, such as "_buffers", of `module` and its submodules.
+
+    Unlike `module.parameters()` or `.buffers()`, this is cheap when only the first is wanted.
+    """
     pending = [iter((module,))]
     while pending:
         for child in pending[-1]:
@@ -78,16 +88,20 @@ def tensors_in(module: nn.Module, table: str) -> Iterator[Tensor]:
 
 
 def is_replica(module: nn.Module) -> bool:
+    """Whether `module` is one of the copies that DataParallel makes for a forward pass."""
     return "_is_replica" in module.__dict__
 
 
 def module_tables(module: nn.Module) -> tuple[str, ...]:
-    """A DataParallel replica holds its parameters under a second name."""
+    """The names of the dicts in which `module` holds its parameters and its buffers.
+
+    A DataParallel replica holds its parameters under another name.
+    """
     return ("_former_parameters" if is_replica(module) else "_parameters", "_buffers")
 
 
 def fsdp_input_dtype(fsdp: Any) -> torch.dtype | None:
-    """What a `FullyShardedDataParallel` is about to cast its inputs to."""
+    """The dtype that a `FullyShardedDataParallel` is about to cast its inputs to, if any."""
     policy = fsdp.mixed_precision
     casts = policy.cast_forward_inputs or (policy.cast_root_forward_inputs and fsdp.check_is_root())
     return (
@@ -98,7 +112,8 @@ def fsdp_input_dtype(fsdp: Any) -> torch.dtype | None:
 def fully_shard_input_target(module: Any) -> tuple[torch.device | None, torch.dtype | None]:
     """Where `fully_shard` is about to move a module's inputs, and what it will cast them to."""
     state = module._get_fsdp_state()
-    moves = state._is_root is not False and state._device.type != "cpu"  # None before any call.
+    # Only the root moves its inputs. `_is_root` is None until the first forward pass.
+    moves = state._is_root is not False and state._device.type != "cpu"
     policy = state._mp_policy
     return (
         state._device if moves else None,
@@ -107,7 +122,11 @@ def fully_shard_input_target(module: Any) -> tuple[torch.device | None, torch.dt
 
 
 def register_fully_shard_pre_hook(module: Any, hook: Callable[..., None]) -> None:
-    """Once only. It runs before FSDP does, for a `register_fsdp_forward_method` method too."""
+    """Run `hook` before `fully_shard` handles the module's inputs. A second call does nothing.
+
+    A method from `register_fsdp_forward_method` bypasses the module's hooks and calls FSDP's
+    `_pre_forward` directly, so that is wrapped too.
+    """
     if hook in module._forward_pre_hooks.values():
         return
     module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)

@@ -1,6 +1,8 @@
-"""The modules that stored pickles name, and that have since gone.
+"""Letting old pickles load, although they name private modules that have since gone.
 
-Pickle imports a name's package before its module, so the finder is in place by the time it looks.
+A pickle names each class by its module, such as `transferable._old.Attr`. An import hook makes up
+any private module that does not exist, and that module finds the name where it lives now. Pickle
+imports the package before the module, so the hook is in place by then.
 """
 
 import sys
@@ -19,7 +21,7 @@ _MOVED = {
 
 
 class _OldModules:
-    """A finder and loader. It comes last, so it is asked only for modules that do not exist."""
+    """The import hook. It is last in `sys.meta_path`, so it never hides a module that exists."""
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
         if not name.startswith("transferable._"):
@@ -34,13 +36,14 @@ class _OldModules:
 
 
 def find_stored_name(name: str) -> object:
-    """What a pickle means by `name`, whichever of our modules it looks in."""
+    """What a pickle means by `name`, whichever of our modules the pickle says it is in."""
     if name not in _MOVED and name not in sys.modules["transferable"].__all__:
         raise AttributeError(name)
     return resolve_name(f"transferable{_MOVED.get(name, f':{name}')}")
 
 
 def keep_old_names() -> None:
+    """Install the import hook."""
     sys.meta_path.append(_OldModules())
     # In 0.2, `_ops` was a package. Python looks for submodules only of a module with a path.
     sys.modules["transferable._ops"].__path__ = []

@@ -9,7 +9,7 @@ import sys
 
 from transferable._dispatch.inlining import inline_only
 
-# The module in `_adapters/` for each library, until it has been loaded.
+# For each library, its module in `_adapters/`. An entry goes once that adapter has been loaded.
 _waiting = {
     "torch": "torch",
     "torch.distributions": "distributions",
@@ -29,6 +29,7 @@ _waiting = {
 
 
 def load_adapters() -> None:
+    """Import the adapter of each library that has been imported since the last call."""
     for library, name in list(_waiting.items()):
         if sys.modules.get(library) is not None:
             adapter = importlib.import_module(f"transferable._adapters.{name}")

@@ -1,4 +1,8 @@
-"""The plan of each class seen so far, kept true as registrations come and go."""
+"""The plan of each class seen so far, kept true as registrations come and go.
+
+A *plan* is all that the library knows about one class: see `plan.py`. Any registration may change
+any plan, so each registration empties the cache.
+"""
 
 from abc import get_cache_token
 from collections.abc import Callable
@@ -19,22 +23,26 @@ from transferable._private_torch import PYTREE_NODES, constant_when_compiled
 K = TypeVar("K")
 V = TypeVar("V")
 
-# So that classes made on the fly do not pile up, a full cache starts over. A class that is seen
-# again after that is no such class, and the cache grows by one for it.
+# A full cache is emptied, so that classes made on the fly do not pile up. A class that comes back
+# after its eviction is in real use: it joins `_recurring`, and the cache gets one more place.
 _SPARE_ROOM = 256
 _evicted: WeakSet[type] = WeakSet()
-_regulars: WeakSet[type] = WeakSet()
+_recurring: WeakSet[type] = WeakSet()
 
 _plans: dict[type, Plan] = {}
-# Called when the plans are dropped, by the caches that are built on them.
-dependents: list[Callable[[], None]] = []
+# Each cache that is built on plans adds a function here, to be emptied when the plans are.
+forget_callbacks: list[Callable[[], None]] = []
+# How often the plans have been forgotten.
 _generation = 0
-# What `refresh` saw last.
+# The ABC cache token plus the number of torch's pytree nodes, when `refresh` last looked.
 outside_state = -1
 
 
 class _TracedPlans:
-    """Plans as attributes. Compiled code guards on the ones that it read and on no others."""
+    """Holds one attribute for each plan that compiled code has read.
+
+    Compiled code guards on single attributes, so a new plan for another class causes no recompile.
+    """
 
 
 _traced = _TracedPlans()
@@ -42,12 +50,12 @@ _traced = _TracedPlans()
 
 def plan_of(cls: type) -> Plan:
     if is_dynamo_compiling():
-        plan: Plan = getattr(_traced, _publish(cls))
+        plan: Plan = getattr(_traced, _expose_to_compiler(cls))
         return plan
-    return _plans.get(cls) or remember(_plans, cls, _build)
+    return _plans.get(cls) or build_and_cache(_plans, cls, _build)
 
 
-def remember(cache: dict[K, V], key: K, build: Callable[[K], V]) -> V:
+def build_and_cache(cache: dict[K, V], key: K, build: Callable[[K], V]) -> V:
     """Build a value for `key`, and cache it unless a registration came in between."""
     load_adapters()
     generation = _generation
@@ -59,27 +67,34 @@ def remember(cache: dict[K, V], key: K, build: Callable[[K], V]) -> V:
 
 
 def refresh() -> None:
-    """Notice what nobody tells us of: new virtual subclasses and new pytree nodes."""
+    """Forget the plans after a new virtual subclass of an ABC, or a new pytree node.
+
+    Neither change passes through the registry, so each public function calls this first.
+    """
     global outside_state
     if get_cache_token() + len(PYTREE_NODES) != outside_state:  # type: ignore[operator]
         with registry.lock:
-            _forget()
+            _forget_plans()
             outside_state = get_cache_token() + len(PYTREE_NODES)  # type: ignore[operator]
 
 
 def _build(cls: type) -> Plan:
+    """A new plan for `cls`. If the cache is full, it is emptied first."""
     with registry.lock:
         if cls in _evicted:
-            _regulars.add(cls)
-        if len(_plans) >= _SPARE_ROOM + len(_regulars):
+            _recurring.add(cls)
+        if len(_plans) >= _SPARE_ROOM + len(_recurring):
             _evicted.update(_plans)
-            _forget()
+            _forget_plans()
     return Plan(cls, sources_for(cls), holds_tensors)
 
 
 @constant_when_compiled
-def _publish(cls: type) -> str:
-    """Put the plan of `cls` on `_traced`. torch.compile runs this rather than tracing it."""
+def _expose_to_compiler(cls: type) -> str:
+    """Put the plan of `cls` on `_traced`, and return the attribute's name.
+
+    torch.compile runs this function rather than tracing it.
+    """
     refresh()
     name = f"plan_{id(cls)}"
     if name not in vars(_traced):
@@ -87,22 +102,23 @@ def _publish(cls: type) -> str:
     return name
 
 
-def _forget() -> None:
+def _forget_plans() -> None:
     global _generation
     _generation += 1
     _plans.clear()
-    for forget in dependents:
+    for forget in forget_callbacks:
         forget()
 
 
 def _registry_changed() -> None:
-    _forget()
+    """Forget the plans. Compiled code loses only those whose sources have changed."""
+    _forget_plans()
     for name, plan in list(vars(_traced).items()):
         if sources_for(plan.cls) != plan.sources:
             delattr(_traced, name)
 
 
-registry.listeners.append(_registry_changed)
+registry.change_callbacks.append(_registry_changed)
 
 
 def holds_tensors(value: object) -> bool:

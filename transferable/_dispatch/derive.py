@@ -1,4 +1,15 @@
-"""`children`, `rebuild`, `map` and a form, each from the others."""
+"""Deriving the ways to describe a type's structure from whichever one the type gave.
+
+There are three ways:
+
+- A *form*, whose `open` gives the children and a *frame* (the rest of the object), and whose
+  `close` makes an object from those two.
+- A `map`, which calls a *visitor* on each child and returns a new object of the results.
+- The two *halves* of a map: `children` and `rebuild`.
+
+`children`, `rebuild` and `map` together are the *primitives*. Walks use the form, and
+`transferable.ops` offers the primitives, so every class needs both.
+"""
 
 from collections.abc import Callable, Hashable, Mapping
 from contextvars import ContextVar
@@ -19,35 +30,44 @@ Map: TypeAlias = Callable[[Any, Visitor], Any]
 
 
 class Primitives(NamedTuple):
-    """A type's `children`, `rebuild` and `map`. They hide other state that holds no tensors."""
+    """A type's `children`, `rebuild` and `map`.
+
+    Unlike a form, they show an attribute that is no field only if that attribute holds tensors.
+    """
 
     children: GetChildren
     rebuild: Rebuild
     map: Map
 
 
+# The primitives of a leaf.
 NO_PRIMITIVES = Primitives(lambda obj: {}, lambda obj, children: obj, lambda obj, visit: obj)
 
 
 def as_visitor(visit: Any, target: object = None) -> Visitor:
+    """Make the function `visit` a `Visitor`, by setting its `target` attribute."""
     visit.target = target
     visitor: Visitor = visit
     return visitor
 
 
-# The object that a derived `map` is rebuilding, and its visitor. A derived `rebuild` that is called
-# from there finds the target in it.
-_mapping: ContextVar[tuple[object, Visitor] | None] = ContextVar("mapping", default=None)
+# The object that a derived `map` is rebuilding, and that map's visitor. `rebuild` has no parameter
+# for a transfer's target, so a derived `rebuild` reads the target from this visitor.
+_running_map: ContextVar[tuple[object, Visitor] | None] = ContextVar("running_map", default=None)
 _NO_TARGET = as_visitor(lambda key, child: child)
 
 
 def _visitor_of(obj: object) -> Visitor:
-    current = None if is_dynamo_compiling() else _mapping.get()
+    """The visitor of the derived `map` that is rebuilding `obj`, or one with no target."""
+    current = None if is_dynamo_compiling() else _running_map.get()
     return current[1] if current is not None and current[0] is obj else _NO_TARGET
 
 
 class _Relay:
-    """A visitor that reads the target of `outer` only when it is asked for its own."""
+    """A visitor that calls `visit`, and has the target of `outer`.
+
+    The target is read only on demand, since `Plan.follows_target` watches for that read.
+    """
 
     def __init__(self, visit: Callable[[Hashable, Any], Any], outer: Visitor) -> None:
         self._visit = visit
@@ -62,7 +82,7 @@ class _Relay:
 
 
 def check_rebuilt(old: object, new: Any) -> Any:
-    """Return `new`, which user code made from `old`, unless it has lost `old`'s class."""
+    """Return `new`, which user code made from `old`. Refuse None, or a base of `old`'s class."""
     cls = type(old)
     if new is None:
         raise RebuildError(f"rebuilding {instance_of(cls)} gave None. Return the new object.")
@@ -75,14 +95,14 @@ def check_rebuilt(old: object, new: Any) -> Any:
     return new
 
 
-def repeated_key(obj: object, key: Hashable) -> RegistrationError:
+def repeated_key_error(obj: object, key: Hashable) -> RegistrationError:
     return RegistrationError(
         f"{type(obj).__qualname__} visits two children under the key {key!r}. Give each child a "
         "key of its own."
     )
 
 
-def incomplete(cls: type, operation: str) -> RegistrationError:
+def incomplete_handler_error(cls: type, operation: str) -> RegistrationError:
     return RegistrationError(
         f"the handler for {cls.__qualname__} is incomplete: it has no `{operation}`. Define "
         "`form`, or `map`, or both `children` and `rebuild`."
@@ -90,7 +110,10 @@ def incomplete(cls: type, operation: str) -> RegistrationError:
 
 
 def to_form(primitives: Primitives, like: Form) -> Form:
-    """A form whose frame is the object itself, since `rebuild` needs the old object."""
+    """The form `like`, opening and closing through `primitives`.
+
+    The frame is the object itself, since `rebuild` needs the old object.
+    """
     children, rebuild, _ = primitives
 
     def open_(obj: Any) -> tuple[Children, Any]:
@@ -102,8 +125,8 @@ def to_form(primitives: Primitives, like: Form) -> Form:
     return replace(like, open=open_, close=close, is_transparent=False)
 
 
-def guarded(form: Form, cls: type) -> Form:
-    """A form from a user's handler, which explains the usual mistakes in `open` and `close`."""
+def with_checks(form: Form, cls: type) -> Form:
+    """A user's `form`, made to explain the usual mistakes in its `open` and `close`."""
     storage = storage_of(form)
     if storage is not None and getattr(storage, "cls", cls) is not cls:
         raise RegistrationError(
@@ -131,10 +154,12 @@ def guarded(form: Form, cls: type) -> Form:
 
 
 def from_form(form: Form, holds_tensors: Callable[[Any], bool]) -> Primitives:
+    """The primitives that `form` implies."""
     is_record = form.kind == RECORD
-    keeps_children = bool(form.kind & RECORD)
+    never_loses_children = bool(form.kind & RECORD)
 
     def shown(key: Hashable) -> Hashable:
+        """The key that users see. All of a record's attributes go by their plain names."""
         return StateName(name_of(key)) if is_record and is_state(key) else key
 
     def children(obj: Any) -> Mapping[Any, Any]:
@@ -149,7 +174,7 @@ def from_form(form: Form, holds_tensors: Callable[[Any], bool]) -> Primitives:
         new = {
             key: part
             for key, part in parts.items()
-            if keeps_children or key in children or is_state(key)
+            if never_loses_children or key in children or is_state(key)
         }
         for key, child in children.items():
             new[keys.get(key, key)] = child
@@ -170,14 +195,18 @@ def from_form(form: Form, holds_tensors: Callable[[Any], bool]) -> Primitives:
 
 
 def from_map(map_: Map, collection: Primitives | None = None) -> Primitives:
-    """A map cannot add or drop items, so that is left to the `collection` that it overrides."""
+    """The primitives that `map_` implies.
+
+    A map cannot add or drop items. If `map_` overrides the primitives of a mapping or a sequence,
+    those are given as `collection`, and `rebuild` adds and drops items through them.
+    """
 
     def children(obj: Any) -> Mapping[Any, Any]:
         found = {}
 
         def collect(key: Hashable, child: Any) -> Any:
             if key in found:
-                raise repeated_key(obj, key)
+                raise repeated_key_error(obj, key)
             found[key] = child
             return child
 
@@ -195,7 +224,7 @@ def from_map(map_: Map, collection: Primitives | None = None) -> Primitives:
         if collection is None or new is None or visited == children.keys():
             return new
         items = collection.children(new)
-        if not visited <= items.keys():  # Its children are not its items.
+        if not visited <= items.keys():  # The map visits something other than the items.
             return new
         unvisited = {key: item for key, item in items.items() if key not in visited}
         return collection.rebuild(new, {**unvisited, **children})
@@ -204,29 +233,35 @@ def from_map(map_: Map, collection: Primitives | None = None) -> Primitives:
 
 
 def from_halves(children: GetChildren, rebuild: Rebuild) -> Primitives:
+    """The primitives that `children` and `rebuild` imply."""
+
     def map_(obj: Any, visit: Visitor) -> Any:
         new = {}
         for key, child in children(obj).items():
             new[key] = visit(key, child)
         if is_dynamo_compiling():
             return rebuild(obj, new)
-        token = _mapping.set((obj, visit))
+        token = _running_map.set((obj, visit))
         try:
             return rebuild(obj, new)
         finally:
-            _mapping.reset(token)
+            _running_map.reset(token)
 
     return Primitives(children, rebuild, map_)
 
 
-def with_half(
+def replace_half(
     cls: type, inherited: Primitives, children: GetChildren | None, rebuild: Rebuild | None
 ) -> Primitives:
-    """`inherited`, with one of `children` and `rebuild` replaced."""
+    """`inherited`, with one of `children` and `rebuild` replaced.
+
+    A new `children` may show fewer children than the inherited `rebuild` needs, so the hidden ones
+    are added back. With nothing to inherit, the missing half raises when it is called.
+    """
     if inherited is NO_PRIMITIVES:
 
         def complain(*_: object) -> Any:
-            raise incomplete(cls, "rebuild" if rebuild is None else "children")
+            raise incomplete_handler_error(cls, "rebuild" if rebuild is None else "children")
 
         return from_halves(children or complain, rebuild or complain)
     if children is None:
@@ -235,7 +270,7 @@ def with_half(
     def rebuild_with_the_rest(obj: Any, new: Mapping[Any, Any]) -> Any:
         shown = children(obj)
         rest = {key: child for key, child in inherited.children(obj).items() if key not in shown}
-        if new.keys() == shown.keys():  # Then the old order holds.
+        if new.keys() == shown.keys():  # With no key added or dropped, keep the old order.
             rest = dict(inherited.children(obj))
         return inherited.rebuild(obj, {**rest, **new})
 

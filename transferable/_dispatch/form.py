@@ -1,4 +1,8 @@
-"""How a type describes its structure: by the protocol, by a `Form` or in a `Handler`."""
+"""How a type describes its structure: by the protocol, by a `Form` or in a `Handler`.
+
+A container comes apart into its *children*, by key, and its *frame*, which is all the rest, such
+as a deque's `maxlen`. A *leaf* is a value that does not come apart.
+"""
 
 import enum
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -101,18 +105,19 @@ class Form:
         fields: The keys of a sequence whose items have names, in order.
         label: ``key -> str``: how a key reads in a path, if not as usual for the kind.
         is_transparent: A promise that `open` gives every tensor that is meant to move, and that
-            `close` reads no tensor's values. It saves a strict transfer its search, and a copy
-            to the host a wait.
+            `close` reads no tensor's values. Then a strict transfer does not search the object,
+            and a transfer to the host does not wait for its copies before `close`.
         on_transfer: ``(frame, target) -> frame``, for a type that records its device.
         own_keep: ``(obj, keep) -> keep``, for instances that bring their own rules to a transfer.
         outranks_methods: Whether a family's form is used rather than its members' own ``.to``.
-        is_updated_in_place: Whether models update it in place, so that a framework's cast must
-            not hand them a copy.
-        needs_tensors: Whether it cannot hold arrays, so that `to_numpy` makes it a dict.
-        pads_children: Whether its children have its rows, although it batches itself. Then `pad=`
-            applies to them before its own `collate` or `concat`. Unless it has its own `put`,
-            `put` writes into them.
-        row_state: The names of other instance state that is a list with one item per sample.
+        is_updated_in_place: Whether models update an instance in place, so that a framework's
+            cast must not hand them a copy.
+        needs_tensors: Whether the class cannot hold arrays, so that `to_numpy` gives a dict.
+        pads_children: For a type with its own row operations, whether its children have the same
+            rows as the whole. Then `pad=` applies to the children before the type's own `collate`
+            or `concat`, and `put` writes into the children unless the type has its own `put`.
+        row_state: The names of the attributes that are no fields, and are lists with one item
+            per sample.
         stored_as: ``(function, *arguments)`` that returns the class, if pickle cannot find it.
     """
 
@@ -146,6 +151,7 @@ class Form:
                 )
 
 
+# The form of every leaf. Test for it with `is`.
 LEAF = Form(Kind(0), lambda obj: ({}, obj), lambda children, obj: obj)
 
 

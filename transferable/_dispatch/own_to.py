@@ -1,7 +1,8 @@
-"""Calling an object's own `.to`, as its signature asks.
+"""Calling an object's own `.to`, with the arguments that its signature takes.
 
-Only the stack knows whether that method is what called us, since a user who calls `obj.to` does not
-pass through this library first.
+Such a method may itself call `transfer(self, ...)`, which must then not call the method again. A
+user who calls `obj.to` does not pass through this library first, so only the call stack shows that
+the method is already running.
 """
 
 import inspect
@@ -18,7 +19,7 @@ from transferable._rules.keep import DEVICE, DTYPE
 
 
 class Bodies:
-    """The code of a method throughout a class's MRO, and of the functions that it decorates."""
+    """The code of every definition of one method in a class's MRO, inside decorators too."""
 
     def __init__(self, cls: type, name: str) -> None:
         self._codes: dict[int, CodeType] = {}
@@ -29,6 +30,7 @@ class Bodies:
                 method = getattr(method, "__wrapped__", None)
 
     def is_running_on(self, obj: object) -> bool:
+        """Whether the call stack has a call of the method with `obj` as its `self`."""
         frame: FrameType | None = sys._getframe(1)
         while frame is not None:
             if id(frame.f_code) in self._codes and _first_argument(frame) is obj:
@@ -38,6 +40,7 @@ class Bodies:
 
 
 def _first_argument(frame: FrameType) -> object:
+    """The `self` of a stack frame, which a decorator's wrapper may hold in `*args`."""
     code = frame.f_code
     if code.co_argcount:
         return frame.f_locals.get(code.co_varnames[0])
@@ -47,7 +50,7 @@ def _first_argument(frame: FrameType) -> object:
 
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD, Parameter.VAR_POSITIONAL)
-# Traced code has no stack to look at, so it keeps count of the calls that it makes.
+# The objects whose `.to` is running in traced code, which has no call stack to look at.
 _TRACED_CALLS: list[object] = []
 
 
@@ -76,6 +79,7 @@ class OwnTo:
         self._bodies = Bodies(cls, "to")
 
     def call(self, obj: Any, target: Target) -> Any:
+        """The result of `obj.to`, or `obj` if the method works in place and returns None."""
         positional, keywords = [], {}
         for index, keyword, required in self._arguments:
             if required or target[index] is not None:
@@ -133,6 +137,7 @@ def _argument_for(field: str, parameter: Parameter, parameters: list[Parameter])
 
 
 def _parameters(cls: Any) -> list[Parameter]:
+    """The parameters of `cls.to`, without `self`."""
     try:
         parameters = list(inspect.signature(cls.to).parameters.values())
     except (TypeError, ValueError):  # An extension method can have no signature.

@@ -1,4 +1,8 @@
-"""All that walks need to know about one class."""
+"""All that the library needs to know about one class, worked out once.
+
+A class's *form* takes an instance apart into children and a *frame*, which is all the rest. A
+*leaf* does not come apart. The *sources* are the registrations and methods that describe the class.
+"""
 
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
@@ -17,16 +21,22 @@ from transferable._rules.keep import Mark, mark_of
 
 
 class Plan(Resolution):
+    """A class's combined sources (see `Resolution`), and the facts that follow from them."""
+
     def __init__(
         self, cls: type, sources: list[Source], holds_tensors: Callable[[Any], bool]
     ) -> None:
         super().__init__(cls, sources, holds_tensors)
         self.sources = sources
         self.kind = int(self.form.kind)
-        self.is_sequence, self.item_names = bool(self.kind & SEQUENCE), self.form.fields
+        self.is_sequence = bool(self.kind & SEQUENCE)
+        # The names of a sequence's items, as in a namedtuple.
+        self.item_names = self.form.fields
+        # How a child's key reads in a path, such as `['x']` or `.x`.
         self.label = self.form.label or (item_label if self.kind == MAPPING else field_label)
         self.storage = storage_of(self.form)
         self.is_leaf = self.form is LEAF
+        # False for a subclass of Tensor that has a form, or that a user has taken charge of.
         self.is_tensor = issubclass(cls, Tensor) and self.is_leaf and not self.is_users_choice
         self.leaf_kind = self._pop_leaf_kind()
         # Data is a tensor or an array. An array is NumPy's, or another library's that has a kind.
@@ -34,8 +44,9 @@ class Plan(Resolution):
         self.is_array = self.is_data and not self.is_tensor
         self.operations = self._operations_in_force()
         self.own_to = OwnTo(cls) if "to" in self.operations else None
+        # Whether a transfer calls the class's own `.to`, or a `transfer` registered for it.
         self.moves_itself = self.own_to is not None or "transfer" in self.operations
-        # Whether `obj.to`, a registered `transfer` or a plain move applies, whatever `obj` holds.
+        # Whether a transfer has work to do on every instance, whatever its children are.
         self.is_always_moved = (
             self.is_tensor or self.own_to is not None or (self.moves_itself and self.is_leaf)
         )
@@ -46,13 +57,13 @@ class Plan(Resolution):
         self.rules = self._field_rules()
 
     def _pop_leaf_kind(self) -> LeafKind | None:
-        """A kind holds only for a leaf, and for a tensor only if it is treated as a tensor."""
+        """The registered kind, unless the class is a container or a Tensor without `is_tensor`."""
         leaf_kind: LeafKind | None = self.operations.pop(LEAF_KIND, None)
         applies = self.is_tensor if issubclass(self.cls, Tensor) else self.is_leaf
         return leaf_kind if applies else None
 
     def _operations_in_force(self) -> dict[str, Any]:
-        """The operations, less hidden methods (None) and a tensor's `.to` and its like."""
+        """`operations`, less those that a subclass hides with None, and a tensor's own methods."""
         return {
             name: operation
             for name, operation in self.operations.items()
@@ -69,11 +80,15 @@ class Plan(Resolution):
 
     @property
     def is_opaque(self) -> bool:
-        """Whether operations describe the class, so that its frame is the object itself."""
+        """Whether `map`, `children` or `rebuild` describes the class, rather than a form.
+
+        The frame of an instance is then the instance itself.
+        """
         return not self.is_leaf and self.form is not self.declared
 
     @property
     def token(self) -> ClassToken:
+        """What stands for the class in a pickle."""
         return (self.declared and self.declared.stored_as) or self.cls
 
     @property
@@ -93,10 +108,14 @@ class Plan(Resolution):
 
     @property
     def may_follow_target(self) -> bool:
+        """Whether `follows_target` can be true of any instance."""
         return bool(self.form.on_transfer or self.form.own_keep or self.is_opaque)
 
     def follows_target(self, obj: object) -> bool:
-        """Whether `obj` asks where a transfer is going, and so may do more than move children."""
+        """Whether rebuilding `obj` depends on a transfer's target or rules, beyond its children.
+
+        For example, a `__transfer__` may read `visit.target` to update a `device` attribute.
+        """
         if self.form.on_transfer is not None or self.form.own_keep is not None:
             return True
         spy = _TargetSpy()

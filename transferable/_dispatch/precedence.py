@@ -1,4 +1,9 @@
-"""Which description of a class wins. `sources_for` orders them, and `Resolution` combines them."""
+"""Which description of a class wins. `sources_for` orders them, and `Resolution` combines them.
+
+A *source* is one description: a registration, a `__transfer__`, an own method such as `.to`,
+or a node of torch's pytree. A *family* is a registration for all classes that pass a test, and
+*shipped* means registered by this library. "Precedence" in `docs/extending.md` states the order.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -13,7 +18,9 @@ from transferable._private_torch import PYTREE_NODES
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+# The methods by which an object moves or pins itself, with no registration.
 OWN_METHODS = ("to", "pin_memory", "record_stream")
+# Together, these two operations do the work of a `map`.
 _HALVES = ("children", "rebuild")
 _DELEGATES = "_transferable_delegates"
 
@@ -24,7 +31,8 @@ def delegates(function: F) -> F:
     return function
 
 
-def _real_bases(cls: type) -> Iterator[Source]:
+def _sources_in_mro(cls: type) -> Iterator[Source]:
+    """For each base, nearest first: its registrations, its `__transfer__`, its own methods."""
     for base in cls.__mro__:
         yield from [evolve(source, base=base) for source in registry.registered_for(base)]
         if callable(vars(base).get("__transfer__")):
@@ -42,7 +50,7 @@ def _as_method(base: type, name: str) -> object:
     return method if is_own else None
 
 
-def _torch_pytree(cls: type) -> Iterator[Source]:
+def _sources_in_pytree(cls: type) -> Iterator[Source]:
     if cls in PYTREE_NODES and not hasattr(PYTREE_NODES[cls].flatten_fn, _DELEGATES):
         yield Source({"map": _map_pytree_node})
 
@@ -62,12 +70,16 @@ def _map_pytree_node(obj: Any, visit: Visitor) -> Any:
 
 
 def sources_for(cls: type) -> list[Source]:
-    """Everything that describes `cls`, strongest first. With nothing, it is a leaf."""
-    return [*_real_bases(cls), *registry.families_of(cls), *_torch_pytree(cls)]
+    """Everything that describes `cls`, strongest first. A class with no source is a leaf."""
+    return [*_sources_in_mro(cls), *registry.families_of(cls), *_sources_in_pytree(cls)]
 
 
-def sources_as_for(subclass: type, cls: type, serial: int) -> list[Source]:
-    """What described `subclass` before `serial`, less what users said of it alone."""
+def sources_before_override(subclass: type, cls: type, serial: int) -> list[Source]:
+    """The sources of `subclass` for an implementation that was taken from its base `cls`.
+
+    That implementation must not call the override that wraps it. So users' registrations are left
+    out if they came after `serial`, or are for a class that `cls` does not inherit from.
+    """
     return [
         source
         for source in sources_for(subclass)
@@ -83,36 +95,40 @@ class Resolution:
     ) -> None:
         self.cls = cls
         self.form = LEAF
-        # The nearest form that a handler returned, even where operations have taken over from it.
+        # The nearest form that a handler returned, even if a nearer `map` or half overrides it.
         self.declared: Form | None = None
         self.primitives = derive.NO_PRIMITIVES
-        # What was registered besides the structure, a `map` that is not derived, and own methods.
+        # By name: all registered operations but `form` and the halves, and the own methods.
         self.operations: dict[str, Any] = {}
         # Whether the class is a leaf by registration, rather than for being unknown.
         self.is_sealed = False
-        # Whether a user's registration decides which of its tensors move.
+        # Whether a user's `register_leaf` or `transfer` decides which of the class's tensors move.
         self.is_users_choice = False
 
         self._holds_tensors = holds_tensors
-        # Operations that were registered for one class, one at a time, belong together.
+        # By base and name. Halves that were registered one at a time for one base form a pair.
         self._halves: dict[tuple[type | None, str], Any] = {}
+        # The base for which a user registered `transfer`. That base's own form does not drop it.
         self._transfer_base: type | None = None
-        self._family_transfers = False
+        # Whether a family moves the class, so that the class's own methods are ignored.
+        self._family_outranks_methods = False
         for source in reversed(sources):
             self._apply(source)
 
     def _apply(self, source: Source) -> None:
+        """Lay `source` over the weaker sources that have been applied so far."""
         given = source.operations
-        # One operation for a class that has a structure already leaves the way it moves alone.
-        extends = source.single is not None and self.form is not LEAF
+        # A tweak overrides one operation of a class that already has a structure. Unlike a whole
+        # new description, a tweak leaves the inherited `.to` or `transfer` in force.
+        is_tweak = source.single is not None and self.form is not LEAF
         if given.keys() & {"form", "map", *_HALVES}:
-            self._drop("map", "zip", *(() if extends else OWN_METHODS))
+            self._drop("map", "zip", *(() if is_tweak else OWN_METHODS))
         if "form" in given:
             self._use_form(given["form"](self.cls), source)
         if given.keys() & {"map", *_HALVES}:
             self._use_primitives(self._primitives_from(source))
-        self._choose_mover(source, extends)
-        ignored = {"form", *_HALVES, *(OWN_METHODS if self._family_transfers else ())}
+        self._choose_mover(source, is_tweak)
+        ignored = {"form", *_HALVES, *(OWN_METHODS if self._family_outranks_methods else ())}
         self.operations.update({name: given[name] for name in given.keys() - ignored})
 
     def _use_form(self, form: Form, source: Source) -> None:
@@ -121,7 +137,7 @@ class Resolution:
                 f"the `form` of the handler for {self.cls.__qualname__} must return a "
                 f"transferable.forms.Form, not {form!r}."
             )
-        form = form if source.shipped else derive.guarded(form, self.cls)
+        form = form if source.shipped else derive.with_checks(form, self.cls)
         self.form, self.is_sealed = form, form is LEAF
         if form is LEAF:
             self.primitives = derive.NO_PRIMITIVES
@@ -134,13 +150,11 @@ class Resolution:
         kinds = {Kind.MAPPING: Mapping, Kind.SEQUENCE: Sequence, Kind.RECORD: object}
         kind = next(kind for kind, base in kinds.items() if issubclass(self.cls, base))
         like = self.declared or Form(kind, LEAF.open, LEAF.close)
-        self.form, self.primitives, self.is_sealed = (
-            derive.to_form(primitives, like),
-            primitives,
-            False,
-        )
+        self.form = derive.to_form(primitives, like)
+        self.primitives, self.is_sealed = primitives, False
 
     def _primitives_from(self, source: Source) -> derive.Primitives:
+        """`children`, `rebuild` and `map`: those that `source` gives, and the rest derived."""
         given, base = source.operations, source.base
         halves = {name: given.get(name, self._halves.get((base, name))) for name in _HALVES}
         if base is not None:
@@ -154,25 +168,31 @@ class Resolution:
             )
         if children is not None and rebuild is not None:
             return derive.from_halves(children, rebuild)
-        return derive.with_half(self.cls, self.primitives, children, rebuild)
+        return derive.replace_half(self.cls, self.primitives, children, rebuild)
 
-    def _choose_mover(self, source: Source, extends: bool) -> None:
-        """A transfer goes through the structure, a registered `transfer` or the own `.to`."""
+    def _choose_mover(self, source: Source, is_tweak: bool) -> None:
+        """Decide whether a transfer uses the structure, a registered `transfer` or the own `.to`.
+
+        A whole new description drops an inherited `transfer`, which cannot know the new children.
+        A `transfer` drops an inherited `.to`.
+        """
         given, is_family = source.operations.keys(), source.base is None
         is_described_anew = bool(given & {"form", "map"}) or given >= set(_HALVES)
         if (
             is_described_anew
-            and not extends
+            and not is_tweak
             and (is_family or source.base is not self._transfer_base)
         ):
             self._drop("transfer")
             self.is_users_choice = self.is_sealed and not source.shipped
-            self._family_transfers = is_family and "form" in given and self.form.outranks_methods
+            self._family_outranks_methods = (
+                is_family and "form" in given and self.form.outranks_methods
+            )
         if "transfer" in given:
             self._drop("to")
             self.is_users_choice = not source.shipped
             self._transfer_base = None if source.shipped else source.base
-            self._family_transfers = is_family
+            self._family_outranks_methods = is_family
 
     def _drop(self, *names: str) -> None:
         for name in names:

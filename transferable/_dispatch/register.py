@@ -1,4 +1,8 @@
-"""The public ways to register a type."""
+"""The public ways to register a type, and the checks of what they are given.
+
+A *handler* is a function `(obj, visit)` or a `Handler`. Either becomes a dict of operations by
+name, which goes into the registry.
+"""
 
 import difflib
 import inspect
@@ -16,10 +20,13 @@ from transferable._messages.errors import RegistrationError
 T = TypeVar("T")
 Named = TypeVar("Named", bound=type | str)
 
+# How many arguments each operation takes, where that is not two.
 _ARGUMENT_COUNTS = {"form": 1, "children": 1, "batch_size": 1, "uncollate": 1, "zip": 3, "put": 3}
 
 
 class Registrar(Protocol[T]):
+    """The decorator that `register_collection` returns, for type checkers."""
+
     @overload
     def __call__(self, handler: type[Handler[T]], /) -> type[Handler[T]]: ...
     @overload
@@ -59,7 +66,7 @@ def register_collection(
         halves = operations.keys() & {"children", "rebuild"}
         is_half = len(halves) == 1 and not operations.keys() & {"form", "map"}
         if is_half and isinstance(subject, type) and plan_of(subject).is_leaf:
-            raise derive.incomplete(subject, ({"children", "rebuild"} - halves).pop())
+            raise derive.incomplete_handler_error(subject, ({"children", "rebuild"} - halves).pop())
         owner = _owner(handler)
         is_shipped = owner.startswith("transferable.")
         if is_shipped:
@@ -85,11 +92,13 @@ def unregister(cls: type | str | Callable[[type], object]) -> None:
 
 
 def register_operation(name: str, cls: type | str, function: Any, *, replace: bool) -> None:
+    """Override the one operation `name` for `cls`, as `ops.<name>.register` does."""
     _check_arguments(name, function)
     registry.add(cls, {name: function}, owner=_owner(function), single=name, replace=replace)
 
 
 def check_class(cls: object) -> type | str:
+    """Return `cls` if it is a class, or a dotted name that is or may become a class's."""
     if isinstance(cls, type):
         return cls
     if isinstance(cls, str) and "." in cls and all(word.isidentifier() for word in cls.split(".")):
@@ -102,6 +111,7 @@ def check_class(cls: object) -> type | str:
 
 
 def _operations_of(handler: Any) -> dict[str, Any]:
+    """The operations that a function, a Handler class or a Handler instance defines, by name."""
     if isinstance(handler, Form):
         raise RegistrationError(
             "a Form is not registered itself. Return it from a Handler's `form`."
@@ -120,15 +130,25 @@ def _operations_of(handler: Any) -> dict[str, Any]:
         )
     instance = handler() if handler is cls else handler
     operations = {name: getattr(instance, name) for name in OPERATIONS if hasattr(cls, name)}
-    for shortcut in ("map", "zip"):
-        if _distance(cls, shortcut) > min(_distance(cls, "children"), _distance(cls, "rebuild")):
-            inherited = operations.pop(shortcut, None)
-            if shortcut == "map" and inherited is not None:
-                children, rebuild, *_ = derive.from_map(inherited)
-                operations = {"children": children, "rebuild": rebuild, **operations}
+    operations = _without_outdated_loops(cls, operations)
     for name, operation in operations.items():
         _check_arguments(name, operation)
     return operations
+
+
+def _without_outdated_loops(handler: type, operations: dict[str, Any]) -> dict[str, Any]:
+    """Drop a `map` or `zip` that a handler inherits from above its `children` or `rebuild`.
+
+    Such a loop would bypass the nearer method. A dropped `map` still gives the missing one of
+    `children` and `rebuild`.
+    """
+    nearest_half = min(_distance(handler, "children"), _distance(handler, "rebuild"))
+    outdated = [name for name in ("map", "zip") if _distance(handler, name) > nearest_half]
+    kept = {name: operation for name, operation in operations.items() if name not in outdated}
+    if "map" in outdated and operations.get("map") is not None:
+        children, rebuild, _ = derive.from_map(operations["map"])
+        return {"children": children, "rebuild": rebuild, **kept}
+    return kept
 
 
 def _distance(handler: type, name: str) -> int:
@@ -139,6 +159,7 @@ def _distance(handler: type, name: str) -> int:
 
 @lru_cache(maxsize=16)  # One handler is often registered for many classes in a row.
 def _check_spelling(handler: type) -> None:
+    """Refuse a public method that is no operation, since a misspelt one would never be called."""
     for name in dir(handler):
         is_method = inspect.isroutine(getattr(handler, name, None))
         if is_method and not name.startswith("_") and name not in OPERATIONS:
@@ -151,6 +172,7 @@ def _check_spelling(handler: type) -> None:
 
 
 def _check_arguments(name: str, function: Any) -> None:
+    """Refuse a function that cannot be called with the arguments of the operation `name`."""
     count = _ARGUMENT_COUNTS.get(name, 2)
     try:
         inspect.signature(function).bind(*range(count))
@@ -165,6 +187,9 @@ def _check_arguments(name: str, function: Any) -> None:
 
 
 def _owner(definition: Any) -> str:
-    """The qualified name of a handler, by which a clash is told from a second run."""
+    """The qualified name of a handler.
+
+    A second registration under the same name, as when a notebook's cell runs again, is no clash.
+    """
     named = definition if hasattr(definition, "__qualname__") else type(definition)
     return f"{getattr(named, '__module__', None)}.{named.__qualname__}"

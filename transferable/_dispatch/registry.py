@@ -1,4 +1,9 @@
-"""What has been registered, by whom, and for which classes."""
+"""What has been registered, by whom, and for which classes.
+
+The *subject* of a registration is a class, a class's dotted name, or a predicate on classes. The
+classes that pass a predicate are a *family*, and so are the virtual subclasses of an ABC. Each
+registration is kept as a `Source`.
+"""
 
 import itertools
 import os
@@ -13,6 +18,7 @@ from attrs import frozen
 
 from transferable._messages.errors import RegistrationError
 
+# The operations on the rows of a batch.
 BATCHING = ("batch_size", "collate", "split", "concat", "uncollate", "take", "put")
 OPERATIONS = ("form", "children", "rebuild", "map", "zip", "transfer", *BATCHING)
 # Registered and inherited as an operation is, but private: see `leaf_kind.py`.
@@ -31,6 +37,7 @@ class Source:
     base: type | None = None
     # The qualified name of the handler, which stays the same when its definition runs again.
     owner: str = ""
+    # Whether this library registered it. A user's source outranks it, but never removes it.
     shipped: bool = False
     # The one operation that is overridden, or None for a whole handler.
     single: str | None = None
@@ -43,10 +50,12 @@ _Sources: TypeAlias = list[Source]
 _by_class: WeakKeyDictionary[type, _Sources] = WeakKeyDictionary()
 _by_name: dict[str, _Sources] = {}
 _by_family: dict[Predicate, _Sources] = {}
+# What each predicate said of each class, so that no predicate is asked twice.
 _answers: dict[Predicate, WeakKeyDictionary[type, bool]] = {}
 serials = itertools.count()
 
-listeners: list[Callable[[], None]] = []
+# Called after each change to the registry, with the lock held.
+change_callbacks: list[Callable[[], None]] = []
 # Guards the registry and the caches. Walks never take it once they know their types.
 lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
@@ -65,6 +74,11 @@ def add(
     single: str | None = None,
     replace: bool = False,
 ) -> None:
+    """Register `operations` for `subject`. The keywords but `replace` are the fields of `Source`.
+
+    The new source takes the place of its *rivals*: the subject's sources with the same `shipped`
+    and `single`. A rival of another owner is an error, unless `replace` is true.
+    """
     with lock:
         rivals = [
             (sources, source)
@@ -80,7 +94,9 @@ def add(
                 )
         for sources, rival in rivals:
             sources.remove(rival)
-        _home_of(subject).append(Source(operations, None, owner, shipped, single, next(serials)))
+        _list_to_add_to(subject).append(
+            Source(operations, None, owner, shipped, single, next(serials))
+        )
         _changed()
 
 
@@ -102,17 +118,25 @@ def registered_for(cls: type) -> _Sources:
 
 
 def families_of(cls: type) -> _Sources:
-    """The families that `cls` belongs to: users' before shipped ones, then newest first."""
+    """The sources of the families of `cls`: users' before shipped ones, then newest first."""
     with lock:
         families = [(test, list(sources)) for test, sources in _by_family.items() if sources]
         abstract = [(base, list(e)) for base, e in _by_class.items() if isinstance(base, ABCMeta)]
-    found = [source for test, sources in families if _ask(test, cls) for source in sources]
-    found += [source for base, sources in abstract if _is_virtual(cls, base) for source in sources]
+    found = [source for test, sources in families if _is_in_family(test, cls) for source in sources]
+    found += [
+        source
+        for base, sources in abstract
+        if _is_virtual_subclass(cls, base)
+        for source in sources
+    ]
     return sorted(found, key=lambda source: (source.shipped, -source.serial))
 
 
 def find_class(name: str, *, ask_lazy_modules: bool = False) -> object:
-    """What a dotted name stands for among the modules imported so far, else None."""
+    """What a dotted name stands for among the modules imported so far, else None.
+
+    With `ask_lazy_modules`, a module's `__getattr__` is asked too, which may import more.
+    """
     module, attributes = name, list[str]()
     while module and sys.modules.get(module) is None:
         module, _, last = module.rpartition(".")
@@ -126,18 +150,20 @@ def find_class(name: str, *, ask_lazy_modules: bool = False) -> object:
     return found
 
 
-def _names(name: str, cls: type) -> bool:
+def _is_name_of(name: str, cls: type) -> bool:
+    """Whether the dotted `name` leads to `cls`, where `cls` is defined or where it is exported."""
     if name == f"{cls.__module__}.{cls.__qualname__}":
         return True
-    # A lazy module imports what it is asked for, so only ask it for a class that exists already.
-    exists = name.endswith(f".{cls.__name__}") and (
+    # A lazy module imports what it is asked for, so ask only if the class's name and its
+    # top package both fit. Then the class has most likely been imported already.
+    is_likely = name.endswith(f".{cls.__name__}") and (
         name.partition(".")[0] == str(cls.__module__).partition(".")[0]
     )
-    return find_class(name, ask_lazy_modules=exists) is cls
+    return find_class(name, ask_lazy_modules=is_likely) is cls
 
 
 def _lists_for(subject: Subject) -> Iterator[_Sources]:
-    """A class can be registered as itself and under any number of names."""
+    """The lists that hold `subject`'s sources. A class has its own, and one for each name."""
     if isinstance(subject, str):
         cls = find_class(subject)
         if isinstance(cls, type):
@@ -146,12 +172,14 @@ def _lists_for(subject: Subject) -> Iterator[_Sources]:
             yield _by_name.get(subject, [])
     elif isinstance(subject, type):
         yield _by_class.get(subject, [])
-        yield from [sources for name, sources in list(_by_name.items()) if _names(name, subject)]
+        yield from [
+            sources for name, sources in list(_by_name.items()) if _is_name_of(name, subject)
+        ]
     else:
         yield _by_family.get(subject, [])
 
 
-def _home_of(subject: Subject) -> _Sources:
+def _list_to_add_to(subject: Subject) -> _Sources:
     if isinstance(subject, str):
         return _by_name.setdefault(subject, [])
     if isinstance(subject, type):
@@ -159,14 +187,14 @@ def _home_of(subject: Subject) -> _Sources:
     return _by_family.setdefault(subject, [])
 
 
-def _ask(test: Predicate, cls: type) -> bool:
+def _is_in_family(test: Predicate, cls: type) -> bool:
     answers = _answers.setdefault(test, WeakKeyDictionary())
     if cls not in answers:
         answers[cls] = bool(test(cls))
     return answers[cls]
 
 
-def _is_virtual(cls: type, base: type) -> bool:
+def _is_virtual_subclass(cls: type, base: type) -> bool:
     try:
         return base not in cls.__mro__ and issubclass(cls, base)
     except TypeError:  # A protocol that does not support issubclass has no virtual members.
@@ -174,5 +202,5 @@ def _is_virtual(cls: type, base: type) -> bool:
 
 
 def _changed() -> None:
-    for listener in listeners:
-        listener()
+    for callback in change_callbacks:
+        callback()

@@ -1,4 +1,8 @@
-"""Finding tensors inside objects that no walk enters, without running any of their code."""
+"""Finding tensors inside objects that no walk enters, without running any of their code.
+
+A search reads slots, `__dict__` and the items of built-in containers directly. An object is
+*barren* if a search has looked into it and found nothing beneath it.
+"""
 
 import sys
 from collections import deque
@@ -18,6 +22,7 @@ from transferable._messages.paths import field_label, item_label
 
 # How many values a search may look at.
 QUICK, THOROUGH, UNLIMITED = 1_000, 100_000, sys.maxsize - 1
+# The classes whose instances can hold nothing.
 PLAIN = frozenset([type(None), bool, int, float, str, bytes])
 _NEVER_SEARCHED = (*PLAIN, type, ModuleType, FunctionType, Enum, PurePath, Logger)
 _VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
@@ -35,6 +40,8 @@ _Trail = tuple[Any, Hashable, _Label | None, int] | None
 
 @frozen
 class Finds:
+    """The result of a search."""
+
     # Each tensor, with the keys and labels that lead to it.
     tensors: list[tuple[Steps, Tensor]]
     # False if the budget ran out before every value had been looked at.
@@ -152,6 +159,7 @@ def _are_blank(values: list[Any]) -> bool:
 
 
 def may_hide_tensors(cls: type) -> bool:
+    """False for plain values, and for classes, modules and the like, which are not data."""
     return not issubclass(cls, _NEVER_SEARCHED)
 
 
@@ -227,5 +235,6 @@ class _Attributes:
 
 
 def _read_array(obj: object) -> Any:
+    """The reader of a NumPy array. Only an array of objects can hold a tensor."""
     array = sys.modules["numpy"].asarray(obj)
     return count(), array.flat if array.dtype.kind == "O" else (), item_label

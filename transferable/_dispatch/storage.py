@@ -1,7 +1,8 @@
-"""The ways of holding children that the engine's loops are specialised on.
+"""The ways of holding children that the loops in `_walk/` are specialised on.
 
-A form's `open` and `close` can be the methods of a storage. A loop then reads and writes the
-object directly, from the same declaration. Replace either method, and the loop calls both.
+A form's `open` takes an object apart into its children and its *frame*, which is all the rest, and
+`close` puts them together. If both are the methods of one `Storage`, a loop may skip them and read
+and write the object directly. If a form replaces either method, the loop calls both.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -20,15 +21,21 @@ class Storage:
         raise NotImplementedError
 
     def contents(self) -> Callable[[Any], Iterable[Any]]:
-        """The quickest way to the children alone."""
+        """The quickest function that gives an instance's children, without their keys."""
         return lambda obj: self.open(obj)[0].values()
 
     def for_rebuilding(self) -> tuple[Open | None, Close | None]:
-        """`open` and `close` for a loop that rebuilds at once. None is for doing nothing."""
+        """A quicker `open` and `close`, for a loop that closes at once and stores no frame.
+
+        None for both means that the object is its own dict of children.
+        """
         return self.open, self.close
 
     def peek(self) -> Callable[[Any], Children]:
-        """A quick guess at the children, which must be right if its keys match a twin's."""
+        """A quick function that guesses an instance's children, for the other side of a zip.
+
+        The guess must be right whenever its keys are those of the instance that it is zipped with.
+        """
         return lambda obj: self.open(obj)[0]
 
 
@@ -49,7 +56,11 @@ class Keys(Storage):
 
 
 class Positions(Storage):
-    """The object is a row of children, and `make` turns a list into one. A list needs none."""
+    """The object is a sequence of its children.
+
+    `make` turns a list into such an object, and is None for `list` itself. `names` are the keys of
+    the items, if they have names as in a namedtuple.
+    """
 
     def __init__(
         self, make: Callable[[list[Any]], Any] | None, names: tuple[str, ...] = ()
@@ -91,6 +102,7 @@ class Slots(Storage):
 
 
 def storage_of(form: Form) -> Storage | None:
+    """The storage whose methods are the `open` and `close` of `form`, if there is one."""
     owner = getattr(form.open, "__self__", None)
     if isinstance(owner, Storage) and (form.open, form.close) == (owner.open, owner.close):
         return owner

@@ -1,7 +1,8 @@
 """The library's exceptions, and how any exception gets its path.
 
-A walk that succeeds builds no path. One that fails leaves a step on the exception in each
-container that it unwinds through, and the public function turns those steps into a path.
+A walk that succeeds builds no path. When an exception unwinds through a container, that container's
+loop calls `passed`, which adds to a *trail* on the exception. The public function then calls
+`locate`, which turns the trail into a path.
 """
 
 from collections.abc import Hashable
@@ -13,7 +14,7 @@ _LONGEST_PATH = 160
 
 
 def show(path: Path) -> str:
-    """A path as it appears in a message."""
+    """A path as it appears in a message, such as `batch['x'][0]`. A long one loses its middle."""
     text, half = str(path), _LONGEST_PATH // 2
     return f"batch{text[:half]} ... {text[-half:]}" if len(text) > _LONGEST_PATH else f"batch{text}"
 
@@ -33,7 +34,7 @@ class TransferableError(Exception):
 
 
 def at(path: Path, error: TransferableError) -> TransferableError:
-    """`error`, for a place that was found without a walk to unwind."""
+    """Give `error` its path and return it, for a problem that was not found inside a loop."""
     error.path = path
     return error
 
@@ -58,7 +59,8 @@ class DepthError(TransferableError, RecursionError):
     """A batch contains itself, or is nested more than 128 levels deep."""
 
 
-_STEPS = "_transferable_steps"
+# The attribute of an exception that holds its trail, innermost container first.
+_TRAIL = "_transferable_trail"
 _NOTE = "transferable: raised at "
 # A RecursionError this far into a batch is the batch's doing, not the callback's.
 _SUSPICIOUS_DEPTH = 32
@@ -67,14 +69,18 @@ _SUSPICIOUS_DEPTH = 32
 def passed(error: Exception, container: object, key: Hashable, label: str) -> None:
     """Record that `error` came out of `container`'s child `key`."""
     # Through vars(), since an exception class can be frozen too.
-    vars(error).setdefault(_STEPS, []).append((container, key, label))
+    vars(error).setdefault(_TRAIL, []).append((container, key, label))
 
 
 def locate(error: Exception) -> None:
-    """Turn the steps on `error` into its path, or into a note if the error is not ours."""
-    steps = vars(error).pop(_STEPS, [])
+    """Turn the trail on `error` into its path, or into a note if the error is not ours.
+
+    Raises:
+        DepthError: In place of a RecursionError that a cycle or a very deep batch has caused.
+    """
+    trail = vars(error).pop(_TRAIL, [])
     path, seen = ROOT, dict[int, Path]()
-    for container, key, label in reversed(steps):
+    for container, key, label in reversed(trail):
         if isinstance(error, RecursionError) and id(container) in seen:
             problem = (
                 f"the batch has a cycle: this is the same object as {show(seen[id(container)])}. "
@@ -88,6 +94,7 @@ def locate(error: Exception) -> None:
         error.path = join(path, error.path)
         return
     notes = vars(error).setdefault("__notes__", [])
+    # Each call of ours that the error has already left, as in a `.to` that recurses, added a note.
     if isinstance(error, RecursionError) and len(path) + len(notes) >= _SUSPICIOUS_DEPTH:
         problem = (
             "Python's stack ran out. The batch has a cycle or is too deep, or a `.to` calls itself "

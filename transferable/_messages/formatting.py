@@ -8,6 +8,7 @@ _ABBREVIATIONS = (("bfloat", "bf"), ("float", "f"), ("uint", "u"), ("int", "i"),
 
 
 def dtype_name(dtype: object) -> str:
+    """The short name of a dtype, such as `f32` for `torch.float32`."""
     name = str(dtype).removeprefix("torch.")
     for long, short in _ABBREVIATIONS:
         if name.startswith(long):
@@ -27,11 +28,12 @@ def brief(data: Any) -> str:
 def instance_of(cls: type) -> str:
     """A class's name with its article, such as `a list` or `an int`."""
     name = cls.__qualname__
-    # Not "u", since most such names sound like UserDict and uint8.
+    # "an ndarray" and "an Unknown", but "a UserDict" and "a uint8".
     return f"an {name}" if name.lower().startswith((*"aeio", "nd", "un")) else f"a {name}"
 
 
 def size_text(count: float) -> str:
+    """A number of bytes, such as `12 B` or `1.5 MiB`."""
     for unit in ("B", "KiB", "MiB", "GiB"):
         if count < 1024 or unit == "GiB":
             break

@@ -1,4 +1,8 @@
-"""Where a value sits in a batch."""
+"""Where a value sits in a batch: paths, and the keys that they are made of.
+
+A key's *label* is how it reads in a path, such as `['x']` or `.x`. *Other instance state* is an
+object's attributes that are no fields, such as one set in `__post_init__`.
+"""
 
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple, TypeAlias
@@ -7,7 +11,8 @@ from torch import Tensor
 
 from transferable._messages.formatting import brief
 
-# `(keys, text)`, or `(link above, key, label function)` for a path that nobody has read yet.
+# What a Path holds. `(the parent's link, key, label function)` is cheap to make for each child.
+# When the path is first read, that chain is spelled out as `(keys, text)`.
 Link: TypeAlias = tuple[Any, ...]
 
 
@@ -24,7 +29,10 @@ class Attr(NamedTuple):
 
 
 class StateName(str):
-    """The key of a record's other state in `ops.children`, where it must equal the name."""
+    """The key of a record's other instance state in `ops.children`.
+
+    To users it is the attribute's name, and it pickles as a plain str. `is_state` still knows it.
+    """
 
     __slots__ = ()
 
@@ -33,6 +41,7 @@ class StateName(str):
 
 
 def is_state(key: Hashable) -> bool:
+    """Whether `key` is the key of other instance state."""
     return key.is_state if type(key) is Attr else type(key) is StateName
 
 
@@ -42,6 +51,7 @@ def name_of(key: Hashable) -> Hashable:
 
 
 def item_label(key: Hashable) -> str:
+    """The label of a mapping's key or a position, such as `['x']`. An attribute's is `.x`."""
     if type(key) is Attr:
         return f".{key.name}"
     # An optimizer's state has parameters for keys, which would be printed whole.
@@ -50,6 +60,7 @@ def item_label(key: Hashable) -> str:
 
 
 def field_label(key: Hashable) -> str:
+    """The label of a record's field, such as `.x`. A key that is no identifier gets brackets."""
     return f".{key}" if isinstance(key, str) and key.isidentifier() else item_label(key)
 
 
@@ -99,6 +110,7 @@ class Path:
         return Path, self._spelled()
 
 
+# The path of the batch itself, and its link.
 ROOT = Path()
 TOP: Link = ((), "")
 

@@ -1,4 +1,8 @@
-"""Turning `keep=` and `pad=` into rules."""
+"""Parsing the arguments `keep=` and `pad=` into the `Rules` for the top of a batch.
+
+Either argument is one rule for the whole batch, or a mapping from keys to rules. Each key becomes
+one *pattern* for each way to read it.
+"""
 
 from collections.abc import Mapping
 from functools import lru_cache
@@ -14,7 +18,7 @@ Padding: TypeAlias = float | Pad | Mapping[Any, float | Pad]
 
 
 def keeping(rules: Rules, keep: KeepRules) -> Rules:
-    """The same rules, under another `keep=`."""
+    """`rules`, with the patterns of `keep` in place of those of the earlier `keep=`."""
     return rules._replace(keep=rules_for(keep).keep)
 
 
@@ -24,7 +28,7 @@ def rules_for(keep: KeepRules | None, pad: Padding | None = None) -> Rules:
     if is_dynamo_compiling():
         return _parsed(keep, pad)
     try:
-        return _parsed_once(_frozen(keep), _frozen(pad), repr(pad))
+        return _parsed_once(_as_cache_key(keep), _as_cache_key(pad), repr(pad))
     except TypeError:  # An argument is not hashable, or is wrong and raises again below.
         pass
     return _parsed(keep, pad)
@@ -34,13 +38,16 @@ class _Items(tuple[Any, ...]):
     """A dict's items, which can be a key of the cache."""
 
 
-def _frozen(argument: object) -> Any:
+def _as_cache_key(argument: object) -> Any:
     return _Items(argument.items()) if type(argument) is dict else argument
 
 
 @lru_cache(maxsize=256, typed=True)
 def _parsed_once(keep: Any, pad: Any, pad_text: str) -> Rules:
-    """Parsing costs more than walking a small batch. `pad_text` tells -0.0 from 0."""
+    """`_parsed` with a cache, since parsing costs more than walking a small batch.
+
+    `pad_text` is only part of the cache's key, in which -0.0 would otherwise equal 0.
+    """
     return _parsed(*[dict(each) if type(each) is _Items else each for each in (keep, pad)])
 
 
@@ -64,13 +71,18 @@ def _parsed(keep: KeepRules | None, pad: Padding | None) -> Rules:
 
 
 def _fill_of(value: Any) -> Pad | None:
+    """The `Pad` that a value of `pad=` stands for, or None if it is neither a Pad nor a number."""
     if isinstance(value, Pad):
         return value
     return PadValue(value) if isinstance(value, Number) else None  # type: ignore[arg-type]
 
 
 def _patterns(given: object, parse: Any) -> Patterns | None:
-    """The patterns of a mapping, or None if it is wrong. Dotted ones come last, and win."""
+    """The patterns of a mapping, or None if `given` is no valid mapping of rules.
+
+    `parse` turns a value into a rule, or into None. The key "a.0" gives a pattern for the one name
+    "a.0", and another for position 0 inside "a". Patterns of the second sort come last, and so win.
+    """
     if not isinstance(given, Mapping):
         return None
     plain, dotted = [], []

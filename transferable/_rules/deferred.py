@@ -1,6 +1,7 @@
 """Evaluating annotations that Python has put off: strings, forward references and `type` aliases.
 
-Their names may be imported only under `TYPE_CHECKING`. Each such name gets a stand-in, so that
+A name in such an annotation may have been imported only under `TYPE_CHECKING`, and so be missing at
+run time. Each missing name gets a *stand-in*, a dummy class, so that
 `Sequence[Annotated[Tensor, Keep.DTYPE]]` shows its rule without `Sequence` or `Tensor`.
 """
 
@@ -18,17 +19,22 @@ _Evaluator = Callable[[dict[str, Any]], object]
 
 
 def is_alias(annotation: object) -> bool:
-    """Whether it comes from a `type` statement, or from typing_extensions' copy of that class."""
+    """Whether `annotation` comes from a `type` statement, or from typing_extensions' backport."""
     return type(annotation).__name__ == "TypeAliasType"
 
 
 def evaluate(annotation: Any, owner: type) -> object:
-    """The value of an annotation of the class `owner`, or `Any` if it has none.
+    """The value of an annotation of the class `owner`.
+
+    An annotation that cannot be evaluated gives `Any`, unless it mentions a rule.
 
     Raises:
-        ValueError: The annotation has a rule that cannot be evaluated.
+        ValueError: The annotation mentions a rule, and cannot be evaluated.
     """
-    evaluator = _of_alias(annotation) if is_alias(annotation) else _of_text(annotation, owner)
+    if is_alias(annotation):
+        evaluator = _alias_evaluator(annotation)
+    else:
+        evaluator = _text_evaluator(annotation, owner)
     try:
         return _with_stand_ins(evaluator)
     except Exception as problem:
@@ -41,7 +47,7 @@ def evaluate(annotation: Any, owner: type) -> object:
         ) from problem
 
 
-def _of_text(annotation: str | ForwardRef, owner: type) -> _Evaluator:
+def _text_evaluator(annotation: str | ForwardRef, owner: type) -> _Evaluator:
     text = annotation if isinstance(annotation, str) else annotation.__forward_arg__
     module = getattr(sys.modules.get(owner.__module__), "__dict__", {})
     # Python 3.14 puts names of its own in the text, for the parts that it could evaluate.
@@ -51,7 +57,7 @@ def _of_text(annotation: str | ForwardRef, owner: type) -> _Evaluator:
     return lambda stand_ins: eval(text, {**in_class, **stand_ins}, module)
 
 
-def _of_alias(alias: Any) -> _Evaluator:
+def _alias_evaluator(alias: Any) -> _Evaluator:
     def evaluator(stand_ins: dict[str, Any]) -> object:
         if not stand_ins:
             return alias.__value__
@@ -64,6 +70,7 @@ def _of_alias(alias: Any) -> _Evaluator:
 
 
 def _with_stand_ins(evaluator: _Evaluator) -> object:
+    """Evaluate again and again, with a stand-in for one more missing name each time."""
     stand_ins: dict[str, Any] = {}
     while True:
         try:
@@ -75,7 +82,7 @@ def _with_stand_ins(evaluator: _Evaluator) -> object:
 
 
 class _StandIn(type):
-    """A class in place of a missing name. It allows all that annotations do with one."""
+    """A class in place of a missing name. It allows `Name[...]`, `Name.other` and `Name(...)`."""
 
     def __getitem__(cls, arguments: Any) -> GenericAlias:
         return GenericAlias(cls, arguments)
@@ -91,6 +98,6 @@ class _StandIn(type):
         return cls
 
     def _refuse_rule(cls) -> None:
-        """As a field's type, `Keep` may be missing. `Keep.DTYPE` and `Axis(1)` may not."""
+        """Raise if this stands in for a rule's class: `Keep.DTYPE` or `Axis(1)` would be lost."""
         if _NAMES_A_RULE.fullmatch(cls.__name__):
             raise NameError(f"name {cls.__name__!r} is not defined")

@@ -28,7 +28,7 @@ class Pad:
     multiple_of: int = 1
     length: int | None = None
     dim: int | tuple[int, ...] | None = None
-    # Python finds -0.0 equal to 0, and a cache would hand out one for the other.
+    # Makes Pad(-0.0) differ from Pad(0). Else a cache would hand out one for the other.
     _spelling: str = field(default="", init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -37,27 +37,37 @@ class Pad:
             raise TypeError(f"Pad takes a number to fill with, not {self.value!r}.")
         if self.side not in ("right", "left"):
             raise ValueError(f"side must be 'right' or 'left', not {self.side!r}.")
-        for name, size, least in (("multiple_of", self.multiple_of, 1), ("length", self.length, 0)):
-            if not (isinstance(size, Integral) and size >= least) and (least or size is not None):
-                raise ValueError(f"{name} must be an int of at least {least}, not {size!r}.")
+        _check_size("multiple_of", self.multiple_of, least=1)
+        if self.length is not None:
+            _check_size("length", self.length, least=0)
         dims = self.dim if type(self.dim) is tuple else [0 if self.dim is None else self.dim]
         if not all(type(dim) is int for dim in dims):
             raise TypeError(f"dim must be an int or a tuple of ints, not {self.dim!r}.")
 
 
+def _check_size(name: str, size: Any, least: int) -> None:
+    if not (isinstance(size, Integral) and int(size) >= least):
+        raise ValueError(f"{name} must be an int of at least {least}, not {size!r}.")
+
+
 class PadValue(Pad):
-    """A number in `pad=`. It changes the value of an annotated Pad, and leaves the rest."""
+    """A plain number in `pad=`. Over an annotated Pad, it changes only the value to fill with."""
 
 
-def overriding(given: Pad, annotated: Pad | None) -> Pad:
+def override_pad(given: Pad, annotated: Pad | None) -> Pad:
+    """The Pad for a field that a key of `pad=` names: `given`, or only its value if a number."""
     return replace(annotated, value=given.value) if annotated and type(given) is PadValue else given
 
 
-def in_line_with(bare: Pad, annotated: Pad) -> Pad:
-    """The annotated `Pad`, with the side and size of a bare `pad=` where it gives none."""
-    side = bare.side if annotated.side == "right" else annotated.side
+def with_layout_of(general: Pad, annotated: Pad) -> Pad:
+    """`annotated`, with the side and size of `general` where it has only the defaults.
+
+    `general` is a `pad=` for the whole batch. Under `pad=Pad(side="left")`, labels that are
+    annotated `Pad(-100)` are filled on the left too, and so stay in line with their tokens.
+    """
+    side = general.side if annotated.side == "right" else annotated.side
     is_unsized = annotated.multiple_of == 1 and annotated.length is None
-    sized = bare if is_unsized and annotated.dim == bare.dim else annotated
+    sized = general if is_unsized and annotated.dim == general.dim else annotated
     return replace(annotated, side=side, multiple_of=sized.multiple_of, length=sized.length)
 
 
@@ -110,28 +120,38 @@ KeepRules: TypeAlias = Rule | Mapping[Any, Rule]
 
 # Walks carry rules as plain ints, which are faster than enum flags and which compile.
 DEVICE, DTYPE, AS_IS, WHOLE, LIST = (rule.value for rule in Keep)
-# Set with LIST where a class declares it, so that the batch will know it later too.
+# The flags below are private, and share an int with those of Keep.
+# Set with LIST if the rule is the class's own, so that later calls know it without `keep=`.
 DECLARED = 32
-# Set on a field that has a Pad of its own, and where a key of `pad=` gave it, over any annotation.
-PADDED, PAD_IS_GIVEN = 128, 256
-# The row functions set these on attributes that are no declared fields: a private one, a record's
-# public one, a collection's public one, and one that its form names as row state.
-PRIVATE, UNDECLARED, BESIDE_ITEMS, ROW_STATE = 64, 512, 1024, 2048
+# Set on a field that has a Pad of its own, from an annotation or from a key of `pad=`.
+PADDED = 128
+# Set with PADDED if a key of `pad=` gave the Pad, which then overrides the annotations beneath it.
+PAD_IS_GIVEN = 256
+# The row functions set the next four on attributes that are no ordinary fields.
+# An attribute whose name starts with an underscore.
+PRIVATE = 64
+# A record's public attribute that its constructor does not take.
+UNDECLARED = 512
+# A public attribute of a mapping or a sequence.
+BESIDE_ITEMS = 1024
+# An attribute that the class's form names in `row_state`.
+ROW_STATE = 2048
 
 
 class Mark(NamedTuple):
-    """All the rules on one field."""
+    """All the rules on one field: its Keep and private flags, its Axis and its Pad."""
 
     flags: int = 0
     axis: Axis | None = None
     pad: Pad | None = None
 
     def over(self, outer: "Mark") -> "Mark":
+        """The flags of both marks, and this mark's Axis and Pad where it has them."""
         return Mark(self.flags | outer.flags, self.axis or outer.axis, self.pad or outer.pad)
 
 
 def mark_of(rule: object) -> Mark | None:
-    """The mark that `rule` stands for, or None if it is no rule."""
+    """The mark for a Keep, an Axis or a tuple of them. None for anything else, or for two axes."""
     flags, axis = 0, None
     for part in rule if isinstance(rule, tuple) else (rule,):
         if isinstance(part, Keep):

@@ -1,4 +1,8 @@
-"""The rules in force at one place in a batch."""
+"""The rules in force at one place in a batch, and how they change on the way down to a child.
+
+A key of `keep=` or `pad=` is carried down as a *pattern* until it matches a child. From there on,
+its rule holds for that child and all beneath it, as the rule of an annotated field does.
+"""
 
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -12,12 +16,12 @@ from transferable._rules.keep import (
     Axis,
     Mark,
     Pad,
-    in_line_with,
-    overriding,
+    override_pad,
+    with_layout_of,
 )
 
 
-class Owner(Protocol):
+class Parent(Protocol):
     """What rules need to know of the class that holds a child. A `Plan` is one."""
 
     rules: dict[str, Mark]
@@ -28,10 +32,13 @@ class Owner(Protocol):
 class Pattern(NamedTuple):
     """One item of `keep=` or `pad=`, or what is left of a dotted one that has begun to match."""
 
+    # The key as the user wrote it.
     key: str | int
+    # A Mark for `keep=`, and a Pad for `pad=`.
     value: Any
-    # The keys that the pattern has yet to meet, in a row.
+    # The keys that the pattern has yet to meet, each inside the last. The first is the *head*.
     path: tuple[str | int, ...]
+    # Whether an earlier part has matched, as "a" of "a.b".
     has_begun: bool = False
 
     @property
@@ -45,50 +52,59 @@ Patterns: TypeAlias = tuple[Pattern, ...]
 class Rules(NamedTuple):
     """The rules at one place. They are hashable, since a walk is made once for each."""
 
+    # The patterns that may still match beneath this place.
     keep: Patterns = ()
     pad: Patterns = ()
-    # What the fields above this place have said.
+    # The rules that hold here, from this field and from those above it.
     flags: int = 0
     axis: Axis | None = None
     fill: Pad | None = None
-    # Whether the place lies in other instance state, where only tensors are leaves.
+    # Whether the place lies in an attribute that is no field, where only tensors are leaves.
     in_state: bool = False
 
     @property
     def dim(self) -> int:
         return 0 if self.axis is None else self.axis.dim
 
-    def special_keys(self, plan: Owner) -> list[str | int]:
+    def special_keys(self, plan: Parent) -> list[str | int]:
         """The names and positions at which a child of `plan` can have rules of its own."""
         heads = [pattern.path[0] for pattern in (*self.keep, *self.pad)]
         as_text = [str(head) for head in heads if isinstance(head, int)]
         return [*plan.rules, *heads, *as_text, *plan.item_names]
 
-    def below(self, plan: Owner | None, key: Hashable) -> "Rules":
-        """The rules for a child. There is no plan for the inside of an unknown object."""
+    def below(self, plan: Parent | None, key: Hashable) -> "Rules":
+        """The rules for the child `key`. `plan` is None inside an object that no walk enters.
+
+        The child's annotation is laid over the rules from above, and matching patterns over that.
+        """
         mark, name = Mark(self.flags, self.axis, self.fill), name_of(key)
         if plan is not None and isinstance(name, str) and name in plan.rules:
-            flags, axis, fill = plan.rules[name]
-            if self.flags & PAD_IS_GIVEN and self.fill is not None:
-                fill = overriding(self.fill, fill)
-            elif fill is not None and self.fill is not None and not self.flags & PADDED:
-                fill = in_line_with(self.fill, fill)
-            mark = Mark(flags | DECLARED if flags & LIST else flags, axis, fill).over(mark)
+            mark = self._annotation_here(plan.rules[name]).over(mark)
         keep, matched = advance(self.keep, plan, key)
         for pattern in matched:
             mark = pattern.value.over(mark)
         pad, matched = advance(self.pad, plan, key)
         for pattern in matched:
-            fill = overriding(pattern.value, mark.pad if mark.flags & PADDED else None)
+            fill = override_pad(pattern.value, mark.pad if mark.flags & PADDED else None)
             mark = Mark(PADDED | PAD_IS_GIVEN, pad=fill).over(mark)
         return Rules(keep, pad, mark.flags, mark.axis, mark.pad, self.in_state or is_state(key))
 
+    def _annotation_here(self, annotated: Mark) -> Mark:
+        """A field's annotated rules, with its Pad adjusted to the `pad=` that holds here."""
+        flags, axis, fill = annotated
+        if self.flags & PAD_IS_GIVEN and self.fill is not None:
+            fill = override_pad(self.fill, fill)
+        elif fill is not None and self.fill is not None and not self.flags & PADDED:
+            fill = with_layout_of(self.fill, fill)
+        return Mark(flags | DECLARED if flags & LIST else flags, axis, fill)
+
     def limited_to(self, flags: int) -> "Rules":
+        """These rules with only `flags`. The Axis stays only with LIST, and the Pad with PADDED."""
         axis = self.axis if flags & LIST else None
         fill = self.fill if flags & PADDED else None
         return Rules(self.keep, self.pad, self.flags & flags, axis, fill, self.in_state)
 
-    def counts_from_the_end(self) -> bool:
+    def has_negative_positions(self) -> bool:
         return any([_is_negative(pattern) for pattern in (*self.keep, *self.pad)])  # noqa: C419
 
     def at_length(self, length: int) -> "Rules":
@@ -100,9 +116,9 @@ NO_RULES = Rules()
 
 
 def advance(
-    patterns: Patterns, plan: Owner | None, key: Hashable
+    patterns: Patterns, plan: Parent | None, key: Hashable
 ) -> tuple[Patterns, list[Pattern]]:
-    """The patterns for what is beneath a child, and those that match the child itself."""
+    """The patterns for what is beneath the child `key`, and those that match the child itself."""
     if not patterns:
         return (), []
     name, position = name_of(key), _position_of(key, plan)
@@ -119,14 +135,14 @@ def advance(
     return tuple(beneath), matched
 
 
-def _position_of(key: Hashable, plan: Owner | None) -> Hashable:
+def _position_of(key: Hashable, plan: Parent | None) -> Hashable:
     """`key` as a position if the parent is a sequence, else None. In `Point(x, y)`, "y" is 1."""
     if plan is None or not plan.is_sequence:
         return None
     return plan.item_names.index(key) if key in plan.item_names else key
 
 
-def _may_match_deeper(pattern: Pattern, plan: Owner | None) -> bool:
+def _may_match_deeper(pattern: Pattern, plan: Parent | None) -> bool:
     """Whether `pattern` is passed down unchanged to the children of this parent.
 
     A name is looked for at any depth, and a position in the outermost sequence only. The rest of a
@@ -159,6 +175,7 @@ def length_of(children: Mapping[Any, Any]) -> int:
 
 
 def at_length(patterns: Patterns, length: int) -> Patterns:
+    """`patterns` with no negative heads. At a length of 3, -1 becomes 2, and -4 is dropped."""
     resolved = []
     for pattern in patterns:
         if not _is_negative(pattern):

@@ -1,1 +1,1 @@
-"""Walks, their loops, and pairing the children of several batches."""
+"""Walks, their loops, and pairing the children of several batches. Begin with `walk.py`."""

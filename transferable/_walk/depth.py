@@ -1,7 +1,8 @@
-"""Stopping a walk that would not end.
+"""Stopping a walk that would not end: at a cycle, at great depth, or at exponential sharing.
 
-Near the top of a batch, a depth is an int. Further down it is a `Descent`, which knows the
-containers above it. A loop pays one comparison for both.
+Each loop passes `depth + 1` to its children, and calls `deeper` if `depth >= SHALLOW`. Near the top
+of a batch the depth is an int, so an ordinary batch pays one comparison for each container. From
+`SHALLOW` on it is a `Descent`, which knows the containers above it.
 """
 
 from typing import TypeAlias
@@ -26,13 +27,15 @@ class _Tally:
 
 @define(eq=False)
 class Descent:
+    """A depth of `SHALLOW` or more. It allows the `>=` and `+` that loops apply to an int."""
+
     level: int
     # The ids of the containers above.
     above: frozenset[int]
     tally: _Tally
 
     def __ge__(self, other: int) -> bool:
-        return True
+        return True  # Loops compare only with `SHALLOW`.
 
     def __add__(self, other: int) -> "Descent":
         return self  # `deeper` has counted the level already.
@@ -42,21 +45,21 @@ Depth: TypeAlias = int | Descent
 
 
 def deeper(container: object, depth: Depth) -> Depth:
-    """What a loop calls on entering `container` at a depth of `SHALLOW` or more."""
+    """The depth inside `container`, which a loop is entering. Raises if the walk must stop."""
     if isinstance(depth, int):
-        if is_dynamo_compiling():  # It would compile again for every batch if it saw ids.
+        if is_dynamo_compiling():  # Code that read ids would be compiled again for every batch.
             _check_level(depth)
             return depth
         depth = Descent(depth, frozenset(), _Tally())
     if id(container) in depth.above:
-        raise _cycle(container)
+        raise _cycle_error(container)
     _check_level(depth.level)
     if depth.level >= _REPEATS_COUNT_FROM:
         _count_repeat(container, depth.tally)
     return Descent(depth.level + 1, depth.above | {id(container)}, depth.tally)
 
 
-def _cycle(container: object) -> DepthError:
+def _cycle_error(container: object) -> DepthError:
     error = DepthError("the batch has a cycle.")
     passed(error, container, None, "")  # From this, `locate` finds where the cycle begins.
     return error

@@ -1,4 +1,9 @@
-"""Walks whose leaves are chosen by the `on` and `exclude` arguments."""
+"""Walks whose leaves are chosen by the `on` and `exclude` arguments, as in `apply`.
+
+A value is *selected* if it is an instance of `on` and not of `exclude`. Usually its class decides
+that once and for all. Where it does not, as for a proxy, each instance is tested. `walk.py` defines
+walks and steps.
+"""
 
 import weakref
 from abc import ABCMeta
@@ -18,42 +23,47 @@ from transferable._walk.walk import Step, Walk, call, leave
 Selection: TypeAlias = tuple[Any, Any]
 TENSORS: Selection = (Tensor, ())
 
+# The implementations of isinstance that look only at the object's class.
 _DECIDE_BY_CLASS = (type.__instancecheck__, ABCMeta.__instancecheck__)
 
 
 class Selecting(Walk[Selection]):
-    """An operation says what happens at a selected leaf, at any other, and in a container."""
+    """A walk over selected leaves. A subclass defines `enter`, and may change the leaves' steps."""
 
     @classmethod
     def selecting(cls, on: Any, exclude: Any) -> Self:
-        """The walk for a public function's arguments, with its plans fresh."""
+        """The walk for a public function's `on` and `exclude`, after forgetting any stale plans."""
         if is_dynamo_compiling():
             return cls.of((on, exclude))
         refresh()
         try:
             walk: Self = _checked_walk(cls, on, exclude)  # type: ignore[arg-type]
-        except TypeError:  # An argument may be unhashable, which `_check` explains better.
-            _check(on, exclude)
+        except TypeError:  # Perhaps an unhashable argument, which the check explains better.
+            _check_selection(on, exclude)
             raise
         return walk
 
     def at_leaf(self) -> Step:
+        """The step for a selected value."""
         return call
 
     def at_other_leaf(self) -> Step:
+        """The step for a leaf that is not selected."""
         return leave
 
     def enter(self, plan: Plan) -> Step:
+        """The step for a container that is not selected."""
         raise NotImplementedError
 
     def takes(self, obj: object) -> bool:
+        """Whether `obj` is selected. In an attribute that is no field, only a tensor can be."""
         on, exclude = self.setting
         if self.rules.in_state and not isinstance(obj, Tensor):
             return False
         return isinstance(obj, on) and not isinstance(obj, exclude)
 
     def test_for(self, plan: Plan) -> bool | Callable[[Any], bool]:
-        """The answer of `takes` for every instance of a class, or a test if it depends on which."""
+        """What `takes` says of every instance of a class, or `takes` itself if that can vary."""
         is_taken = None if is_dynamo_compiling() else self._takes_class(plan.cls)
         return self.takes if is_taken is None else is_taken
 
@@ -71,6 +81,7 @@ class Selecting(Walk[Selection]):
         return next((each for each in classes if self._takes_class(each)), None)
 
     def _takes_class(self, cls: type) -> bool | None:
+        """What `takes` says of every instance of `cls`, or None if that can vary."""
         on, exclude = self.setting
         if _can_disguise(cls) or not all(map(_decides_by_class, _members((on, exclude)))):
             return None
@@ -80,11 +91,11 @@ class Selecting(Walk[Selection]):
 
 @lru_cache(maxsize=64)
 def _checked_walk(cls: Any, on: Any, exclude: Any) -> Any:
-    _check(on, exclude)
+    _check_selection(on, exclude)
     return cls.of((on, exclude))
 
 
-def _check(on: Any, exclude: Any) -> None:
+def _check_selection(on: Any, exclude: Any) -> None:
     for name, classes in (("on", on), ("exclude", exclude)):
         try:
             for member in _members(classes):
@@ -97,6 +108,7 @@ def _check(on: Any, exclude: Any) -> None:
 
 
 def _members(classes: Any) -> Iterator[Any]:
+    """The single classes in a second argument of isinstance, which may nest tuples and unions."""
     if isinstance(classes, tuple) or get_origin(classes) in (Union, UnionType):
         for member in classes if isinstance(classes, tuple) else get_args(classes):
             yield from _members(member)
@@ -105,6 +117,7 @@ def _members(classes: Any) -> Iterator[Any]:
 
 
 def _decides_by_class(member: Any) -> bool:
+    """Whether `isinstance(obj, member)` is always `issubclass(obj.__class__, member)`."""
     metaclass: Any = type(member)
     return (
         isinstance(member, type)
@@ -114,7 +127,7 @@ def _decides_by_class(member: Any) -> bool:
 
 
 def _can_disguise(cls: type) -> bool:
-    """isinstance believes `obj.__class__`, which proxies override."""
+    """Whether an instance's `__class__`, which isinstance believes, may not be `cls`: a proxy."""
     return (
         cls in weakref.ProxyTypes
         or isinstance(cls.__getattribute__, FunctionType)

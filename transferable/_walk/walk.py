@@ -1,7 +1,15 @@
-"""A walk is one operation under one set of rules: for each class, the step that it takes.
+"""`Walk`, the base of every operation that goes through a batch.
 
-A step is a function `(obj, run, depth)`, or `(obj, other, run, depth)` in a zip. A walk is made
-once and shared between calls, so whatever belongs to one call travels in `run`.
+- A *walk* is one operation, such as a transfer to one device, under one set of *rules*, which come
+  from `keep=`, `pad=` and annotations. A child with other rules is served by another walk.
+- A *plan* is all that is known about one class. From it, a walk makes that class's step, once.
+- A *step* is a function `(obj, run, depth)`, or `(obj, companion, run, depth)` in a zip. A
+  container's step is a *loop*, which calls the steps of the children.
+- `run` holds whatever belongs to one call, such as the function given to `apply`. Walks and steps
+  are shared between calls, so they hold nothing of the kind.
+- *Lanes* are a loop's ways to find the step of each child, from the quickest to the most general.
+- *Other instance state* is an object's attributes that are no fields, such as one set in
+  `__post_init__`. Most walks enter such an attribute only if it holds tensors.
 """
 
 from collections.abc import Callable, Hashable
@@ -26,7 +34,8 @@ from transferable._walk.depth import Depth
 Step: TypeAlias = Callable[..., Any]
 Setting = TypeVar("Setting", bound=Hashable)
 
-_alive: WeakSet["Walk[Any]"] = WeakSet()
+# The shared walks, whose steps must be forgotten when the plans are.
+_shared_walks: WeakSet["Walk[Any]"] = WeakSet()
 
 
 def leave(obj: object, run: object, depth: object, _: object = None) -> object:
@@ -35,21 +44,26 @@ def leave(obj: object, run: object, depth: object, _: object = None) -> object:
 
 
 class Lanes(NamedTuple):
-    """How a loop finds the step for each child of one class. `find` alone is always right."""
+    """How the loop for one class of containers finds the step for each child.
 
-    find: Callable[[Hashable, object], Step]
-    # The keys that have rules of their own. `known` is right for any other `str`.
+    `find_step` is always right. The other fields are shortcuts that save a loop from calling it.
+    """
+
+    # `(key, child)` -> the child's step.
+    find_step: Callable[[Hashable, object], Step]
+    # The keys that have rules of their own, each with the walk for those rules.
     routes: dict[Hashable, Any]
-    # The class of the leaves whose step is just to call `run`, which saves a call for each.
+    # The class of the leaves whose step is just to call `run`, which a loop then does itself.
     usual: type | None
-    known: Callable[[type], Step | None]
+    # The step for a class, if it has been made. Right for a field or item that is not in `routes`.
+    known_step: Callable[[type], Step | None]
     # The classes that are left alone, for checking a long list in one call.
     skipped: set[type]
 
     def wrapped(self, wrap: Callable[[Step], Step]) -> "Lanes":
-        """The same lanes, with something done around every step."""
+        """Lanes that give `wrap(step)` for each step. Shortcuts would bypass `wrap`, so are off."""
         return Lanes(
-            lambda key, child: wrap(self.find(key, child)), {}, None, lambda _: None, set()
+            lambda key, child: wrap(self.find_step(key, child)), {}, None, lambda _: None, set()
         )
 
 
@@ -59,33 +73,39 @@ class Walk(Generic[Setting]):
     `setting` holds the arguments that the steps depend on, such as a transfer's target.
     """
 
-    # The Keep flags that the walk obeys; with LIST, an Axis too. Other rules cost it nothing.
+    # The flags of `_rules/keep.py` that matter to the operation. With LIST an Axis matters too, and
+    # with PADDED a Pad. `under` drops all other rules, so that they cause no second walk.
     obeys = AS_IS
 
     def __init__(self, setting: Setting, rules: Rules) -> None:
         self.setting = setting
         self.rules = rules
+        # By class for `step`, and by `(make, class)` for `cached`.
         self.steps: dict[Any, Step] = {}
+        # The classes in `steps` for which `passes_over` is true.
         self.skipped: set[type] = set()
 
     @classmethod
     def of(cls, setting: Setting, rules: Rules = NO_RULES) -> Self:
-        if is_dynamo_compiling():  # A cache that changes would make it compile again.
+        """The walk for this setting and these rules, which is shared between calls."""
+        if is_dynamo_compiling():  # Code that read a changing cache would be compiled again.
             return cls(setting, rules)
         walk: Self = _shared_walk(cls, setting, rules)  # type: ignore[arg-type]
         return walk
 
     def under(self, rules: Rules) -> Self:
+        """The same operation, under other rules."""
         rules = rules.limited_to(self.obeys)
         return self if rules == self.rules else self.of(self.setting, rules)
 
-    # What an operation says.
+    # What a subclass may override.
 
     def derive(self, plan: Plan) -> Step:
-        """The step for a class, if the class has no operation of its own for this."""
+        """The step that follows from a class's structure, ignoring a method such as `.to`."""
         raise NotImplementedError
 
     def choose(self, plan: Plan) -> Step:
+        """The step that a class takes. Override this to prefer a class's own method to `derive`."""
         return self.untouched() if self.rules.flags & AS_IS else self.derive(plan)
 
     def untouched(self) -> Step:
@@ -105,67 +125,86 @@ class Walk(Generic[Setting]):
         return step is leave
 
     def special_keys(self, plan: Plan) -> list[str | int]:
+        """The keys for which `rules_below` may differ from what it gives for any other child."""
         return self.rules.special_keys(plan)
 
     def rules_below(self, plan: Plan, key: Hashable) -> Rules:
+        """The rules for the child `key`. None stands for any key that is not special."""
         return self.rules.below(plan, key)
 
-    # What the engine does with it.
+    # Making, caching and finding steps.
 
     def step(self, cls: type) -> Step:
+        """What `choose` gives for a class, made once."""
         step = self.steps.get(cls)
         if step is None:
-            step = self._learn(cls, type(self).choose, cls)
+            step = self._make_step(cls, type(self).choose, cls)
             if self.passes_over(cls, step) and not is_dynamo_compiling():
-                with registry.lock:
+                with registry.lock:  # A registration may have emptied `steps` in the meantime.
                     self.skipped.update([cls] if cls in self.steps else [])
         return step
 
     def derived_step(self, cls: type) -> Step:
+        """What `derive` gives for a class, made once."""
         return self.cached(type(self).derive, cls)
 
     def cached(self, make: Callable[[Self, Plan], Step], cls: type) -> Step:
-        """Any other step for a class, made once."""
+        """What `make(walk, plan)` gives for a class, made once."""
         key = (make, cls)
-        return self.steps.get(key) or self._learn(key, make, cls)
+        return self.steps.get(key) or self._make_step(key, make, cls)
 
     def walk(self, obj: object, *arguments: object) -> Any:
         """Start at the top of a batch. `arguments` are those of a step, up to the depth."""
         return (self.steps.get(type(obj)) or self.step(type(obj)))(obj, *arguments, 0)
 
     def lanes(self, plan: Plan) -> Lanes:
-        rest = self.under(self.rules_below(plan, None))
-        routes: dict[Hashable, Walk[Setting]] = {}
-        for name in self.special_keys(plan):
-            below = self.under(self.rules_below(plan, name))
-            if below.rules != rest.rules:
-                routes[name] = below
-        if isinstance(plan.storage, Positions):
-            names = plan.storage.names
-            routes = {key: walk for key, walk in routes.items() if type(key) is int or key in names}
-            routes.update({index: routes[n] for index, n in enumerate(names) if n in routes})
+        """The lanes for the children of the class that has `plan`."""
+        rest = self.under(self.rules_below(plan, None))  # The walk for children with no route.
+        routes = self._routes(plan, rest.rules)
 
-        def find(key: Hashable, child: object) -> Step:
+        def find_step(key: Hashable, child: object) -> Step:
             if type(key) is not str and (type(key) is Attr or is_state(key)):
                 return self._step_for_attribute(plan, key, child)
             walk = routes.get(key, rest)
             return walk.steps.get(type(child)) or walk.step(type(child))
 
         usual = None if routes or is_dynamo_compiling() else rest.usual()
-        # In other instance state, only a tensor is what it would be in a field.
+        # The shortcut ignores keys. In other instance state only tensors are leaves, so any other
+        # usual class needs a storage that has no such state.
         if usual is not Tensor and not isinstance(plan.storage, (Keys, Positions, Slots)):
             usual = None
-        return Lanes(find, routes, usual, rest.steps.get, set() if routes else rest.skipped)
+        return Lanes(find_step, routes, usual, rest.steps.get, set() if routes else rest.skipped)
+
+    def _routes(self, plan: Plan, usual_rules: Rules) -> dict[Hashable, "Walk[Setting]"]:
+        """The walk for each key whose rules differ from `usual_rules`."""
+        routes: dict[Hashable, Walk[Setting]] = {}
+        for name in self.special_keys(plan):
+            below = self.under(self.rules_below(plan, name))
+            if below.rules != usual_rules:
+                routes[name] = below
+        if isinstance(plan.storage, Positions):
+            # A sequence has no names but those of its items, and its loop asks by position.
+            names = plan.storage.names
+            routes = {key: walk for key, walk in routes.items() if type(key) is int or key in names}
+            routes.update({index: routes[n] for index, n in enumerate(names) if n in routes})
+        return routes
 
     def _step_for_attribute(self, plan: Plan, key: Hashable, child: object) -> Step:
+        """The step for an attribute, whose name no plan can foresee, so that it has no route."""
         walk = self.under(self.rules_below(plan, key))
         is_inert = is_state(key) and not (walk.rules.flags & AS_IS or holds_tensors(child))
         return walk.inert() if is_inert else walk.step(type(child))
 
-    def _learn(self, key: Hashable, make: Callable[[Self, Plan], Step], cls: type) -> Step:
+    def _make_step(self, key: Hashable, make: Callable[[Self, Plan], Step], cls: type) -> Step:
+        """Make the step for `cls`, and cache it under `key`.
+
+        A position such as -1 depends on a sequence's length. Under such a rule, the step measures
+        each instance, and hands it to a walk whose rules count that position from the start.
+        """
+
         def build(_: object) -> Step:
             plan = plan_of(cls)
-            if not (plan.kind & SEQUENCE and self.rules.counts_from_the_end()):
+            if not (plan.kind & SEQUENCE and self.rules.has_negative_positions()):
                 return make(self, plan)
 
             def by_length(obj: object, *rest: object) -> object:
@@ -174,7 +213,9 @@ class Walk(Generic[Setting]):
 
             return by_length
 
-        return build(key) if is_dynamo_compiling() else cache.remember(self.steps, key, build)
+        return (
+            build(key) if is_dynamo_compiling() else cache.build_and_cache(self.steps, key, build)
+        )
 
 
 def call(obj: object, run: Callable[[Any], object], depth: Depth) -> object:
@@ -186,17 +227,17 @@ def call(obj: object, run: Callable[[Any], object], depth: Depth) -> object:
 def _shared_walk(cls: type[Walk[Any]], setting: Hashable, rules: Rules) -> Any:
     walk = cls(setting, rules)
     with registry.lock:
-        _alive.add(walk)
+        _shared_walks.add(walk)
     return walk
 
 
 def _forget_steps() -> None:
-    for walk in _alive:
+    for walk in _shared_walks:
         walk.steps.clear()
         walk.skipped.clear()
 
 
-cache.dependents.append(_forget_steps)
+cache.forget_callbacks.append(_forget_steps)
 
 
 P = ParamSpec("P")
@@ -204,7 +245,7 @@ R = TypeVar("R")
 
 
 def entry_point(function: Callable[P, R]) -> Callable[P, R]:
-    """Start from fresh plans, and give any error its path.
+    """Decorate a public function, so that it forgets stale plans and gives any error its path.
 
     `apply`, `transfer` and the drop-in functions do the same inline, to save a call.
     """

@@ -1,3 +1,5 @@
+"""Registering and unregistering types, and which description of a class wins."""
+
 import gc
 import importlib
 import sys

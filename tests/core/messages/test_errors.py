@@ -1,3 +1,5 @@
+"""The classes of errors, the paths that they carry, and the errors for cycles and depth."""
+
 import gc
 import pickle
 import weakref

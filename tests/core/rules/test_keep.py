@@ -1,3 +1,5 @@
+"""What the `Keep` rules do, from annotations and from `keep=`."""
+
 from __future__ import annotations
 
 from dataclasses import dataclass

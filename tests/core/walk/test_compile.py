@@ -1,3 +1,5 @@
+"""Walks under torch.compile: traced whole where possible, and plain Python after a graph break."""
+
 import inspect
 import re
 from collections import deque

@@ -8,7 +8,8 @@ from tests.samples import MAKERS
 from tests.support import same
 from transferable import Keep, apply, apply_with_path, flatten, leaves, pack, transfer, unflatten
 
-# A recipe is built once for each use, which gives expected values that owe nothing to a walk.
+# A recipe is a plain value, or `(name of a container, recipe, recipe)`. `build` makes a batch from
+# it, with `f` applied to each tensor, which gives expected values that owe nothing to a walk.
 recipes = st.recursive(
     st.one_of(st.floats(-9, 9, width=16), st.sampled_from([None, "text", 7, True])),
     lambda inner: st.tuples(st.sampled_from(sorted(set(MAKERS) - {"Hybrid"})), inner, inner),
@@ -65,7 +66,7 @@ def test_zip_agrees_with_map(recipe):
 def test_general_walks_agree_with_the_fast_ones(recipe):
     batch = build(recipe)
     assert same(apply_with_path(lambda _, x: -x, batch), build(recipe, torch.neg))
-    # Rules that change nothing, on keys that do occur, take the children off the usual lane.
+    # Rules that change nothing, on keys that do occur, keep the loops from their shortcuts.
     for keep in (None, dict.fromkeys(["x?", "z?", "0?"], Keep.DEVICE)):
         moved = transfer(batch, "cpu", torch.half, keep=keep)
         assert same(moved, build(recipe, torch.Tensor.half))
