@@ -37,9 +37,9 @@ class DeviceDtypeModuleMixin(nn.Module):
 
     @property
     def dtype(self) -> torch.dtype:
-        """Like :attr:`device`, among floating and complex tensors."""
+        """Like :attr:`device`, among floating and complex tensors of at least 16 bits."""
         for tensor in _tensors_then_probe(self):
-            if tensor.is_floating_point() or tensor.is_complex():
+            if _is_for_computing(tensor.dtype):
                 return tensor.dtype
         return torch.get_default_dtype()
 
@@ -74,7 +74,8 @@ class DeviceDtypeModuleMixin(nn.Module):
             # A batch that holds a parameter or a buffer stays tied to it.
             ties = [(old[name], new) for name, new in _own_tensors(self).items() if name in old]
             vars(self).update(follow_module(batches, fn, probe.device, ties))
-        self._transferable_probe = probe
+        is_stored_only = probe.is_floating_point() and not _is_for_computing(probe.dtype)
+        self._transferable_probe = probe.to(before.dtype) if is_stored_only else probe
         return self
 
     def _replicate_for_data_parallel(self) -> Self:
@@ -101,6 +102,11 @@ def _replica_class(cls: Any) -> Any:
         return state[name]
 
     return type(cls)(cls.__name__, (cls,), {"__getattr__": getattr_, "__module__": cls.__module__})
+
+
+def _is_for_computing(dtype: torch.dtype) -> bool:
+    """float8 and float4 only store weights. An input cast to float8 could turn 1000 into 448."""
+    return (dtype.is_floating_point or dtype.is_complex) and dtype.itemsize > 1
 
 
 def _own_tensors(module: nn.Module) -> dict[str, Tensor]:

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from tests.support import TRACES_WHOLE, t
-from transferable import DeviceDtypeModuleMixin, Keep, leaves
+from transferable import DeviceDtypeModuleMixin, Keep, leaves, transfer
 
 
 @dataclass(frozen=True)
@@ -138,3 +138,14 @@ def test_compile():
     assert torch.equal(compiled(t()), net(t()))
     compiled.double()
     assert compiled.dtype == compiled(t().double()).dtype == torch.double
+
+
+@pytest.mark.parametrize("narrow", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_the_dtype_is_never_one_that_only_stores_weights(narrow):
+    net = Net().half()
+    net.layer.weight.data = net.layer.weight.data.to(narrow)
+    assert transfer(t(1000.0), net.dtype).tolist() == [1000]
+    assert net.dtype == torch.half
+    assert net.to(narrow).dtype == net.to("meta").dtype == torch.half
+    assert net.layer.bias.dtype == narrow
+    assert net.double().dtype == torch.double
