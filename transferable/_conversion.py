@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from transferable._devices.accelerator import target_for
+from transferable._devices.copying import DataCopy
+from transferable._devices.move import Order
 from transferable._devices.transfer import Device, transfer
 from transferable._dispatch.cache import holds_tensors
 from transferable._dispatch.form import SEQUENCE, Children
@@ -103,14 +106,24 @@ def to_torch(
     batch: Any,
     device: Device | torch.dtype | Tensor | None = None,
     dtype: torch.dtype | None = None,
+    *,
+    copy: bool = True,
 ) -> Any:
     """Return the batch with a tensor in place of each numeric NumPy array.
 
-    A tensor shares its array's memory where it can. Other values stay, and a list of arrays that
-    was samples becomes :class:`Rows`. `device` and `dtype` are as for :func:`transfer`.
+    Other values stay, and a list of arrays that was samples becomes :class:`Rows`. `device` and
+    `dtype` are as for :func:`transfer`.
+
+    Every tensor and array of the result has memory of its own, so the source may refill its
+    buffers. With ``copy=False``, those that need no move or cast share memory where they can.
     """
     tensors = _ToTensors.of(None).walk(batch, {})
-    return tensors if device is None and dtype is None else transfer(tensors, device, dtype)
+    has_target = device is not None or dtype is not None
+    if not copy:
+        return transfer(tensors, device, dtype) if has_target else tensors
+    # The tensors still lie in the arrays' memory, so a move or a cast is their only copy.
+    order = Order(target_for(device, dtype, False), is_partial=not has_target, refuses=has_target)
+    return DataCopy.of(order).move(tensors, {})
 
 
 class _ToTensors(RowWalk):

@@ -1,8 +1,8 @@
 """Transfers whose results share no memory with their inputs.
 
-`DeepCopy` is the walk of `copy=True`, and `Copy` the cheaper one that `prefetch` uses. The *memo*
-is the dict of one transfer's results (see `tensors.py`), by which an object that occurs twice is
-copied once.
+`Copy` is the walk of `prefetch`, `DataCopy` that of `to_torch`, and `DeepCopy` that of a transfer
+with `copy=True`. Each copies more than the one before. The *memo* is the dict of one transfer's
+results (see `tensors.py`), by which an object that occurs twice is copied once.
 """
 
 from collections.abc import Callable
@@ -55,12 +55,13 @@ class Copy(Move):
         return _at_array if plan_of(cls).is_array else leave
 
 
-class DeepCopy(Copy):
-    """A `Copy` that also copies objects that move themselves, and unknown ones that hold data."""
-
-    copies = True
+class DataCopy(Copy):
+    """A `Copy` that also copies the children of a container that has its own `.to`."""
 
     def by_own_transfer(self, plan: Plan) -> Step:
+        return super().by_own_transfer(plan) if plan.is_leaf else self._copying_first(plan)
+
+    def _copying_first(self, plan: Plan) -> Step:
         """The step that copies an object and then moves the copy, which may change in place."""
         move, own_to = Move.of(self.setting, self.rules), plan.own_to
         # A module or an optimizer is copied straight to the host, since its device may be full.
@@ -81,6 +82,15 @@ class DeepCopy(Copy):
             return move.step(type(new))(new, move.bound(memo), depth)
 
         return self.only_once(copied_first)
+
+
+class DeepCopy(DataCopy):
+    """A `DataCopy` that also copies modules and the like, and unknown objects that hold data."""
+
+    copies = True
+
+    def by_own_transfer(self, plan: Plan) -> Step:
+        return self._copying_first(plan)
 
     def passing_on(self, cls: type) -> Step:
         if is_dynamo_compiling():

@@ -316,7 +316,7 @@ def test_to_torch():
     record.extra = image
     batch = {"image": image, "text": text, "record": record, "ragged": [np.ones(1), np.ones(2)]}
     batch["maps"] = [np.ones((2, 1)), np.ones(2)]
-    new = tr.to_torch(batch)
+    new = tr.to_torch(batch, copy=False)
     new["image"][0, 0] = 7
     assert (image[0, 0], new["text"] is text, new["record"].extra is new["image"]) == (
         7,
