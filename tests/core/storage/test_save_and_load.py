@@ -2,10 +2,12 @@
 
 import doctest
 import enum
+import gc
 import json
 import math
 import pickle
 import sys
+import weakref
 from collections import ChainMap, OrderedDict, defaultdict, deque, namedtuple
 from dataclasses import dataclass, field, make_dataclass
 from functools import cached_property
@@ -344,6 +346,17 @@ def test_a_loaded_batch_is_apart_from_its_file(file):
     assert same(load(file), {"x": t(2.0, 3.0), "y": np.full(1, 2.0)})
     file.unlink()
     assert same(ForkingPickler.loads(ForkingPickler.dumps(second)), {"x": t(), "y": np.ones(1)})
+
+
+def test_no_tensor_waits_for_the_garbage_collector(file, request):
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    batch = Frozen(t(), {"y": t()})
+    saved = weakref.ref(batch.x)
+    save(batch, file)
+    del batch
+    loaded = weakref.ref(load(file, Frozen).x)
+    assert (saved(), loaded()) == (None, None)
 
 
 def test_a_buffer_on_disk_can_be_saved(tmp_path):

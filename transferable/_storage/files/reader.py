@@ -5,6 +5,7 @@ gave, and can name nothing else. JSON that makes no sense raises one of `SIGNS_O
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -32,7 +33,8 @@ _DEEPEST_NODE = 2 * MAX_DEPTH + 2
 def read_batch(content: dict[str, Any], named: Tensors, given: Sequence[type]) -> Any:
     """The batch that a file's parsed JSON stands for."""
     stored = [StoredClass.from_json(each) for each in expect(list, content["classes"])]
-    return _Reader(named, stored, match_classes(stored, given)).read(content["batch"])
+    with closing(_Reader(named, stored, match_classes(stored, given))) as reader:
+        return reader.read(content["batch"])
 
 
 class _Reader:
@@ -78,6 +80,10 @@ class _Reader:
             value = self._readers[tag](content)
         self._depth -= 1
         return value
+
+    def close(self) -> None:
+        """Drop the reader's references to itself, which would keep the file's tensors alive."""
+        self._readers.clear()
 
     def _read_list(self, content: object) -> list[Any]:
         nodes = expect(list, content)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Hashable, Iterable
+from contextlib import closing
 from enum import Enum
 from functools import partial
 from operator import is_
@@ -31,8 +32,8 @@ _SEQUENCE_TAGS = {tuple: "tuple", Rows: "rows", Fields: "fields"}
 
 def write_batch(batch: object) -> tuple[str, dict[str, Tensor]]:
     """The JSON of `batch`, and the tensors that the JSON names."""
-    writer = _Writer()
-    node = writer.write(batch)
+    with closing(_Writer()) as writer:
+        node = writer.write(batch)
     classes = [each.to_json() for each in writer.classes]
     content = {"format": FORMAT, "classes": classes, "batch": node}
     return json.dumps(content, separators=(",", ":")), writer.tensors.for_safetensors()
@@ -59,6 +60,10 @@ class _Writer:
         if (write := self._writers.get(type(value))) is None:
             write = self._writers[type(value)] = self._writer_for(type(value))
         return write(value)
+
+    def close(self) -> None:
+        """Drop the writer's references to itself, which would keep the batch's tensors alive."""
+        self._writers.clear()
 
     def _writer_for(self, cls: type) -> Write:
         if cls is dict:
