@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, make_dataclass
 from functools import cached_property
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import Annotated, Any
+from typing import Annotated, Any, AnyStr, Generic
 
 import numpy as np
 import pytest
@@ -267,6 +267,14 @@ def test_no_constructor_runs_and_no_cached_value_is_stored():
     batch = Doubling(1)
     assert batch.tool
     assert vars(reloaded(batch, Doubling)) == {"x": 2}
+
+
+def test_an_instance_of_a_generic_alias():
+    @dataclass
+    class Pair(Generic[AnyStr]):
+        x: AnyStr
+
+    assert reloaded(Pair[str]("a"), Pair) == Pair("a")
 
 
 def record(*fields, module="now", **options):

@@ -21,6 +21,8 @@ from transferable._types.layout import layout_of
 
 # The factories of a defaultdict that a file can name.
 FACTORIES = {cls.__name__: cls for cls in (list, dict, set, tuple, int, float, bool, str)}
+# The attribute in which `Batch[int](...)` notes its type arguments. It is no part of the value.
+_TYPING_NOTE = "__orig_class__"
 
 
 class Parts(NamedTuple):
@@ -57,6 +59,7 @@ def opener_for(plan: Plan, stored: StoredClass) -> Callable[[Any], Parts]:
         is_own_dict = layout.has_dict and obj.__dict__ is obj
         attributes = {} if is_own_dict else layout.read(obj)
         attributes.update(dict.fromkeys(attributes.keys() & dropped))
+        attributes.pop(_TYPING_NOTE, None)
         return Parts(items, attributes, is_own_dict, _setting_of(obj))
 
     return open_
@@ -95,6 +98,7 @@ def _items_among(children: Children, form: Form, stored: StoredClass) -> Childre
             for key, child in children.items()
             if not is_state(key) or (form.kind is Kind.RECORD and not _is_private(key))
         }
+        items.pop(_TYPING_NOTE, None)
     is_by_position = form.kind & Kind.SEQUENCE and list(items) == list(range(len(items)))
     return list(items.values()) if is_by_position else items
 
