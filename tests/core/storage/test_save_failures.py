@@ -73,6 +73,7 @@ REFUSED = {
     "masked": (lambda: np.ma.array([1], mask=[True]), "MaskedArray.*asarray", np.asarray),
     "structured": (lambda: np.zeros(1, "i4,f4"), "tolist", np.ndarray.tolist),
     "unknown": (lambda: Box(t(), 1), "a Box.*register_attributes", vars),
+    "module": (lambda: torch.nn.Linear(1, 1), "a Linear.*state_dict", torch.nn.Module.state_dict),
     "text": (lambda: Text("a"), "a Text.*a string", str),
     "state in C": (lambda: Failure(1), "a Failure whole.*leaves", tr.leaves),
     "packed": (lambda: tr.pack([t()]), "unpack", tr.Packed.unpack),
@@ -92,6 +93,11 @@ def test_what_cannot_be_stored_whole_is_refused_with_its_path(file, make, compla
     assert contents(file.parent) == before
     save(cure(value), file)
     assert same(load(file), cure(value))
+
+
+def test_swapped_arguments(file):
+    with pytest.raises(TypeError, match="the batch first and then a path, but got a dict"):
+        save(file, OLD)
 
 
 def test_a_class_of_ones_own_needs_one_line(file, temporary):

@@ -53,8 +53,8 @@ def _write_array(array: Any, write: Callable[[object], Node]) -> Node:
         data = write(ARRAYS.as_tensor(array.flatten().view(np.uint8)))
         return {"byte_array": {"dtype": array.dtype.str, "shape": list(array.shape), "data": data}}
     raise StructureError(
-        f"a file cannot hold an array of {array.dtype}. Save its .tolist(), or an array for each "
-        "of its fields."
+        f"a file cannot hold an array of {array.dtype}. Cast it to a more common dtype, or save "
+        "its .tolist()."
     )
 
 

@@ -16,12 +16,10 @@ from transferable._messages.errors import RebuildError, StructureError
 from transferable._storage.files.library import safetensors
 from transferable._storage.files.nodes import FORMAT, METADATA_KEY, expect
 from transferable._storage.files.reader import SIGNS_OF_DAMAGE, read_batch
-from transferable._walk.walk import entry_point
 
 _RESTORE = "Restore it from a copy, or save the batch again."
 
 
-@entry_point
 def load(path: str | os.PathLike[str], *classes: type, device: Device | None = None) -> Any:
     """Read the batch that :func:`save` wrote. Nothing is imported or unpickled.
 

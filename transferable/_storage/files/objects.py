@@ -44,6 +44,8 @@ class Parts(NamedTuple):
 def opener_for(plan: Plan, stored: StoredClass) -> Callable[[Any], Parts]:
     """The function that takes an instance of `plan.cls` apart, if a file can hold one whole."""
     cls: Any = plan.cls
+    if plan.is_leaf:
+        raise _cannot_hold_leaf(cls)
     layout = layout_of(cls)
     if stored.base in BUILT_IN_BASES:
         form = _built_in_form(cls, stored)
@@ -73,12 +75,25 @@ def _has_private_layout(plan: Plan) -> bool:
     return any(source.shipped and "batch_size" in source.operations for source in plan.sources)
 
 
+def _cannot_hold_leaf(cls: type) -> StructureError:
+    stand_in = _conversion_of(cls) or "a tensor, a string or another plain value"
+    return StructureError(
+        f"a file cannot hold {instance_of(cls)}. Save {stand_in} in its place, or call "
+        "register_attributes if the class is yours."
+    )
+
+
 def _cannot_hold_whole(cls: type) -> StructureError:
-    methods = [f"its .{name}()" for name in ("to_dict", "unpack") if hasattr(cls, name)]
-    stand_in = methods[0] if methods else "its tensors, as transferable.leaves gives them"
+    stand_in = _conversion_of(cls) or "its tensors, as transferable.leaves gives them"
     return StructureError(
         f"a file cannot hold {instance_of(cls)} whole. Leave it out, or save {stand_in}."
     )
+
+
+def _conversion_of(cls: type) -> str | None:
+    """For a message: the method by which an instance gives its contents, if it has a usual one."""
+    names = [name for name in ("to_dict", "state_dict", "unpack") if hasattr(cls, name)]
+    return f"its .{names[0]}()" if names else None
 
 
 def _built_in_form(cls: type, stored: StoredClass) -> Form:

@@ -21,6 +21,7 @@ from transferable._storage.files.nodes import Node, expect
 from transferable._storage.files.objects import Parts, closer_for, without_class
 from transferable._storage.files.tensors import Tensors
 from transferable._types.rows import Fields, Rows
+from transferable._walk.walk import entry_point
 
 SIGNS_OF_DAMAGE = (
     *(ArithmeticError, AttributeError, LookupError),
@@ -30,6 +31,7 @@ SIGNS_OF_DAMAGE = (
 _DEEPEST_NODE = 2 * MAX_DEPTH + 2
 
 
+@entry_point
 def read_batch(content: dict[str, Any], named: Tensors, given: Sequence[type]) -> Any:
     """The batch that a file's parsed JSON stands for."""
     stored = [StoredClass.from_json(each) for each in expect(list, content["classes"])]

@@ -9,14 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from transferable._messages.errors import StructureError
-from transferable._messages.formatting import size_text
+from transferable._messages.formatting import instance_of, size_text
 from transferable._storage.files.library import safetensors
 from transferable._storage.files.nodes import METADATA_KEY
 from transferable._storage.files.writer import write_batch
-from transferable._walk.walk import entry_point
 
 
-@entry_point
 def save(batch: Any, path: str | os.PathLike[str]) -> None:
     """Write a batch to one safetensors file, which :func:`load` reads without running any code.
 
@@ -39,6 +37,10 @@ def save(batch: Any, path: str | os.PathLike[str]) -> None:
         >>> tr.load("batch.safetensors")
         {'ids': tensor([0, 1]), 'text': ['a', 'b']}
     """
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(
+            f"save takes the batch first and then a path, but got {instance_of(type(path))} second."
+        )
     library, target = safetensors(), Path(path).expanduser()
     text, tensors = write_batch(batch)
     with _replacing(target) as draft:

@@ -23,6 +23,7 @@ from transferable._storage.files.objects import Parts, opener_for
 from transferable._storage.files.tensors import TensorWriter
 from transferable._types.rows import Fields, Rows
 from transferable._walk.depth import SHALLOW, Depth, deeper
+from transferable._walk.walk import entry_point
 
 Write: TypeAlias = Callable[[Any], Node]
 Label: TypeAlias = Callable[[Hashable], str]
@@ -30,6 +31,7 @@ Label: TypeAlias = Callable[[Hashable], str]
 _SEQUENCE_TAGS = {tuple: "tuple", Rows: "rows", Fields: "fields"}
 
 
+@entry_point
 def write_batch(batch: object) -> tuple[str, dict[str, Tensor]]:
     """The JSON of `batch`, and the tensors that the JSON names."""
     with closing(_Writer()) as writer:
@@ -122,11 +124,6 @@ class _Writer:
 
     def _object_writer(self, cls: type) -> Write:
         plan = plan_of(cls)
-        if plan.is_leaf:
-            raise StructureError(
-                f"a file cannot hold {instance_of(cls)}. Save a tensor, a string or another plain "
-                "value in its place, or call register_attributes if the class is yours."
-            )
         stored = StoredClass.of(cls)
         return partial(self._write_object, stored, opener_for(plan, stored), plan.label)
 
