@@ -31,6 +31,13 @@ MAKERS = {
         pd.CategoricalDtype(frame(range(4)).name)
     ),
     "DataFrame": frame,
+    "values": lambda rows: frame(rows)["name"].astype("string").values,
+    "nullable": lambda rows: pd.array([row or None for row in rows], "Int64"),
+    "objects": lambda rows: pd.array([f"n{row}" for row in rows], object),
+    "Categorical": lambda rows: pd.Categorical(rows, range(4)),
+    "Index": lambda rows: frame(rows).index,
+    "dates": lambda rows: pd.to_datetime(list(rows), unit="D", utc=True),
+    "MultiIndex": lambda rows: pd.MultiIndex.from_frame(frame(rows)),
     "Array": lambda rows: pa.array([row or None for row in rows], pa.int64()),
     "ChunkedArray": chunked,
     "Table": table,
@@ -88,6 +95,11 @@ def test_refusals(make):
         [frame([1]), frame([1]).drop(columns="id")],
         [frame([1]), frame([1])["id"]],
         [frame([1]), frame([1]).assign(id=0.5)],
+        [pd.array([2**53 + 1]), pd.array([0.5])],
+        [pd.array([1]), pd.Series([1])],
+        [pd.Index([2**53 + 1]), pd.Index([0.5])],
+        [pd.Index([1]), pd.MultiIndex.from_tuples([(1, 2)])],
+        [pd.MultiIndex.from_tuples([(1, x)]) for x in (2**53 + 1, 0.5)],
         [table([1]), table([1]).drop_columns("id")],
         [pa.array([1]), pa.array(["a"])],
         [pa.array([1]), [2]],
@@ -101,6 +113,26 @@ def test_parts_that_do_not_join(parts):
 def test_pandas_joins_by_column_name_and_promotes_what_fits():
     parts = [pd.DataFrame({"a": [1], "b": ["x"]}), pd.DataFrame({"b": ["y"], "a": [0.5]})]
     assert tr.concat(parts).to_dict("list") == {"a": [1, 0.5], "b": ["x", "y"]}
+
+
+@pytest.mark.parametrize("make", [pd.Categorical, pd.Index, lambda x: pd.Series(x).values])
+def test_the_strings_of_a_column_have_rows(make):
+    first, second = ({"text": make(list(text))} for text in ("ab", "cb"))
+    assert tr.uncollate(first) == [{"text": "a"}, {"text": "b"}]
+    assert list(tr.concat([first, second])["text"]) == list("abcb")
+    assert list(tr.where([False, True], first, second)["text"]) == list("cb")
+    assert list(map(list, tr.collate([first, second])["text"])) == [list("ab"), list("cb")]
+
+
+def test_a_range_index_becomes_a_plain_one_but_a_users_class_is_not_lost():
+    assert tr.concat([pd.RangeIndex(2), pd.Index([7])]).tolist() == [0, 1, 7]
+    assert tr.take(pd.RangeIndex(4), [3, 0, 1]).tolist() == [3, 0, 1]
+
+    class Mine(pd.Series):
+        pass
+
+    with pytest.raises(tr.RebuildError, match="came back as its parent"):
+        tr.concat([Mine([1]), Mine([2])])
 
 
 def test_columns_of_one_name_make_no_sample():

@@ -1,19 +1,20 @@
-"""pandas' series and frames. Their rows go by position, and keep their labels."""
+"""pandas' series, frames, indexes and arrays. Their rows go by position, and keep their labels."""
 
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from torch import Tensor
 
-from transferable import Handler, StructureError, register_collection
+from transferable import Handler, StructureError, forms, register_collection
 
 from .releases import rows_since
 
 
-@register_collection("pandas.Series")
-@register_collection("pandas.DataFrame")
 @rows_since("pandas", "2.2")
-class Frames(Handler[Any]):
+class _ByPosition(Handler[Any]):
+    def form(self, cls: type) -> forms.Form:
+        return forms.LEAF  # So no error advises describing a frame by its attributes.
+
     def batch_size(self, obj: Any) -> int:
         return len(obj)
 
@@ -24,8 +25,15 @@ class Frames(Handler[Any]):
         """A frame's row is a dict, since a series would give all its values one dtype."""
         if obj.ndim == 2 and (obj.columns.empty or not obj.columns.is_unique):
             raise StructureError("this frame's rows make no dicts. Give it distinct columns.")
-        return list(obj.to_dict("records") if obj.ndim == 2 else obj)
+        return list(obj.to_dict("records") if obj.ndim == 2 else obj.tolist())
 
+    def put(self, obj: Any, indices: Tensor, other: Any) -> NoReturn:
+        raise StructureError("a put does not write into pandas. Give the buffer arrays or lists.")
+
+
+@register_collection("pandas.Series")
+@register_collection("pandas.DataFrame")
+class Frames(_ByPosition):
     def concat(self, obj: Any, others: Sequence[Any]) -> Any:
         import pandas as pd
 
@@ -34,19 +42,51 @@ class Frames(Handler[Any]):
             for each in others
         ):
             raise StructureError("the parts differ in their class or their columns. Align them.")
-        joined, start = pd.concat([obj, *others]), 0
-        for part in (obj, *others):
-            if _has_changed_values(part, joined.iloc[start : start + len(part)]):
-                raise StructureError("one dtype cannot hold all these values. Cast them first.")
-            start += len(part)
+        joined = pd.concat([obj, *others])
+        _check_values([obj, *others], joined.iloc)
         return joined
 
-    def put(self, obj: Any, indices: Tensor, other: Any) -> NoReturn:
-        raise StructureError("a put does not write into pandas. Give the buffer arrays or lists.")
+
+@register_collection("pandas.api.extensions.ExtensionArray")
+class Arrays(_ByPosition):
+    """A `Categorical`, or another of the arrays that a column's `.values` or `.array` gives."""
+
+    def concat(self, obj: Any, others: Sequence[Any]) -> Any:
+        import pandas as pd
+
+        parts = [obj, *others]
+        if not all(isinstance(each, pd.api.extensions.ExtensionArray) for each in others):
+            raise StructureError("only some of the parts are pandas' arrays. Call pd.array on all.")
+        joined = pd.concat([pd.Series(each, dtype=each.dtype, copy=False) for each in parts]).array
+        _check_values(parts, joined)
+        return joined
+
+
+@register_collection("pandas.Index")
+class Indexes(_ByPosition):
+    def concat(self, obj: Any, others: Sequence[Any]) -> Any:
+        if any(getattr(each, "nlevels", None) != obj.nlevels for each in others):
+            raise StructureError("the parts differ in their class or their levels. Align them.")
+        joined = obj.append(list(others))
+        for level in range(obj.nlevels):
+            parts = [each.get_level_values(level) for each in (obj, *others)]
+            _check_values(parts, joined.get_level_values(level))
+        return joined
 
 
 def _column_names(obj: Any) -> set[Any]:
     return set(getattr(obj, "columns", ()))
+
+
+def _check_values(parts: Sequence[Any], joined: Any) -> None:
+    """Raise unless the slices of `joined` have the values of `parts`."""
+    start = 0
+    for part in parts:
+        if _has_changed_values(part, joined[start : start + len(part)]):
+            raise StructureError(
+                "one dtype cannot hold all these values. Call .astype(object) on the parts."
+            )
+        start += len(part)
 
 
 def _has_changed_values(old: Any, new: Any) -> bool:

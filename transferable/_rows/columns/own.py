@@ -20,7 +20,13 @@ from transferable._messages.errors import RebuildError, StructureError
 from transferable._messages.formatting import instance_of
 from transferable._rows.columns.column import Column, Memory, is_blank, with_rows
 from transferable._rows.columns.items import placed_like
-from transferable._rows.columns.own_calls import Call, Operations, are_related, is_batch_of_one
+from transferable._rows.columns.own_calls import (
+    Call,
+    Operations,
+    are_related,
+    is_batch_of_one,
+    is_librarys_choice,
+)
 from transferable._rows.columns.whole import agreed
 from transferable._rows.contents import items_of
 from transferable._rows.indexing.grid import Choice, Grid
@@ -297,9 +303,11 @@ class Own(Column):
     def _checked(self, name: str, new: Any) -> Any:
         """What the operation `name` returned, unless it has lost the value's class."""
         obj = self.value
-        if isinstance(obj, Tensor) and isinstance(new, Tensor):
+        if isinstance(new, Rows | Fields) or (isinstance(obj, Tensor) and isinstance(new, Tensor)):
             return new
-        if isinstance(new, Rows | Fields) or are_related(obj, check_rebuilt(obj, new)):
+        if is_librarys_choice(self.operations[name], obj, new):
+            return new
+        if are_related(obj, check_rebuilt(obj, new)):
             return new
         raise RebuildError(
             f"the `{name}` of {type(obj).__qualname__} returned {instance_of(type(new))}. Return "

@@ -93,3 +93,15 @@ def are_related(obj: object, other: object) -> bool:
         return {id(getattr(own[name], "__func__", own[name])) for name in own.keys() & BATCHING}
 
     return isinstance(other, type(obj)) or bool(functions(obj) & functions(other))
+
+
+def is_librarys_choice(operation: Callable[..., Any], obj: object, new: object) -> bool:
+    """Whether an adapter turned `obj` into `new` of a parent class, both from one library.
+
+    pandas makes an `Index` of a shuffled `RangeIndex`, for example. A user's subclass must stay.
+    """
+    cls, parent = type(obj), type(new)
+    if cls is parent or not issubclass(cls, parent):
+        return False
+    is_adapters = str(getattr(operation, "__module__", "")).startswith("transferable.")
+    return is_adapters and cls.__module__.split(".")[0] == parent.__module__.split(".")[0]
