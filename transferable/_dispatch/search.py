@@ -18,6 +18,7 @@ from typing import Any
 from attrs import frozen
 from torch import Tensor
 
+from transferable._arrays import is_numpy
 from transferable._messages.paths import field_label, item_label
 
 # How many values a search may look at.
@@ -184,17 +185,24 @@ def _find_readers(cls: type) -> list[_Reader]:
 def _attribute_readers(cls: type) -> Iterator[_Reader]:
     """A reader for the slots of `cls` and one for its `__dict__`, if it has them."""
     members = [each for base in cls.__mro__ for each in vars(base).items()]
-    slots = [
-        (name, member)
-        for name, member in members
-        if type(member) is MemberDescriptorType and name[:2] != "__"
-    ]
+    slots = [(name, member) for name, member in members if _is_slot(name, member)]
     if slots:
         yield partial(_read_slots, slots)
     for name, member in members:
         if name == "__dict__" and type(member) in (MemberDescriptorType, GetSetDescriptorType):
             yield _Attributes(member)
             return
+
+
+def _is_slot(name: str, member: object) -> bool:
+    """Whether a class's `member` only reads a stored value.
+
+    Cython's fields look like its properties, which run code. So only those fields count that lead
+    from a pandas object to its arrays.
+    """
+    if type(member) is GetSetDescriptorType and name in ("blocks", "values", "_ndarray"):
+        return member.__objclass__.__module__.startswith("pandas._libs.")
+    return type(member) is MemberDescriptorType and name[:2] != "__"
 
 
 def _item_readers(cls: type) -> Iterator[_Reader]:
@@ -204,7 +212,7 @@ def _item_readers(cls: type) -> Iterator[_Reader]:
     elif issubclass(cls, _ITERABLES):
         builtin: Any = next(base for base in _ITERABLES if issubclass(cls, base))
         yield lambda obj: (count(), builtin.__iter__(obj), item_label)
-    elif "numpy" in sys.modules and issubclass(cls, sys.modules["numpy"].ndarray):
+    elif is_numpy(cls, "ndarray", "void"):
         yield _read_array
 
 
@@ -235,6 +243,9 @@ class _Attributes:
 
 
 def _read_array(obj: object) -> Any:
-    """The reader of a NumPy array. Only an array of objects can hold a tensor."""
+    """The reader of a NumPy array or a structured one's row. Only objects can hold a tensor."""
     array = sys.modules["numpy"].asarray(obj)
+    if array.dtype.names:
+        names = [name for name in array.dtype.names if array.dtype[name].hasobject]
+        return names, [array[name] for name in names], item_label
     return count(), array.flat if array.dtype.kind == "O" else (), item_label
