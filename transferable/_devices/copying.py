@@ -5,6 +5,7 @@ with `copy=True`. Each copies more than the one before. The *memo* is the dict o
 results (see `tensors.py`), by which an object that occurs twice is copied once.
 """
 
+import sys
 from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
@@ -14,14 +15,14 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 from torch.optim import Optimizer
 
-from transferable._arrays import array_classes
+from transferable._arrays import array_classes, is_numpy
 from transferable._devices.accelerator import HOST
 from transferable._devices.move import BoundMover, Move, Order
 from transferable._devices.tensors import Memo, Mover
 from transferable._dispatch.cache import plan_of
 from transferable._dispatch.form import Target
 from transferable._dispatch.plan import Plan
-from transferable._dispatch.search import UNLIMITED, is_searchable, search
+from transferable._dispatch.search import PLAIN, UNLIMITED, is_searchable, search
 from transferable._rules.rules import Rules
 from transferable._walk.depth import Depth
 from transferable._walk.walk import Step, leave
@@ -52,7 +53,13 @@ class Copy(Move):
         return super().derive(plan)
 
     def passing_on(self, cls: type) -> Step:
-        return _at_array if plan_of(cls).is_array else leave
+        if plan_of(cls).is_array:
+            return _at_array
+        if is_dynamo_compiling():
+            return leave
+        if is_numpy(cls, "void"):  # The row of a structured array is a view of it.
+            return _at_unknown
+        return _at_pandas if issubclass(cls, _pandas_classes()) else leave
 
 
 class DataCopy(Copy):
@@ -93,7 +100,7 @@ class DeepCopy(DataCopy):
         return self._copying_first(plan)
 
     def passing_on(self, cls: type) -> Step:
-        if is_dynamo_compiling():
+        if is_dynamo_compiling() or issubclass(cls, _pandas_classes()):
             return super().passing_on(cls)
         return _at_unknown if is_searchable(cls) or plan_of(cls).is_array else leave
 
@@ -116,16 +123,63 @@ def _copy_by_kind(array: object) -> object:
     return kind.copy(array)
 
 
+def _pandas_classes() -> tuple[type, ...]:
+    """The classes of pandas that hold data. Until pandas is imported there are none."""
+    if (pandas := sys.modules.get("pandas")) is None:
+        return ()
+    return pandas.DataFrame, pandas.Series, pandas.api.extensions.ExtensionArray
+
+
+def _data_classes() -> tuple[type, ...]:
+    """The classes besides tensors whose instances must not be shared with the input."""
+    rows = (sys.modules["numpy"].void,) if array_classes() else ()
+    return *array_classes(), *rows, *_pandas_classes()
+
+
+def _at_pandas(obj: object, run: BoundMover, depth: Depth) -> object:
+    return _copy_pandas(obj, run.__self__)
+
+
+def _copy_pandas(obj: Any, memo: Memo) -> object:
+    """Copy a frame, a series or an array of pandas, whose own deep copy shares its cells."""
+    deepcopy_memo = memo.setdefault(_DEEPCOPY_MEMO, {})
+    if id(obj) in deepcopy_memo:
+        return deepcopy_memo[id(obj)]
+    new = deepcopy_memo[id(obj)] = obj.copy()
+    if obj.ndim == 1:
+        _copy_cells(getattr(new, "array", new), memo)
+        return new
+    for at, dtype in enumerate(obj.dtypes):
+        if dtype == "object" and _copy_cells((column := obj.iloc[:, at].copy()).array, memo):
+            new.isetitem(at, column)
+    return new
+
+
+def _copy_cells(column: Any, memo: Memo) -> bool:
+    """Replace each object in a pandas array with its copy. Returns whether there were any."""
+    if str(column.dtype) != "object":
+        return False
+    cells = column.to_numpy()
+    if PLAIN.issuperset(map(type, cells)):
+        return False
+    for at, cell in enumerate(_copy_unknown(list(cells), memo)):
+        cells[at] = cell
+    return True
+
+
 def _at_unknown(obj: Any, run: BoundMover, depth: Depth) -> object:
-    """The step for an unknown object, which is deep-copied if it holds a tensor or an array.
+    if plan_of(type(obj)).is_plain_array(obj):
+        return _at_array(obj, run, depth)
+    return _copy_unknown(obj, run.__self__)
+
+
+def _copy_unknown(obj: Any, memo: Memo) -> Any:
+    """A deep copy of an unknown object, if it holds a tensor or an array.
 
     Any other object, such as a lock, is shared with the input. Only lists, dicts and sets around it
     are new.
     """
-    memo = run.__self__
-    if plan_of(type(obj)).is_plain_array(obj):
-        return _at_array(obj, run, depth)
-    finds = search(obj, (), memo.setdefault(_BARREN, {}), budget=UNLIMITED, besides=array_classes())
+    finds = search(obj, (), memo.setdefault(_BARREN, {}), budget=UNLIMITED, besides=_data_classes())
     if finds.tensors or finds.others:
         return _deep_copy(obj, memo, Copy.of(Order(Target())).mover)
     return _copy_containers(obj, memo)
@@ -150,7 +204,7 @@ def _deep_copy(obj: object, memo: Memo, copy: Mover) -> object:
     of a view. It takes the copies from its memo instead.
     """
     deepcopy_memo = memo.setdefault(_DEEPCOPY_MEMO, {})
-    finds = search(obj, budget=UNLIMITED, besides=(Optimizer, *array_classes()))
+    finds = search(obj, budget=UNLIMITED, besides=(Optimizer, *_data_classes()))
     for _, tensor in finds.tensors:
         if type(tensor) is Parameter and id(tensor) not in deepcopy_memo:
             deepcopy_memo[id(tensor)] = Parameter(copy({}, tensor.detach()), tensor.requires_grad)
@@ -160,6 +214,8 @@ def _deep_copy(obj: object, memo: Memo, copy: Mover) -> object:
     for other in finds.others:
         if plan_of(type(other)).is_plain_array(other):
             deepcopy_memo[id(other)] = _copy_once(memo, other, _copy_by_kind)
+        elif issubclass(type(other), _pandas_classes()):
+            _copy_pandas(other, memo)
     _copy_optimizers([x for x in finds.others if issubclass(type(x), Optimizer)], deepcopy_memo)
     return deepcopy(obj, deepcopy_memo)
 
