@@ -140,3 +140,18 @@ def test_word_ids_are_never_out_of_step_with_padding():
     shifted = tr.collate(encoded, pad=dict.fromkeys(encoded[0], tr.Pad(side="left")))
     with pytest.raises(ValueError, match="not available"):
         shifted.word_ids(1)
+
+
+@pytest.mark.parametrize(
+    "make", [tokenizing.tokenizer, tokenizing.python_tokenizer, tokenizing.byte_pair_tokenizer]
+)
+def test_a_batch_may_carry_a_tokenizer_and_a_config(make):
+    batch = {"x": t(), "tokenizer": make(), "config": hf.CLIPConfig()}
+    for moved in (tr.transfer(batch, "meta"), tr.pack(batch).to("meta").unpack()):
+        assert moved["x"].is_meta
+        assert (moved["tokenizer"], moved["config"]) == (batch["tokenizer"], batch["config"])
+    assert tr.detach(batch)["tokenizer"] is tr.to_numpy(batch)["tokenizer"] is batch["tokenizer"]
+    batch["tokenizer"].weights = [t()]
+    with pytest.raises(tr.LeftBehindError, match=r"\['tokenizer'\]\.weights\[0\]"):
+        tr.transfer(batch, "meta")
+    assert tr.transfer(batch, "meta", keep={"tokenizer": tr.Keep.AS_IS})["x"].is_meta

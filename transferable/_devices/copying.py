@@ -22,7 +22,7 @@ from transferable._devices.tensors import Memo, Mover
 from transferable._dispatch.cache import plan_of
 from transferable._dispatch.form import Target
 from transferable._dispatch.plan import Plan
-from transferable._dispatch.search import PLAIN, UNLIMITED, is_searchable, search
+from transferable._dispatch.search import PLAIN, is_searchable, search
 from transferable._rules.rules import Rules
 from transferable._walk.depth import Depth
 from transferable._walk.walk import Step, leave
@@ -179,7 +179,7 @@ def _copy_unknown(obj: Any, memo: Memo) -> Any:
     Any other object, such as a lock, is shared with the input. Only lists, dicts and sets around it
     are new.
     """
-    finds = search(obj, (), memo.setdefault(_BARREN, {}), budget=UNLIMITED, besides=_data_classes())
+    finds = search(obj, (), memo.setdefault(_BARREN, {}), besides=_data_classes())
     if finds.tensors or finds.others:
         return _deep_copy(obj, memo, Copy.of(Order(Target())).mover)
     return _copy_containers(obj, memo)
@@ -204,7 +204,7 @@ def _deep_copy(obj: object, memo: Memo, copy: Mover) -> object:
     of a view. It takes the copies from its memo instead.
     """
     deepcopy_memo = memo.setdefault(_DEEPCOPY_MEMO, {})
-    finds = search(obj, budget=UNLIMITED, besides=(Optimizer, *_data_classes()))
+    finds = search(obj, besides=(Optimizer, *_data_classes()))
     for _, tensor in finds.tensors:
         if type(tensor) is Parameter and id(tensor) not in deepcopy_memo:
             deepcopy_memo[id(tensor)] = Parameter(copy({}, tensor.detach()), tensor.requires_grad)

@@ -33,7 +33,7 @@ from transferable._dispatch.derive import check_rebuilt
 from transferable._dispatch.form import Target
 from transferable._dispatch.own_to import OwnTo
 from transferable._dispatch.plan import Plan
-from transferable._dispatch.search import QUICK, UNLIMITED, may_hide_tensors
+from transferable._dispatch.search import may_hide_tensors
 from transferable._inspect.unreached import Lookout, is_unknown
 from transferable._messages.errors import TransferableError, locate
 from transferable._rules.arguments import keeping
@@ -66,7 +66,7 @@ class Order(NamedTuple):
     is_partial: bool = False
     # Whether a stray is an error. If not, unknown objects are passed on as they are.
     refuses: bool = False
-    # Whether unknown objects are searched in full, and the caller checks the result.
+    # Whether the caller checks the result, and names every tensor that did not arrive.
     is_strict: bool = False
 
 
@@ -106,7 +106,6 @@ class Move(Walk[Order]):
             lambda tensor, flags: has_arrived(order.target, tensor, flags),
             "it would stay as it is",
             rules,
-            UNLIMITED if order.is_strict else QUICK,
         )
 
     def move(self, batch: object, memo: Memo) -> Any:

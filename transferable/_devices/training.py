@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from transferable._devices.tensors import has_arrived, is_castable, target_without
 from transferable._dispatch.form import Target
-from transferable._dispatch.search import UNLIMITED, search
+from transferable._dispatch.search import search
 from transferable._inspect.survey import Spot, Survey
 from transferable._messages.errors import LeftBehindError, TransferableError, at
 from transferable._rules.rules import Rules
@@ -40,7 +40,8 @@ def check_own_cast(obj: object, dtype: Any) -> None:
 
 def check_optimizers(batch: object, target: Target, rules: Rules, *, copies: bool) -> None:
     """Refuse to change a parameter so that an optimizer in the batch could no longer train it."""
-    spots = Survey(ignores=lambda tensor: not tensor.requires_grad, budget=0).spots(batch, rules)
+    survey = Survey(ignores=lambda tensor: not tensor.requires_grad, searches_state=False)
+    spots = survey.spots(batch, rules)
     optimizers = _optimizers_among(spots)
     trained = {id(p) for each in optimizers for g in each.param_groups for p in g["params"]}
     with_state = {id(p) for each in optimizers for p, state in each.state.items() if state}
@@ -57,7 +58,7 @@ def check_optimizers(batch: object, target: Target, rules: Rules, *, copies: boo
 def _optimizers_among(spots: list[Spot]) -> list[Optimizer]:
     """The optimizers in a batch, with those that only a scheduler or another optimizer holds."""
     holders = [spot.value for spot in spots if is_training_state(spot.plan.cls)]
-    return search(holders, budget=UNLIMITED, besides=(Optimizer,)).others
+    return search(holders, besides=(Optimizer,)).others
 
 
 def _check_bare_parameter(spot: Spot, target: Target, *, copies: bool) -> None:

@@ -63,7 +63,7 @@ def transfer(
             at any depth, a dotted name those keys in a row, and an int a position in the
             outermost sequence. A name that may be absent ends in ``?``. A rule is a
             :class:`Keep`, an :class:`Axis` or a tuple of them.
-        strict: Search unknown objects in full, and check what objects that move themselves did.
+        strict: Check what objects that move themselves did, and name every tensor left behind.
 
     Raises:
         LeftBehindError: A tensor that has to change is inside an unknown object or, with `strict`,

@@ -1,6 +1,7 @@
 """Finding tensors inside objects that no walk enters, without running any of their code.
 
-A search reads slots, `__dict__` and the items of built-in containers directly. An object is
+A search reads slots, `__dict__` and the items of built-in containers directly. It always looks
+at every value, since one that stopped early would leave a tensor behind in silence. An object is
 *barren* if a search has looked into it and found nothing beneath it.
 """
 
@@ -8,9 +9,10 @@ import sys
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from enum import Enum
-from functools import lru_cache, partial
-from itertools import count, islice
+from functools import lru_cache, partial, reduce
+from itertools import count
 from logging import Logger
+from operator import iadd
 from pathlib import PurePath
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import Any
@@ -21,13 +23,17 @@ from torch import Tensor
 from transferable._arrays import is_numpy
 from transferable._messages.paths import field_label, item_label
 
-# How many values a search may look at.
-QUICK, THOROUGH, UNLIMITED = 1_000, 100_000, sys.maxsize - 1
 # The classes whose instances can hold nothing.
 PLAIN = frozenset([type(None), bool, int, float, str, bytes])
 _NEVER_SEARCHED = (*PLAIN, type, ModuleType, FunctionType, Enum, PurePath, Logger)
 _VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 _ITERABLES = (list, tuple, deque, set, frozenset, *_VIEWS)
+_SEQUENCES = frozenset([list, tuple])
+_PLAIN_OR_CONTAINER = PLAIN | _SEQUENCES | {dict, set, frozenset}
+# From this many values on, it pays to test them all together before looking into each.
+_MANY = 8
+# The limits of that test: the levels of containers, and the items on a level for each value.
+_BULK_LEVELS, _BULK_WIDTH = 4, 32
 
 # The way from the searched object to a value: each key, and how that key reads in a path.
 Steps = tuple[tuple[Hashable, str], ...]
@@ -45,8 +51,6 @@ class Finds:
 
     # Each tensor, with the keys and labels that lead to it.
     tensors: list[tuple[Steps, Tensor]]
-    # False if the budget ran out before every value had been looked at.
-    is_complete: bool
     # The instances of the classes in `besides`.
     others: list[Any]
 
@@ -56,7 +60,6 @@ def search(
     known: Iterable[int] = (),
     barren: dict[Any, object] | None = None,
     *,
-    budget: int = THOROUGH,
     besides: tuple[type, ...] = (),
 ) -> Finds:
     """Find the tensors in `obj`, nearest first.
@@ -66,26 +69,20 @@ def search(
         known: The ids of objects to leave out, with all that they hold.
         barren: The barren objects of earlier searches, by id. This search skips them and adds its
             own, so a vocabulary that many objects share is searched once.
-        budget: How many values the search may look at.
         besides: Classes whose instances are wanted too.
     """
-    return _Search(known, {} if barren is None else barren, budget, besides).run(obj)
+    return _Search(known, {} if barren is None else barren, besides).run(obj)
 
 
 class _Search:
     """The state of one breadth-first search. The arguments are those of `search`."""
 
     def __init__(
-        self,
-        known: Iterable[int],
-        barren: dict[Any, object],
-        budget: int,
-        besides: tuple[type, ...],
+        self, known: Iterable[int], barren: dict[Any, object], besides: tuple[type, ...]
     ) -> None:
-        self.barren, self.budget, self.besides = barren, budget, besides
+        self.barren, self.besides = barren, besides
         self.tensors: list[tuple[Steps, Tensor]] = []
         self.others: list[Any] = []
-        self.has_skipped_values = False
         self.pending: deque[tuple[object, _Trail]] = deque()
         # Holds the objects, so that no id is reused: `dict.items` makes a new tuple for each item.
         self.seen: dict[int, object] = dict.fromkeys(known)
@@ -93,15 +90,16 @@ class _Search:
         self.maybe_barren: dict[int, object] = {}
 
     def run(self, obj: object) -> Finds:
+        leaves_out_objects = bool(self.seen)
         self.seen[id(obj)] = obj
         if id(obj) not in self.barren:
             self.pending.append((obj, None))
-        while self.pending and self.budget > 0:
+        while self.pending:
             self._look_into(*self.pending.popleft())
-        for _, trail in self.pending:
-            self._note_not_barren(trail)
-        self.barren.update(self.maybe_barren)
-        return Finds(self.tensors, not (self.has_skipped_values or self.pending), self.others)
+        # With no find at all, even the objects that refer to each other are barren.
+        is_all_barren = not (self.tensors or self.others or leaves_out_objects)
+        self.barren.update(self.seen if is_all_barren else self.maybe_barren)
+        return Finds(self.tensors, self.others)
 
     def _look_into(self, owner: object, trail: _Trail) -> None:
         self.maybe_barren[id(owner)] = owner
@@ -111,23 +109,18 @@ class _Search:
             self._note_not_barren((trail, None, None, id(owner)))
         for read in _readers(type(owner)):
             keys, contents, label = read(owner)
-            values = self._take_within_budget(contents)
-            if PLAIN.issuperset(map(type, values)) or (not self.besides and _are_blank(values)):
+            values = list(contents)
+            if PLAIN.issuperset(map(type, values)) or self._are_barren_in_bulk(values):
                 continue
             for key, value in zip(keys, values, strict=False):
                 if type(value) not in PLAIN and id(value) not in self.barren:
                     self._meet(value, (trail, key, label, id(owner)))
 
-    def _take_within_budget(self, contents: Iterable[Any]) -> list[Any]:
-        """The values to look at. Of too many, such as a vocabulary, only the first few.
-
-        Those few cost a tenth of what is left, so the rest of the object is still searched.
-        """
-        values = list(islice(contents, max(self.budget, 0) + 1))
-        if len(values) > self.budget:
-            values, self.has_skipped_values = values[: self.budget // 10 + 1], True
-        self.budget -= len(values)
-        return values
+    def _are_barren_in_bulk(self, values: list[Any]) -> bool:
+        """Whether one quick test of many values shows that none needs to be looked into."""
+        if len(values) < _MANY:
+            return False
+        return _are_plain_data(values) or (not self.besides and _are_blank(values))
 
     def _meet(self, value: Any, trail: _Trail) -> None:
         """Record a tensor, or queue an object that could hold one."""
@@ -148,6 +141,27 @@ class _Search:
             trail, _, _, owner_id = trail
             if self.maybe_barren.pop(owner_id, None) is None:
                 return  # The owners above this one have been noted before.
+
+
+def _are_plain_data(values: list[Any]) -> bool:
+    """Whether the values are short built-in containers of plain values, like a tokenizer's merges.
+
+    The test takes a level at a time, which keeps its loops in C. It does not notice a container
+    that occurs twice, so it answers False for what is long or deep, which is then searched.
+    """
+    most_items = _BULK_WIDTH * len(values)
+    classes = set(map(type, values))
+    for _ in range(_BULK_LEVELS):
+        if not classes <= _PLAIN_OR_CONTAINER:
+            return False
+        if not classes <= _SEQUENCES:
+            values = [x.values() if type(x) is dict else x for x in values if type(x) not in PLAIN]
+        if sum(map(len, values)) > most_items:
+            return False
+        values = reduce(iadd, values, [])
+        if (classes := set(map(type, values))) <= PLAIN:
+            return True
+    return False
 
 
 def _are_blank(values: list[Any]) -> bool:

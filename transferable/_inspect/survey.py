@@ -14,7 +14,7 @@ from torch import Tensor
 from transferable._dispatch.cache import holds_tensors, plan_of
 from transferable._dispatch.form import Children
 from transferable._dispatch.plan import Plan
-from transferable._dispatch.search import PLAIN, UNLIMITED, Steps, search
+from transferable._dispatch.search import PLAIN, Steps, search
 from transferable._messages.errors import passed
 from transferable._messages.paths import TOP, Link, Path, is_state, join, name_of, path_at
 from transferable._rules.arguments import keeping
@@ -59,12 +59,12 @@ class Survey:
     Attributes:
         ignores: A test for the tensors that get no spot. If there is a test, numbers and strings
             get no spot either, nor does a container that is left empty.
-        budget: How many values one search may look at.
+        searches_state: Whether to enter an undeclared attribute whose only tensors are hidden.
         trusts_transfers: Whether to stay out of an object for which the user registered a transfer.
     """
 
     ignores: Callable[[Tensor], bool] | None = None
-    budget: int = UNLIMITED
+    searches_state: bool = True
     trusts_transfers: bool = False
     # The objects in which a search has found no tensor.
     _barren: dict[Any, object] = field(default_factory=dict, init=False)
@@ -92,7 +92,7 @@ class Survey:
         reached = [id(each.value) for each in spot.with_descendants()]
         holder = obj if listing is None else listing.open(obj)[0]
         found = []
-        for steps, tensor in search(holder, reached, self._barren, budget=self.budget).tensors:
+        for steps, tensor in search(holder, reached, self._barren).tensors:
             if listing is not None:
                 (key, _), *rest = steps
                 steps = ((key, plan.label(key)), *rest)
@@ -149,7 +149,7 @@ class Survey:
         """
         if not is_state(key) or rules.flags & AS_IS or holds_tensors(child):
             return False
-        return not search(child, (), self._barren, budget=self.budget).tensors
+        return not (self.searches_state and search(child, (), self._barren).tensors)
 
 
 def _rules_inside(obj: object, plan: Plan, children: Children, rules: Rules) -> Rules:

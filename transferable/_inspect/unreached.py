@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 from transferable._dispatch.cache import plan_of
 from transferable._dispatch.plan import Plan
-from transferable._dispatch.search import QUICK, Steps, is_searchable, may_hide_tensors, search
+from transferable._dispatch.search import Steps, is_searchable, may_hide_tensors, search
 from transferable._inspect.survey import Survey, path_of, rules_at
 from transferable._messages.errors import LeftBehindError, at
 from transferable._messages.formatting import brief, instance_of
@@ -45,14 +45,11 @@ def is_unknown(plan: Plan) -> bool:
 class Lookout:
     """Searches unknown objects for the strays of one operation.
 
-    `may_stay(tensor, keep_flags)` says whether the operation can leave a tensor as it is. `budget`
-    is the number of values that one search may look at.
+    `may_stay(tensor, keep_flags)` says whether the operation can leave a tensor as it is.
     """
 
-    def __init__(
-        self, may_stay: Callable[[Tensor, int], bool], fate: str, rules: Rules, budget: int = QUICK
-    ) -> None:
-        self._may_stay, self._fate, self._rules, self._budget = may_stay, fate, rules, budget
+    def __init__(self, may_stay: Callable[[Tensor, int], bool], fate: str, rules: Rules) -> None:
+        self._may_stay, self._fate, self._rules = may_stay, fate, rules
 
     def stray_in(
         self, obj: Any, plan: Plan | None, cleared: Cleared
@@ -62,7 +59,7 @@ class Lookout:
             return self._first_stray(_tensor_attributes(obj), plan)
         if (id(obj), self) in cleared:
             return None
-        stray = self._first_stray(search(obj, (), cleared, budget=self._budget).tensors, plan)
+        stray = self._first_stray(search(obj, (), cleared).tensors, plan)
         if stray is None:
             cleared[id(obj), self] = obj
         return stray
@@ -104,7 +101,7 @@ def refuse_unreached(
     By default, every tensor in an unknown object is a stray.
     """
     cleared: Cleared = {}
-    spots = Survey(ignores=lambda tensor: True, budget=QUICK).spots(batch, rules)
+    spots = Survey(ignores=lambda tensor: True).spots(batch, rules)
     for spot in {(id(each.value), each.rules): each for each in spots}.values():
         if is_unknown(spot.plan):
             lookout, is_inside = Lookout(may_stay, fate, spot.rules), spot.link is not TOP

@@ -16,7 +16,7 @@ from transferable._devices.batch_mixin import BatchMixin
 from transferable._dispatch.form import Children, Form, Handler, Kind, Visitor
 from transferable._dispatch.plan import Plan
 from transferable._dispatch.register import register_collection
-from transferable._dispatch.search import QUICK, may_hide_tensors, search
+from transferable._dispatch.search import may_hide_tensors, search
 from transferable._loading.buffers import Grouping, fuse, unfuse
 from transferable._messages.errors import StructureError
 from transferable._messages.formatting import plural, size_text
@@ -155,7 +155,7 @@ def _label(key: Any) -> str:
 class _FoundLeaves(list[Any]):
     """The leaves of a batch in order, with the place of each."""
 
-    __slots__ = ("flags", "place_by_id", "places")
+    __slots__ = ("barren", "flags", "place_by_id", "places")
 
     def __init__(self) -> None:
         # The Keep flags of each value beside.
@@ -163,6 +163,8 @@ class _FoundLeaves(list[Any]):
         self.places: list[int] = []
         # The place of each fused tensor, so that one that occurs twice is stored once.
         self.place_by_id: dict[int, int] = {}
+        # The objects in which a search has found no tensor.
+        self.barren: dict[Any, object] = {}
 
 
 class _Movables(Flatten):
@@ -180,7 +182,7 @@ class _Movables(Flatten):
         beside, kept = self.at_leaf(), super().inert()
 
         def step(obj: object, found: _FoundLeaves, depth: Depth) -> object:
-            return (beside if search(obj, budget=QUICK).tensors else kept)(obj, found, depth)
+            return (beside if search(obj, (), found.barren).tensors else kept)(obj, found, depth)
 
         return step
 

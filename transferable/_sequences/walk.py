@@ -1,14 +1,14 @@
 """The walk that changes some fields of a batch, and rebuilds only the containers above them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeAlias
 
 from torch import Tensor
 
 from transferable._dispatch.form import Children
 from transferable._dispatch.plan import Plan
-from transferable._inspect.unreached import Lookout, is_unknown
+from transferable._inspect.unreached import Cleared, Lookout, is_unknown
 from transferable._messages.errors import StructureError
 from transferable._messages.formatting import instance_of
 from transferable._messages.paths import name_of
@@ -41,6 +41,8 @@ class _Run:
     change: Change
     # How many values have gone through `change`.
     count: int = 0
+    # The unknown objects that this call need not search again.
+    cleared: Cleared = field(default_factory=dict)
 
 
 class _Tokens(Walk[int]):
@@ -69,7 +71,7 @@ class _Tokens(Walk[int]):
         lookout = Lookout(self._is_spared, "it would keep its shape", self.rules)
 
         def unknown(obj: object, run: _Run, depth: Depth) -> object:
-            lookout.check(obj, plan, {}, depth)
+            lookout.check(obj, plan, run.cleared, depth)
             return obj
 
         return unknown

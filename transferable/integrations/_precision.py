@@ -91,8 +91,7 @@ class ArgumentCast(Cast):
         That method may copy regardless, and can reach tensors that no walk does, so `obj` is
         searched.
         """
-        finds = search(obj)
-        return finds.is_complete and all(has_arrived(self.target, x) for _, x in finds.tensors)
+        return all(has_arrived(self.target, x) for _, x in search(obj).tensors)
 
 
 class AutocastArgumentCast(ArgumentCast):

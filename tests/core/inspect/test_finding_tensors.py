@@ -98,14 +98,15 @@ def test_the_search_runs_no_code_and_survives_cycles():
     assert ".slot" in describe([obj])
 
 
-def test_strict_and_describe_search_in_full():
+def test_a_search_reaches_any_width_and_depth():
     chain = [t()]
     for _ in range(20_000):
         chain = [chain]
     wide = Box([*range(10**6), t()], 0)
     assert ".x[1000000]" in describe(wide)
     for large in (wide, Box(chain, 0)):
-        assert transfer(large, "meta") is large
+        with pytest.raises(LeftBehindError, match="no walk enters"):
+            transfer(large, "meta")
         with pytest.raises(LeftBehindError, match="1 tensor did not arrive"):
             transfer(large, "meta", strict=True)
     assert transfer(wide, "cpu", strict=True) is wide

@@ -42,6 +42,17 @@ def in_an_array(value):
     return array
 
 
+def in_a_structured_array(value):
+    array = np.zeros(1, dtype=[("n", int), ("it", object)])
+    array["it"][0] = value
+    return array
+
+
+def words():
+    """More values than a search could be expected to look at one by one."""
+    return [["word"] * 20 for _ in range(6_000)]
+
+
 def in_state(value):
     record = Plain(t(), 0)
     record.helpers = [value]
@@ -56,6 +67,14 @@ def in_state(value):
         (lambda x: Box(dict.fromkeys(range(50_000)), [x]), ".y[0]"),
         (lambda x: Box([x] * 50_000, 0), ".x[0]"),
         (lambda x: Box([*range(900), x], 0), ".x[900]"),
+        (lambda x: Box([["word"] * 20 for _ in range(64)], [x]), ".y[0]"),
+        (lambda x: Box([*words(), ["word", x]], 0), ".x[6000][1]"),
+        (lambda x: Box([*[(1, 2)] * 9, "a", {"k": [{x}]}], 0), ".x[10]['k'][0][0]"),
+        (lambda x: Box([*[()] * 9, [[[[[[x]]]]]]], 0), ".x[9][0][0][0][0][0][0]"),
+        (lambda x: Box([*[()] * 9, [*range(999), x]], 0), ".x[9][999]"),
+        (lambda x: Box([*[Blank() for _ in range(9)], Blank(x=x)], 0), ".x[9].x"),
+        (lambda x: in_state(Box(words(), [x])), ".helpers[0].y[0]"),
+        (in_a_structured_array, "['it'][0]"),
         (lambda x: Box([Blank(), Blank(), Blank(x=x)], 0), ".x[2].x"),
         (lambda x: {x}, "[0]"),
         (lambda x: frozenset([x]), "[0]"),
@@ -69,6 +88,44 @@ def test_a_tensor_that_would_have_to_change_is_refused(use, hide, path):
     with pytest.raises(LeftBehindError, match=r"Keep\.AS_IS") as caught:
         use({"x": t(), "it": hide(computed())})
     assert str(caught.value.path) == f"['it']{path}"
+
+
+@pytest.mark.parametrize(
+    ("use", "error"),
+    [
+        (lambda batch: tr.pack(batch).to("meta"), LeftBehindError),
+        (lambda batch: tr.pack(in_state(batch["it"])).to("meta"), LeftBehindError),
+        (lambda batch: tr.trim(batch, t(1, 0)[None], ["y"]), LeftBehindError),
+        (lambda batch: tr.take(batch, [0]), tr.StructureError),
+        (lambda batch: tr.collate([batch, batch]), tr.StructureError),
+    ],
+)
+def test_other_functions_search_a_large_object_to_its_end(use, error):
+    with pytest.raises(error, match="Box"):
+        use({"x": torch.ones(1, 2), "it": Box(words(), [torch.ones(1, 2)])})
+
+
+@every_use
+def test_a_tensor_that_is_added_after_a_search_is_found(use):
+    box = Box(words(), 0)
+    use([box])
+    box.x[-1][-1] = computed()
+    with pytest.raises(LeftBehindError, match=r"\.x\[5999\]\[19\]"):
+        use([box])
+
+
+def test_containers_that_occur_many_times_or_hold_themselves_are_searched_once():
+    loop, long = [], list(range(100_000))
+    loop += [loop] * 30
+    box = Box([loop] * 100_000, [long] * 100_000)
+    assert transfer([box], "meta")[0] is box
+
+
+def test_a_cycle_with_a_tensor_is_searched_for_each_object_that_leads_to_it():
+    inner = Box(0, 0)
+    outer = inner.x = Box(inner, t())
+    with pytest.raises(LeftBehindError, match=r"\['b'\]\.x\.y"):
+        transfer({"a": outer, "b": inner}, "meta", keep={"a": Keep.DEVICE})
 
 
 def test_a_tensor_that_needs_no_change_is_passed_on():

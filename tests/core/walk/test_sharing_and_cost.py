@@ -13,7 +13,7 @@ from sortedcontainers import SortedDict
 from torch.utils.data import default_collate
 
 import transferable as tr
-from tests.samples import Box, Wrapped
+from tests.samples import Box, Plain, Wrapped
 from tests.support import same, t
 from transferable._rules.arguments import rules_for
 from transferable._walk.keys import check_keys
@@ -119,7 +119,7 @@ def test_exponential_sharing_is_refused(walk):
 
 
 def test_strict_searches_what_is_shared_once():
-    vocabulary = {str(index): [index] for index in range(2000)}
+    vocabulary = {str(index): Box(index, 0) for index in range(2000)}
 
     def cost(count):
         batch = [Box(vocabulary, t()) for _ in range(count)]
@@ -138,14 +138,42 @@ def test_strict_passes_over_plain_lists():
 
 
 @pytest.mark.parametrize("use", [lambda b: tr.transfer(b, "meta"), tr.detach, tr.to_numpy])
-def test_an_unknown_object_costs_no_more_for_being_large_or_repeated(use):
-    def cost(size, repeats=1):
-        batch = [t(), *[Box([[index] for index in range(size)], 0)] * repeats]
+def test_plain_data_in_an_unknown_object_is_searched_without_a_call_for_each_item(use):
+    def cost(size):
+        batch = [t(), Box([[index] for index in range(size)], dict.fromkeys(range(size)))]
         use(batch)
         return calls_in(lambda: use(batch))
 
     assert cost(100_000) <= cost(2000) + 10
-    assert cost(2000, repeats=32) < 2 * cost(2000)
+
+
+def holding(shared):
+    record = Plain(torch.ones(1, 2), 0)
+    record._shared = shared
+    return record
+
+
+@pytest.mark.parametrize("hold", [lambda shared: Box(shared, 0), holding])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda b: tr.transfer(b, "meta"),
+        lambda b: tr.trim({"ids": torch.ones(1, 2), "rest": b}, t(1, 0)[None], ["ids"]),
+        tr.detach,
+        tr.to_numpy,
+        tr.pack,
+    ],
+)
+def test_an_object_that_samples_share_is_searched_once(use, hold):
+    shared = Box([], 0)
+    shared.x += [Box(shared, index) for index in range(2000)]
+
+    def cost(samples):
+        batch = [t(), *[hold(shared) for _ in range(samples)]]
+        use(batch)
+        return calls_in(lambda: use(batch))
+
+    assert cost(32) < 2 * cost(1) + 32 * 100
 
 
 def test_keys_that_matched_before_are_not_searched_for():
