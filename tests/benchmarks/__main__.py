@@ -65,7 +65,7 @@ def main():
     data += [*collectives.gathering(), *scaling.growth(), *scaling.fixed_costs()]
     from tests.benchmarks import chart, engine, walks
 
-    data = [*engine.rules(), *engine.other_walks(), *data]
+    data = [*engine.rules(), *engine.carried_objects(), *engine.other_walks(), *data]
     results = walks.measure()
     text = "\n\n".join([machine(), *walks.summary(results), *walks.casts(), *data])
     print(text, *walks.each_peer(results), sep="\n\n")

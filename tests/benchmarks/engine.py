@@ -1,14 +1,16 @@
-"""What rules cost, and the walks besides `apply`, on one small batch."""
+"""What rules and carried objects cost, and the walks besides `apply`, on one small batch."""
 
 from dataclasses import dataclass
 from typing import Annotated
 
 import optree
 import torch
+import transformers
 from jax import tree_util as jax_tree
 from torch import Tensor
 
 import transferable as tr
+from tests import tokenizing
 from tests.benchmarks.rollouts import rollout
 from tests.benchmarks.timing import micros, race, table
 from tests.benchmarks.workloads import tensors
@@ -58,6 +60,28 @@ def rules():
         rows.append([name, micros(times["call"]), f"{times['call'] / times['plain']:.1f}x"])
     yield "## What a rule costs"
     yield table(["`transfer` of a", "microseconds", "time against a plain `transfer`"], rows)
+
+
+def carried_objects():
+    objects = {
+        "nothing": None,
+        "a `LlamaConfig`": transformers.LlamaConfig(),
+        "a fast tokenizer, with its vocabulary in Rust": tokenizing.tokenizer(),
+        "a `GPT2Tokenizer` of 30,000 words and 15,000 merges": tokenizing.byte_pair_tokenizer(),
+        "a Python tokenizer of 30,000 words": tokenizing.python_tokenizer(),
+    }
+    rows = []
+    for name, obj in objects.items():
+        batch = {**rollout(4), "carried": obj}
+        times = race(
+            {
+                "searched": lambda b=batch: transfer(b, CPU),
+                "spared": lambda b=batch: transfer(b, CPU, keep={"carried": Keep.AS_IS}),
+            }
+        )
+        rows.append([name, micros(times["searched"]), micros(times["spared"])])
+    yield "## What a tokenizer or a config in a batch costs"
+    yield table(["`transfer` of a nested dict with", "microseconds", "under `Keep.AS_IS`"], rows)
 
 
 def other_walks():
