@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from tests.comparing import differences
-from transferable import Fields, Rows, apply, apply_with_path, leaves
+from transferable import Axis, Fields, Keep, Rows, StructureError, apply, apply_with_path, leaves
 
 ROOT = Path(__file__).parent.parent
 # Older compilers break the graph at a walk. The result must be right all the same.
@@ -62,3 +62,14 @@ def run_python(*arguments, timeout=300, **options):
 
 def run_code(code):
     return run_python("-c", textwrap.dedent(code)).strip()
+
+
+def offered(function, *arguments, **options):
+    """The `keep=` arguments that a call's refusal offers, as a user would paste them."""
+    try:
+        function(*arguments, **options)
+    except StructureError as error:
+        lines = [line.strip() for line in str(error).splitlines()]
+        names = {"Keep": Keep, "Axis": Axis}
+        return [eval(x.removeprefix("keep="), names) for x in lines if x.startswith("keep=")]
+    raise AssertionError("the call was not refused")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from transferable._rows.data import kind_of
 from transferable._rows.marks import marked
 from transferable._rows.row_walk import RowWalk
 from transferable._rows.rule import Reading, reading_of
+from transferable._rules.rules import NO_RULES
 from transferable._tree.apply import Map, leaves
 from transferable._walk.depth import Depth
 from transferable._walk.map_loops import folding, rebuilding
@@ -72,6 +74,8 @@ def _as_array(tensor: Tensor) -> Any:
 
 class _ToArrays(Map):
     def enter(self, plan: Plan) -> Step:
+        if plan.cls is list:
+            return partial(_keeping_fields, super().enter(plan))
         if not (plan.form.needs_tensors or plan.is_opaque):
             return super().enter(plan)
         loop = folding(plan, self.lanes(plan), lambda results, frame: (results, frame))
@@ -86,6 +90,13 @@ class _ToArrays(Map):
             return _as_dict(plan.form.open(obj)[0], results, convert)
 
         return step
+
+
+def _keeping_fields(step: Step, items: list[Any], convert: Convert, depth: Depth) -> object:
+    """Unlike tensors can become like arrays, and a list of those would be read as samples."""
+    new, is_outermost = step(items, convert, depth), depth == 0
+    were_fields = reading_of(items, is_outermost=is_outermost) is Reading.FIELDS
+    return marked(new, Reading.FIELDS, NO_RULES, is_outermost=is_outermost) if were_fields else new
 
 
 def _as_dict(children: Children, results: Children, convert: Convert) -> Children:

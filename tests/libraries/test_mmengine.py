@@ -51,7 +51,7 @@ def test_a_batch_holds_its_elements_in_a_list():
     batch = tr.collate(samples)
     assert same(tr.uncollate(tr.concat(tr.split(batch, 2))), samples)
     plain = {**batch, "sample": list(batch["sample"])}
-    with pytest.raises(tr.StructureError, match=r"\['sample'\]: .*make it Rows"):
+    with pytest.raises(tr.StructureError, match=r"\['sample'\]: .* could hold samples"):
         tr.split(plain, 1)
     with pytest.raises(tr.StructureError, match=r"\['sample'\]: .*one sample"):
         tr.split({"x": torch.rand(2), "sample": plain["sample"][0]}, 1)

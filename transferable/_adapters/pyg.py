@@ -152,6 +152,9 @@ class Events(_StoreOwners):
 class Graphs(_StoreOwners):
     """A `Data` or a `HeteroData`: one sample, unless a loader sampled it for several seeds."""
 
+    def form(self, cls: type) -> Form:
+        return replace(super().form(cls), list_rule=_what_graphs_are)
+
     def batch_size(self, obj: Any) -> int:
         # A neighbour loader notes how many seed nodes its subgraph was sampled for.
         noted = [store.get("batch_size") for store in obj.stores]
@@ -203,6 +206,18 @@ class Batches(Handler[Any]):
 
     def concat(self, obj: Any, others: Sequence[Any]) -> Any:
         return _join(obj, others)
+
+
+def _what_graphs_are(items: list[Any]) -> Keep | None:
+    """A list of graphs holds samples, and a list of batches of graphs holds fields, such as views.
+
+    The subgraphs that a neighbour loader has sampled could be either, and have an `input_id`.
+    """
+    classes = set(map(type, items)) - {type(None)}
+    if all(hasattr(cls, "num_graphs") for cls in classes):
+        return Keep.FIELDS
+    is_sampled = any("input_id" in store for store in items[0].stores)
+    return None if is_sampled or len(classes) > 1 else Keep.LIST
 
 
 def _type_label(key: Hashable) -> str:

@@ -1,12 +1,10 @@
-"""Hugging Face's tokenizer outputs, features and key-value caches.
+"""Hugging Face's tokenizer outputs, features, model outputs and key-value caches.
 
 A cache is made of *layers*. A layer holds *states*, such as keys and values, which are tensors with
 one row for each sample. It may also hold *counters* of the tokens that it has seen.
-
-`ModelOutput` needs nothing here: it is an OrderedDict whose attributes are its items again.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from operator import itemgetter
 from typing import Any, NoReturn
@@ -32,6 +30,7 @@ from .releases import rows_since
 Children = dict[Any, Any]
 
 _COUNTERS = ("cumulative_length", "cumulative_length_linear", "seqlen_offset")
+_AUXILIARY = ("auxiliary_outputs", "auxiliary_logits", "auxiliary_predictions")
 _ENCODER_DECODER_HALVES = ("self_attention_cache", "cross_attention_cache")
 
 
@@ -40,7 +39,40 @@ _ENCODER_DECODER_HALVES = ("self_attention_cache", "cross_attention_cache")
 @register_collection("transformers.feature_extraction_utils.BatchFeature")
 class Encodings(Handler[Any]):
     def form(self, cls: type) -> Form:
-        return replace(forms.mapping(cls), row_state=("_encodings",))
+        rules: dict[str, Any] = {
+            "mask_labels": _one_for_each_image,
+            "class_labels": _one_for_each_image,
+            "labels": _targets_are_samples,
+            "skip_tensor_conversion": Keep.WHOLE,
+        }
+        return replace(forms.mapping(cls), row_state=("_encodings",), rules=rules)
+
+
+def _one_for_each_image(items: list[Any]) -> Keep:
+    return Keep.LIST
+
+
+def _targets_are_samples(labels: list[Any]) -> Keep | None:
+    """A detector's processor gives a mapping for each image. Tensors could be one for each head."""
+    return Keep.LIST if labels and isinstance(labels[0], Mapping) else None
+
+
+def _is_model_output(cls: type) -> bool:
+    names = {(base.__module__.partition(".")[0], base.__name__) for base in cls.__mro__}
+    return ("transformers", "ModelOutput") in names
+
+
+# A family, like other mappings, so that a mixin's own `.to` counts in any order of bases.
+@register_collection(when=_is_model_output)
+class ModelOutputs(Handler[Any]):
+    def form(self, cls: type) -> Form:
+        """These fields have one item for each layer of the model, and each has all the rows."""
+        by_layer = [
+            name
+            for name in getattr(cls, "__dataclass_fields__", ())
+            if name in _AUXILIARY or name.endswith("hidden_states")
+        ]
+        return replace(forms.mapping(cls), rules=dict.fromkeys(by_layer, Keep.FIELDS))
 
 
 class _Caches(Handler[Any]):

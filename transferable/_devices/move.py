@@ -39,6 +39,7 @@ from transferable._messages.errors import TransferableError, locate
 from transferable._rules.arguments import keeping
 from transferable._rules.keep import AS_IS, DEVICE, DTYPE, Keep
 from transferable._rules.rules import Rules
+from transferable._types.likeness import still_fields
 from transferable._walk.depth import Depth
 from transferable._walk.keys import refuse_keys_inside
 from transferable._walk.map_loops import folding, rebuilding
@@ -162,7 +163,11 @@ class Move(Walk[Order]):
         may_be_in_flight = self.setting.may_overlap and self.target.device is HOST
         if may_be_in_flight and not (plan.form.is_transparent or is_dynamo_compiling()):
             lanes = lanes.wrapped(_then_waiting)
-        return rebuilding(plan, lanes, self.target)
+        step = rebuilding(plan, lanes, self.target)
+        if plan.cls is not list or self.target.dtype is None:
+            return step
+        # A cast can make unlike items alike, and then they would no longer be read as fields.
+        return lambda items, run, depth: still_fields(items, step(items, run, depth))
 
     def passing_on(self, cls: type) -> Step:
         """The step for a value with nothing in it to move."""

@@ -15,6 +15,7 @@ _waiting = {
     "torch.distributions": "distributions",
     "torch_geometric": "pyg",
     "transformers": "transformers",
+    "diffusers": "diffusers",
     "tensordict": "tensordict",
     "pydantic": "pydantic",
     "msgspec": "msgspec",

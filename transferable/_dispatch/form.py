@@ -5,6 +5,7 @@ as a deque's `maxlen`. A *leaf* is a value that does not come apart.
 """
 
 import enum
+import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import (
@@ -23,7 +24,7 @@ import torch
 from torch import Tensor
 
 from transferable._messages.errors import RegistrationError
-from transferable._rules.keep import KeepRules, Rule, mark_of
+from transferable._rules.keep import Keep, KeepRules, Rule, mark_of
 
 T = TypeVar("T")
 
@@ -71,6 +72,10 @@ Close: TypeAlias = Callable[[Children, Any], Any]
 ClassToken: TypeAlias = type | tuple[Any, ...]
 
 
+# Given a plain list, it says how the row functions read it, or None to leave that to their rule.
+ListRule: TypeAlias = Callable[[list[Any]], Keep | None]
+
+
 class Kind(enum.IntFlag):
     """How a type pairs with others. A class can be of several kinds: a namedtuple is two.
 
@@ -101,7 +106,10 @@ class Form:
         open: ``obj -> (children, frame)``. The children are a dict, which is only read. The frame
             is the rest of the object: picklable, and with no leaves.
         close: ``(children, frame) -> obj``. It may keep or change the dict, but not the frame.
-        rules: Rules by field name, which hold besides those of the annotations.
+        rules: Rules by field name, which hold besides those of the annotations. A field that is
+            only sometimes a list may have a function instead, which is like `list_rule`.
+        list_rule: ``items -> Keep.LIST | Keep.FIELDS | None``: what a plain list of instances
+            holds, where no other rule says.
         fields: The keys of a sequence whose items have names, in order.
         label: ``key -> str``: how a key reads in a path, if not as usual for the kind.
         is_transparent: A promise that `open` gives every tensor that is meant to move, and that
@@ -125,7 +133,8 @@ class Form:
     open: Open
     close: Close
     _: KW_ONLY
-    rules: Mapping[str, Rule] = field(default_factory=dict)
+    rules: Mapping[str, Rule | ListRule] = field(default_factory=dict)
+    list_rule: ListRule | None = None
     fields: tuple[str, ...] = ()
     label: Callable[[Hashable], str] | None = None
     is_transparent: bool = False
@@ -144,7 +153,7 @@ class Form:
                 "a Form takes a kind, such as forms.Kind.RECORD, and the functions open and close."
             )
         for name, rule in self.rules.items():
-            if not isinstance(name, str) or mark_of(rule) is None:
+            if not isinstance(name, str) or (mark_of(rule) is None and not inspect.isroutine(rule)):
                 raise RegistrationError(
                     "the rules of a Form map names to a Keep, an Axis or a tuple of them, but got "
                     f"{name!r}: {rule!r}."

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from transferable._dispatch.form import LEAF, MAPPING, SEQUENCE, ClassToken
+from transferable._dispatch.form import LEAF, MAPPING, SEQUENCE, ClassToken, ListRule
 from transferable._dispatch.leaf_kind import LeafKind
 from transferable._dispatch.own_to import OwnTo
 from transferable._dispatch.precedence import OWN_METHODS, Resolution
@@ -55,6 +55,7 @@ class Plan(Resolution):
             "form" in source.operations and not source.shipped for source in sources
         )
         self.rules = self._field_rules()
+        self.list_rules = self._list_rules()
 
     def _pop_leaf_kind(self) -> LeafKind | None:
         """The registered kind, unless the class is a container or a Tensor without `is_tensor`."""
@@ -74,9 +75,13 @@ class Plan(Resolution):
         """The rules by field name: those of the form, over those of the annotations."""
         rules = annotated_rules(self.cls) if not self.is_leaf or self.moves_itself else {}
         for name, rule in self.form.rules.items():
-            mark = mark_of(rule) or Mark()
-            rules[name] = mark.over(rules.get(name, Mark()))
+            if (mark := mark_of(rule)) is not None:
+                rules[name] = mark.over(rules.get(name, Mark()))
         return rules
+
+    def _list_rules(self) -> dict[str, ListRule]:
+        """By field name, the functions that say what a plain list in that field holds."""
+        return {name: rule for name, rule in self.form.rules.items() if callable(rule)}
 
     @property
     def is_opaque(self) -> bool:

@@ -18,7 +18,12 @@ from transferable._dispatch.plan import Plan
 from transferable._messages.errors import StructureError
 from transferable._messages.formatting import instance_of
 from transferable._private_torch import COLLATE_FUNCTIONS
-from transferable._rows.columns.counted import counts_in, join_counted, within_counts
+from transferable._rows.columns.counted import (
+    counting_fields,
+    edges_by_sample,
+    join_counted,
+    within_counts,
+)
 from transferable._rows.columns.items import checked_items, stacked_rows
 from transferable._rows.columns.own_calls import Call, enclosing, is_batch_of_one
 from transferable._rows.columns.row_state import joined_row_state
@@ -39,7 +44,7 @@ from transferable._rules.keep import (
     AS_IS,
     DECLARED,
     LIST,
-    PAD_IS_GIVEN,
+    PAD_FLAGS,
     PADDED,
     PRIVATE,
     ROW_STATE,
@@ -136,7 +141,7 @@ class _Collate(RowWalk):
             return self._listed
         is_own = "collate" in plan.operations or _collates_by_concat(plan.operations)
         step = self._own(plan) if is_own else self.derive(plan)
-        has_only_pads = not rules.flags & ~(PADDED | PAD_IS_GIVEN)
+        has_only_pads = not rules.flags & ~PAD_FLAGS
         return step if plan.cls in _COMMONEST and has_only_pads else self._unless_exempt(plan, step)
 
     def _unless_exempt(self, plan: Plan, step: Step) -> Step:
@@ -235,7 +240,7 @@ class _Collate(RowWalk):
         self, plan: Plan, loop: Step, first: object, values: Values, run: Stacking, depth: Depth
     ) -> object:
         """For a container with a counted field or row state, which depend on the fields beside."""
-        outer, run.parents = run.parents, values
+        outer, run.parents = run.parents, (values, plan, self.rules)
         batch: object = loop(first, values, run, depth)
         run.parents = outer
         for name in plan.form.row_state:
@@ -312,8 +317,10 @@ class _Collate(RowWalk):
         """A field that the sibling `name` counts is joined end to end, and not stacked."""
         if all(value is None for value in values):
             return None
-        siblings = [plan_of(type(parent)).form.open(parent)[0] for parent in run.parents]
-        totals = [int(counts_in(each, name).sum()) for each in siblings or [{}]]
+        parents, plan, rules = run.parents or ([{}], plan_of(dict), NO_RULES)
+        names = counting_fields(name, plan, rules)
+        siblings = [plan_of(type(parent)).form.open(parent)[0] for parent in parents]
+        totals = [int(edges_by_sample(each, names, is_sample=True)[-1]) for each in siblings]
         if not self.rules.flags & LIST:
             values = list(map(_with_tensors, values))
         read = Reader.of(None, within_counts(self.rules)).read

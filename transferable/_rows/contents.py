@@ -19,11 +19,10 @@ from transferable._dispatch.storage import Positions
 from transferable._messages.errors import MAX_DEPTH, StructureError
 from transferable._messages.paths import Attr
 from transferable._rows.data import is_data
+from transferable._types.likeness import JUDGED, judged_items
 from transferable._types.rows import Rows
 
 TEXT = (str, bytes, UserString)
-# A list is judged by this many items, so that its length does not count in the time.
-JUDGED = 16
 # What a value can hold that has rows, from the least to the most telling.
 NO_ROWS, A_LIST, AN_ARRAY, A_COLUMN = range(4)
 # Most searches end above this depth, and need not pay for noticing a cycle.
@@ -54,14 +53,6 @@ def with_items(like: Any, items: Sequence[Any]) -> Any:
             f"this {plan.cls.__qualname__} would keep only {kept} of {len(items)} rows. Use a list."
         )
     return new
-
-
-def judged_items(items: Sequence[Any]) -> Sequence[Any]:
-    """The first items that are not None."""
-    head = items[:JUDGED]
-    if type(None) not in set(map(type, head)):
-        return head
-    return list(islice((item for item in items if item is not None), JUDGED))
 
 
 def are_texts(items: Sequence[Any]) -> bool:

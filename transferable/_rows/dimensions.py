@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from transferable._messages.errors import StructureError
+from transferable._rows.advice.offers import offer_readings
 from transferable._rows.collate import listed
 from transferable._rows.data import is_number
 from transferable._rows.indexing.grid import Choice
@@ -39,7 +40,12 @@ def stack(batches: Iterable[T], dim: int = 0, *, keep: KeepRules | None = None) 
     if operator.index(dim) < 0:
         raise ValueError("dim counts from the first batch dimension, since a batch has no last.")
     given = listed(batches, "stack", "batches")
-    stacked: T = reader_for(given, keep).read(given[0], Top()).stack(given, dim)
+    reader = reader_for(given, keep)
+    try:
+        stacked: T = reader.read(given[0], Top()).stack(given, dim)
+    except StructureError as error:
+        offer_readings(error, given, keep)
+        raise
     return stacked
 
 

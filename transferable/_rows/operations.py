@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from transferable._messages.errors import StructureError
+from transferable._rows.advice.offers import offer_readings
 from transferable._rows.collate import collate, listed
 from transferable._rows.indexing.grid import picks_in
 from transferable._rows.indexing.index import Index, Picks, cuts_for, even_cuts, picks_for
@@ -24,7 +26,21 @@ _PLAIN = Reader.of(None)
 
 
 def table_of(batch: object, keep: KeepRules | None) -> Table:
-    return reader_for([batch], keep).read(batch, Top())
+    """The batch as a table whose columns agree in their rows."""
+    reader = reader_for([batch], keep)
+    try:
+        table = reader.read(batch, Top())
+        table.count()
+    except StructureError as error:
+        offer_readings(error, [batch], keep)
+        raise
+    return table
+
+
+@entry_point
+def size_without_offers(batch: object) -> int:
+    """`batch_size` for a caller that expects refusals, and has no `keep=` to offer its user."""
+    return reader_for([batch], None).read(batch, Top()).size()
 
 
 def reader_for(
@@ -136,5 +152,10 @@ def concat(batches: Iterable[T], *, pad: Padding | None = None, keep: KeepRules 
     back once for each part. `pad` and `keep` are as for :func:`collate`.
     """
     given = listed(batches, "concat", "batches")
-    joined: T = join_batches(given, reader_for(given, keep, pad).read, Top())[0]
+    reader = reader_for(given, keep, pad)
+    try:
+        joined: T = join_batches(given, reader.read, Top())[0]
+    except StructureError as error:
+        offer_readings(error, given, keep)
+        raise
     return joined

@@ -1,6 +1,6 @@
 """Reading a batch into a table: a branch for each container of fields, and columns for the rest."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from torch import Size, Tensor, strided
@@ -29,13 +29,17 @@ from transferable._rows.table import Table
 from transferable._rules.keep import (
     AS_IS,
     BESIDE_ITEMS,
+    DECLARED,
+    FIELDS,
     LIST,
     PRIVATE,
     ROW_STATE,
     UNDECLARED,
     WHOLE,
+    Keep,
 )
 from transferable._rules.rules import Rules
+from transferable._types.rows import Rows
 from transferable._walk.depth import SHALLOW, Depth, deeper
 from transferable._walk.walk import Step
 
@@ -47,12 +51,16 @@ class Reader(RowWalk):
         table = Table(top)
         step = self.steps.get(type(batch)) or self.step(type(batch))
         step(batch, top, None, table, top.depth)
+        if table.empty_lists:
+            _settle_empty_lists(table)
         return table
 
     def read_inside(self, batch: object, top: Top) -> Table:
         """`read`, as if the batch's own class had no batching operations."""
         table = Table(top)
         self.derived_step(type(batch))(batch, top, None, table, top.depth)
+        if table.empty_lists:
+            _settle_empty_lists(table)
         return table
 
     def choose(self, plan: Plan) -> Step:
@@ -79,7 +87,7 @@ class Reader(RowWalk):
                 count = row_count(value, rules.dim)
                 table.columns.append(column_class_of(value)(value, parent, key, rules, count))
             elif reading is Reading.ITEMS:
-                table.columns.append(Items(value, parent, key, rules, len(items_of(value) or ())))
+                _add_items(Items(value, parent, key, rules, len(items_of(value) or ())), table)
             elif reading is Reading.WHOLE:
                 table.columns.append(whole(value, parent, key, rules))
             elif reading is not Reading.FIELDS:
@@ -91,7 +99,37 @@ class Reader(RowWalk):
             else:
                 enter(value, parent, key, table, depth)
 
+        if plan.cls is list and not rules.flags & (LIST | FIELDS):
+            return self._as_its_items_say(step)
         return enter if plan.cls is dict else step
+
+    def _as_its_items_say(self, by_rule: Step) -> Step:
+        """The step for a plain list, which follows its items' `list_rule` if they have one."""
+
+        def step(items: list[Any], *rest: Any) -> None:
+            rule = plan_of(type(items[0])).form.list_rule if items else None
+            (by_rule if rule is None else self._as_said(rule(items), by_rule))(items, *rest)
+
+        return step
+
+    def _as_said(self, said: Keep | None, otherwise: Step) -> Step:
+        """The step for a plain list of which an adapter has said something, or nothing."""
+        if said is None or self.rules.flags & (LIST | FIELDS):
+            return otherwise
+        flags = self.rules.flags | said.value | (DECLARED if said is Keep.LIST else 0)
+        return self.under(self.rules._replace(flags=flags)).step(list)
+
+    def _finder(self, plan: Plan, find: Callable[[Hashable, Any], Step]) -> Any:
+        """`find`, with the rules that the plan has for a field only where it is a plain list."""
+
+        def find_with_rules(key: Hashable, child: Any) -> Step:
+            step = find(key, child)
+            if type(child) is not list or type(key) is not str or key not in plan.list_rules:
+                return step
+            below = self.under(self.rules_below(plan, key))
+            return below._as_said(plan.list_rules[key](child), step)
+
+        return find_with_rules if plan.list_rules else find
 
     def _adding(self, cls: type[Column]) -> Step:
         rules = self.rules
@@ -137,6 +175,7 @@ class Reader(RowWalk):
     def _entering(self, plan: Plan) -> Step:
         """The step that adds a container as a branch, and then reads its children."""
         find, routes, *_ = self.lanes(plan)
+        find = self._finder(plan, find)
         rules, below = self.rules, self.under(self.rules_below(plan, None)).rules
         open_ = None if plan.cls is dict else plan.form.open
         usual = Tensor if _reads_tensors_plainly(below) else None
@@ -161,6 +200,23 @@ class Reader(RowWalk):
                     raise
 
         return enter
+
+
+def _add_items(column: Items, table: Table) -> None:
+    table.columns.append(column)
+    table.has_lists = True
+    is_counted = column.rules.axis is not None and column.rules.axis.counts is not None
+    if not (column.count or isinstance(column.value, Rows) or is_counted):
+        table.empty_lists += (column,)
+
+
+def _settle_empty_lists(table: Table) -> None:
+    """Under Keep.LIST, an empty list beside rows is an absent value, as None would be."""
+    if any(column.count for column in table.columns):
+        table.columns[:] = [
+            Whole(x.value, x.parent, x.key, x.rules) if x in table.empty_lists else x
+            for x in table.columns
+        ]
 
 
 def _cuts_itself(plan: Plan) -> bool:

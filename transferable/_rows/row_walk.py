@@ -11,11 +11,12 @@ from transferable._messages.paths import is_state, name_of
 from transferable._rows.contents import holds_data
 from transferable._rules.keep import (
     AS_IS,
+    AS_IS_BY_CLASS,
     BESIDE_ITEMS,
     DECLARED,
+    FIELDS,
     LIST,
-    PAD_IS_GIVEN,
-    PADDED,
+    PAD_FLAGS,
     PRIVATE,
     ROW_STATE,
     UNDECLARED,
@@ -30,7 +31,7 @@ from transferable._walk.walk import Step, Walk
 class RowWalk(Walk[None]):
     """A walk that sets a flag on each attribute that is no declared field, to say what it is."""
 
-    obeys = AS_IS | WHOLE | LIST | DECLARED | PADDED | PAD_IS_GIVEN
+    obeys = AS_IS | AS_IS_BY_CLASS | WHOLE | LIST | DECLARED | FIELDS | PAD_FLAGS
     obeys |= PRIVATE | UNDECLARED | BESIDE_ITEMS | ROW_STATE
 
     def special_keys(self, plan: Plan) -> list[str | int]:

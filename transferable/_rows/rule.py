@@ -11,6 +11,7 @@ from transferable._dispatch.form import MAPPING, RECORD, SEQUENCE
 from transferable._dispatch.plan import Plan
 from transferable._dispatch.search import PLAIN
 from transferable._messages.errors import StructureError
+from transferable._messages.formatting import brief, plural
 from transferable._rows.contents import (
     A_COLUMN,
     AN_ARRAY,
@@ -20,44 +21,50 @@ from transferable._rows.contents import (
     computes_its_items,
     holds_data,
     items_of,
-    judged_items,
     most_held,
 )
-from transferable._rows.data import has_dimension
-from transferable._rules.keep import LIST
+from transferable._rows.data import has_dimension, is_data
+from transferable._rows.unclear import noun_for, unclear
+from transferable._rules.keep import FIELDS, LIST
 from transferable._rules.rules import NO_RULES, Rules
+from transferable._types.likeness import JUDGED, are_alike, judged_items
 from transferable._types.rows import Fields, Rows
 
 # These have a length and items, and are one value all the same. A leaf tuple is a `torch.Size`.
 _SINGLE_VALUES = (*TEXT, bytearray, memoryview, tuple, type, enum.Enum)
-_FOR_SAMPLES = "For samples, make it Rows or mark it Keep.LIST."
 
 
 class Reading(enum.Enum):
-    """What a value is to its batch. After the first four come refusals, with their messages."""
+    """What a value is to its batch. After the first four come refusals, each with its problem."""
 
     ROWS = "rows"
     ITEMS = "one item for each sample"
     FIELDS = "fields"
     WHOLE = "a value of the whole batch"
 
-    SAMPLES_OR_FIELDS = (
-        f"could hold samples or separate fields. {_FOR_SAMPLES} For fields, make it Fields. For "
-        "a constant, mark it Keep.WHOLE."
-    )
-    SAMPLES_OR_CONSTANT = (
-        f"could hold samples or be a constant. {_FOR_SAMPLES} For a constant, mark it Keep.WHOLE. "
-        "For fields, make it Fields."
-    )
+    SAMPLES_OR_FIELDS = "could hold samples or fields."
+    SAMPLES_OR_CONSTANT = "could hold samples or be a constant."
     SAMPLES_OR_STEPS = (
-        "lies beneath an Axis, and could have its samples in the outer list or in the inner ones. "
-        "For the outer, make it Rows. For the inner, make it Rows of Rows."
+        "lies beneath an Axis, and could have its samples in the outer list or in the inner ones."
     )
-    UNKNOWN_ROWS = (
-        "could have rows or be a constant. For rows, make it a tensor, an array or Rows, or "
-        "register its batching operations. For a constant, mark it Keep.WHOLE."
-    )
+    UNKNOWN_ROWS = "could have rows or be a constant."
     NO_LIST = "is under Keep.LIST, but is no list with one item for each sample."
+
+
+# What a refusal advises if no `keep=` can be offered.
+_CURES = {
+    Reading.SAMPLES_OR_FIELDS: "For samples, make it Rows. For fields, make it Fields.",
+    Reading.SAMPLES_OR_CONSTANT: (
+        "For samples, make it Rows. For a constant, mark it Keep.WHOLE. For fields, such as "
+        "losses, make it Fields."
+    ),
+    Reading.SAMPLES_OR_STEPS: "For the outer, make it Rows. For the inner, make it Rows of Rows.",
+    Reading.UNKNOWN_ROWS: (
+        "For rows, make it a tensor, an array or Rows, or register its batching operations. For a "
+        "constant, mark it Keep.WHOLE."
+    ),
+    Reading.NO_LIST: "Make it a list, or take the rule off it.",
+}
 
 
 def reading_of(value: Any, rules: Rules = NO_RULES, *, is_outermost: bool = False) -> Reading:
@@ -74,14 +81,20 @@ def reading_of(value: Any, rules: Rules = NO_RULES, *, is_outermost: bool = Fals
         return Reading.WHOLE
     if isinstance(value, tuple):
         return _reading_of_tuple(judged, is_outermost=is_outermost)
-    return _reading_of_list(items, judged, rules, is_outermost=is_outermost)
+    return _reading_of_list(judged, rules, is_outermost=is_outermost)
 
 
 def refusal(value: object, reading: Reading) -> StructureError:
-    beside = " If it comes from zip(*samples), the tuples beside it hold samples too."
-    return StructureError(
-        f"this {type(value).__qualname__} {reading.value}{beside if type(value) is tuple else ''}"
-    )
+    cure = _CURES[reading]
+    if type(value) is tuple and reading is not Reading.NO_LIST:
+        cure += " If it comes from zip(*samples), the tuples beside it hold samples too."
+    return unclear(f"this {_with_contents(value)} {reading.value}", cure)
+
+
+def _with_contents(value: object) -> str:
+    """A value's class and what it holds, such as "list of 5 tensors"."""
+    name, items = type(value).__qualname__, items_of(value)
+    return f"{name} of {plural(len(items), noun_for(items))}" if items else name
 
 
 def _reading_by_type(value: Any, rules: Rules) -> Reading:
@@ -105,6 +118,8 @@ def _reading_as_said(value: Any, judged: Sequence[Any], rules: Rules) -> Reading
         return Reading.FIELDS if has_rows_inside else Reading.ITEMS
     if rules.flags & LIST:
         return Reading.ITEMS
+    if rules.flags & FIELDS and most_held(judged) >= AN_ARRAY:
+        return Reading.FIELDS
     if isinstance(value, Fields) or _are_all_rows(judged) or _has_rule_for_fields(judged, rules):
         return Reading.FIELDS
     return None
@@ -121,14 +136,10 @@ def _reading_of_tuple(judged: Sequence[Any], *, is_outermost: bool) -> Reading:
     return Reading.FIELDS
 
 
-def _reading_of_list(
-    items: Sequence[Any], judged: Sequence[Any], rules: Rules, *, is_outermost: bool
-) -> Reading:
+def _reading_of_list(judged: Sequence[Any], rules: Rules, *, is_outermost: bool) -> Reading:
     """A list holds samples, except that unlike data, such as `[images, labels]`, are fields."""
     held = most_held(judged)
-    if held >= AN_ARRAY and not _are_alike(judged):
-        return Reading.FIELDS
-    if is_outermost and len(items) == 2 and all(has_dimension(x) and x.ndim != 3 for x in items):
+    if held >= AN_ARRAY and not are_alike(judged):
         return Reading.FIELDS
     if rules.dim > 0 and judged and type(judged[0]) is list:
         return Reading.SAMPLES_OR_STEPS
@@ -171,32 +182,13 @@ def _has_rule_for_fields(items: Sequence[Any], rules: Rules) -> bool:
 
 
 def _looks_zipped(items: Sequence[Any], *, is_outermost: bool) -> bool:
-    """Whether a tuple may come from `zip(*samples)`, as a detector's tuple of target dicts does."""
-    is_keyed = plan_of(type(items[0])).kind & (MAPPING | RECORD)
-    return bool(is_keyed) and not is_outermost and _are_alike(items)
-
-
-def _are_alike(items: Sequence[Any]) -> bool:
-    """Whether the items have one class and, if they are data, one dtype and rank.
-
-    An empty list or tensor is like anything, as an image without boxes is like one with them. If
-    all the data are empty, they count again, except for a bare `tensor([])`.
-    """
-    full, empty, others = set(), set(), set()
-    for item in items:
-        plan = plan_of(type(item))
-        if not plan.is_data:
-            others.update([plan.cls] if plan.cls is not list or item else [])
-            continue
-        kind: Any = plan.leaf_kind
-        likeness = plan.cls, kind.element_type(item), item.ndim
-        if kind.element_count(item):
-            full.add(likeness)
-        elif not _is_placeholder(item):
-            empty.add(likeness)
-    return len(full or empty) + len(others) < 2
-
-
-def _is_placeholder(empty: Any) -> bool:
-    """`tensor([])` and `array([])` say nothing of the dtype or the shape of what is missing."""
-    return empty.ndim == 1 and "float" in str(empty.dtype)
+    """Whether a tuple may come from `zip(*samples)`, and so hold samples, or tuples of them."""
+    if is_outermost:  # As in `((image, image), (label, label))`.
+        lengths = {len(item) if type(item) is tuple else None for item in items}
+        are_parallel = len(lengths) == 1 and None not in lengths
+        return are_parallel and any(any(map(is_data, item[:JUDGED])) for item in items)
+    plan = plan_of(type(items[0]))
+    if plan.is_tensor:  # Images of several sizes, unlike an LSTM's `(h, c)`.
+        are_images = items[0].ndim == 3 and are_alike(items)
+        return are_images and len({brief(item) for item in items if is_data(item)}) > 1
+    return bool(plan.kind & (MAPPING | RECORD)) and are_alike(items)

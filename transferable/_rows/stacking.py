@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.data import get_worker_info
 
 from transferable._dispatch.leaf_kind import LeafKind
+from transferable._dispatch.plan import Plan
 from transferable._messages.errors import StructureError
 from transferable._private_torch import shared_empty
 from transferable._rows.columns.strided import check_classes, have_one_dtype, with_attributes
@@ -36,8 +37,9 @@ class Stacking:
     A DataLoader's worker stacks into shared memory, which saves a copy on the way to its parent.
     """
 
-    # The samples' nearest containers that have a counted field, whose counts lie in them too.
-    parents: Sequence[Any] = ()
+    # The samples' nearest containers that have a counted field, whose counts lie in them too, and
+    # the plan and the rules of those containers.
+    parents: tuple[Sequence[Any], Plan, Rules] | None = None
 
     def __init__(self, sample: object) -> None:
         self.memo: dict[Any, Any] = {}

@@ -19,6 +19,7 @@ from transferable._rows.indexing.grid import Choice
 from transferable._rows.indexing.index import Cuts, Picks, Shape, Span
 from transferable._rows.places import Branch, ComputedMapping, Counts, Place, Top, Twins
 from transferable._rows.rule import Reading
+from transferable._rows.unclear import unclear
 from transferable._rows.writing.writes import Writes
 from transferable._tree.apply import leaves
 from transferable._tree.equality import check_frames
@@ -29,9 +30,17 @@ R = TypeVar("R")
 
 
 class Table:
-    """The reader fills the two lists. In `branches`, a container comes before those inside it."""
+    """The reader fills the two lists. In `branches`, a container comes before those inside it.
 
-    __slots__ = ("branches", "columns", "top")
+    Attributes:
+        has_lists: Whether a column is a list of samples.
+        empty_lists: The empty lists under Keep.LIST, which the reader settles at its end.
+    """
+
+    has_lists = False
+    empty_lists: tuple[Column, ...] = ()
+    # The result of `count`, once it is known to be a number.
+    _count: int | None = None
 
     def __init__(self, top: Top) -> None:
         self.top = top
@@ -40,6 +49,8 @@ class Table:
 
     def count(self) -> int | None:
         """The number of rows, on which the columns must agree. None if none has rows."""
+        if self._count is not None:
+            return self._count
         first = None
         for column in self.columns:
             if column.count is not None:
@@ -47,7 +58,8 @@ class Table:
                     first = column
                 elif column.count != first.count:
                     raise _disagreement(first, first.count, column, column.count)
-        return None if first is None else first.count
+        self._count = None if first is None else first.count
+        return self._count
 
     def size(self) -> int:
         if (count := self.count()) is None:
@@ -285,9 +297,14 @@ def _blaming(place: Place, function: Callable[..., R], *arguments: Any, **option
 def _disagreement(
     first: Place, rows: object, other: Place, other_rows: object, where: str = ""
 ) -> StructureError:
-    return StructureError(
+    problem = (
         f"the batch size is unclear{where}: {show(first.path())} has {rows} rows and "
-        f"{show(other.path())} has {other_rows}. Mark a field Keep.WHOLE if it belongs to the "
-        "whole batch, or give it an Axis if its rows lie otherwise."
-        + (" Join losses that were stacked before apart from the rest." if where else "")
+        f"{show(other.path())} has {other_rows}."
     )
+    cure = (
+        "If a field has several rows for each sample, give it Axis(counts=...) and a field that "
+        "counts them. If its rows lie in another dimension, give it that Axis. Only for a "
+        "constant, of which every sample needs all, use Keep.WHOLE."
+    )
+    losses = " Join losses that were stacked before apart from the rest." if where else ""
+    return unclear(problem, cure + losses)

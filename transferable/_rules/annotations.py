@@ -6,13 +6,14 @@ A rule anywhere in an annotation covers the whole field. All the rules of one fi
 import typing
 from collections.abc import Iterator
 from functools import reduce
+from operator import or_
 from typing import Annotated, Any, ForwardRef, Literal, get_args, get_origin
 
 from typing_extensions import Format, get_annotations, is_typeddict
 
 from transferable._messages.errors import RegistrationError
 from transferable._rules.deferred import evaluate, is_alias
-from transferable._rules.keep import PADDED, Axis, Keep, Mark, Pad, mark_of
+from transferable._rules.keep import PADDED, Axis, Keep, Mark, Pad, check_one_reading, mark_of
 
 
 def annotated_rules(cls: type) -> dict[str, Mark]:
@@ -75,6 +76,7 @@ def _rules_in_generic(annotation: Any, owner: type, expanding: frozenset[object]
             raise ValueError("a rule covers a whole field, so annotate the tuple, not one item.")
         if is_alias(origin):
             found.append(_rules_in(origin, owner, expanding))
+    check_one_reading(reduce(or_, [mark.flags for mark in found], 0))
     return reduce(lambda inner, outer: outer.over(inner), found, Mark())
 
 

@@ -11,7 +11,15 @@ from typing import Any, TypeAlias
 
 from torch.compiler import is_dynamo_compiling
 
-from transferable._rules.keep import KeepRules, Mark, Pad, PadValue, mark_of
+from transferable._rules.keep import (
+    FILLS_ALL,
+    SIZED_FOR_ALL,
+    KeepRules,
+    Mark,
+    Pad,
+    PadValue,
+    mark_of,
+)
 from transferable._rules.rules import NO_RULES, Pattern, Patterns, Rules
 
 Padding: TypeAlias = float | Pad | Mapping[Any, float | Pad]
@@ -59,15 +67,28 @@ def _parsed(keep: KeepRules | None, pad: Padding | None) -> Rules:
             "keep= maps field names or positions to Keep or Axis rules, as in "
             f"{{'lengths': Keep.DEVICE}}, or is one rule for the whole batch, but got {keep!r}."
         )
-    fill = _fill_of(pad)
-    fills = _patterns(pad, _fill_of) if fill is None and pad is not None else ()
-    if fills is None:
+    flags, axis, _ = Mark() if mark is None else mark
+    fills, general = _parsed_pad(pad)
+    return Rules(marks, fills, flags | general.flags, axis, general.pad)
+
+
+def _parsed_pad(pad: Padding | None) -> tuple[Patterns, Mark]:
+    """The patterns for the fields that `pad=` names, and the mark for all the others."""
+    general: Any = pad
+    named: Any = {}
+    if isinstance(pad, Mapping):
+        general, named = pad.get(...), {key: pad[key] for key in pad if key is not ...}
+    fill, fills = _fill_of(general), _patterns(named, _fill_of)
+    if fills is None or (fill is None and general is not None):
         raise TypeError(
             "pad= maps field names or positions to numbers or Pads, as in {'labels': -100}, or is "
             f"one of those for the whole batch, but got {pad!r}."
         )
-    flags, axis, _ = Mark() if mark is None else mark
-    return Rules(marks, fills, flags, axis, fill)
+    if fill is None:
+        return fills, Mark()
+    is_sized = fill.length is not None or fill.multiple_of > 1
+    flags = (SIZED_FOR_ALL if is_sized else 0) | (0 if general is pad else FILLS_ALL)
+    return fills, Mark(flags, pad=fill)
 
 
 def _fill_of(value: Any) -> Pad | None:

@@ -6,16 +6,20 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from numbers import Integral, Number
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+# The default of an argument of Pad, until `__post_init__` has noted that it was left out.
+_NOT_GIVEN: Any = None
+
 
 @dataclass(frozen=True)
 class Pad:
     """How to fill out ragged tensors, in ``pad=`` or as ``Annotated[Tensor, Pad(-100)]``.
 
-    Every ragged dimension is filled to the longest.
+    Every ragged dimension is filled to the longest. An annotation that gives no side, or no size,
+    takes those of a ``pad=`` that is meant for all fields.
 
     Attributes:
         value: What to fill with. It must fit the result's dtype.
-        side: Where the filling goes, ``"right"`` or ``"left"``.
+        side: Where the filling goes, ``"right"`` or ``"left"``. By default it goes on the right.
         multiple_of: The size is rounded up to a multiple of this, even where all samples agree.
         length: A fixed size, before any rounding. A longer sample is an error.
         dim: The only dimensions that may be ragged, and those that `multiple_of` and `length`
@@ -24,14 +28,21 @@ class Pad:
 
     value: complex = 0
     _: KW_ONLY
-    side: Literal["right", "left"] = "right"
-    multiple_of: int = 1
+    side: Literal["right", "left"] = _NOT_GIVEN
+    multiple_of: int = _NOT_GIVEN
     length: int | None = None
     dim: int | tuple[int, ...] | None = None
     # Makes Pad(-0.0) differ from Pad(0). Else a cache would hand out one for the other.
     _spelling: str = field(default="", init=False, repr=False)
+    _has_side: bool = field(default=False, init=False, repr=False)
+    _has_size: bool = field(default=False, init=False, repr=False)
 
     def __post_init__(self) -> None:
+        has_multiple = self.multiple_of is not _NOT_GIVEN
+        object.__setattr__(self, "_has_side", self.side is not _NOT_GIVEN)
+        object.__setattr__(self, "_has_size", has_multiple or self.length is not None)
+        object.__setattr__(self, "side", self.side if self._has_side else "right")
+        object.__setattr__(self, "multiple_of", self.multiple_of if has_multiple else 1)
         object.__setattr__(self, "_spelling", "-0.0" if str(self.value) == "-0.0" else "")
         if not isinstance(self.value, Number):
             raise TypeError(f"Pad takes a number to fill with, not {self.value!r}.")
@@ -54,21 +65,24 @@ class PadValue(Pad):
     """A plain number in `pad=`. Over an annotated Pad, it changes only the value to fill with."""
 
 
-def override_pad(given: Pad, annotated: Pad | None) -> Pad:
-    """The Pad for a field that a key of `pad=` names: `given`, or only its value if a number."""
-    return replace(annotated, value=given.value) if annotated and type(given) is PadValue else given
+def override_pad(given: Pad, other: Pad | None) -> Pad:
+    """The Pad for a field that a key of `pad=` names. A number changes only `other`'s value."""
+    return replace(other, value=given.value) if other and type(given) is PadValue else given
 
 
 def with_layout_of(general: Pad, annotated: Pad) -> Pad:
-    """`annotated`, with the side and size of `general` where it has only the defaults.
+    """`annotated`, with the side and size of `general` where it gives none.
 
     `general` is a `pad=` for the whole batch. Under `pad=Pad(side="left")`, labels that are
     annotated `Pad(-100)` are filled on the left too, and so stay in line with their tokens.
     """
-    side = general.side if annotated.side == "right" else annotated.side
-    is_unsized = annotated.multiple_of == 1 and annotated.length is None
-    sized = general if is_unsized and annotated.dim == general.dim else annotated
+    side = annotated.side if annotated._has_side else general.side
+    sized = general if takes_size_of(general, annotated) else annotated
     return replace(annotated, side=side, multiple_of=sized.multiple_of, length=sized.length)
+
+
+def takes_size_of(general: Pad, annotated: Pad) -> bool:
+    return not annotated._has_size and annotated.dim == general.dim
 
 
 class Keep(enum.Flag):
@@ -82,6 +96,8 @@ class Keep(enum.Flag):
         AS_IS: Is never entered or copied, by any function.
         WHOLE: Belongs to the whole batch: not counted, stacked or sliced.
         LIST: Has one item per sample, held as a list and never stacked.
+        FIELDS: Each list or tuple of tensors or arrays in it holds fields, and not samples. Of
+            ``LIST`` and ``FIELDS``, the rule that is nearer to a list wins.
     """
 
     DEVICE = 1
@@ -89,6 +105,7 @@ class Keep(enum.Flag):
     AS_IS = 4
     WHOLE = 8
     LIST = 16
+    FIELDS = 32
 
 
 @dataclass(frozen=True)
@@ -100,7 +117,8 @@ class Axis:
     Attributes:
         dim: The dimension that has the rows.
         counts: For several rows to a sample, the name of a sibling field that has one integer
-            for each sample. Sample ``i`` owns the next ``counts[i]`` rows.
+            for each sample. Sample ``i`` owns the next ``counts[i]`` rows. If the sibling has
+            several for each sample, as a grid of patches does, their product is the count.
     """
 
     dim: int = 0
@@ -119,14 +137,23 @@ Rule: TypeAlias = Keep | Axis | tuple[Keep | Axis, ...]
 KeepRules: TypeAlias = Rule | Mapping[Any, Rule]
 
 # Walks carry rules as plain ints, which are faster than enum flags and which compile.
-DEVICE, DTYPE, AS_IS, WHOLE, LIST = (rule.value for rule in Keep)
+DEVICE, DTYPE, AS_IS, WHOLE, LIST, FIELDS = (rule.value for rule in Keep)
 # The flags below are private, and share an int with those of Keep.
 # Set with LIST if the rule is the class's own, so that later calls know it without `keep=`.
-DECLARED = 32
+DECLARED = 4096
+# Set with AS_IS if the rule is the class's own. Unlike `keep=` in the call, such a rule does not
+# say that a join may drop the values that differ from the first.
+AS_IS_BY_CLASS = 8192
 # Set on a field that has a Pad of its own, from an annotation or from a key of `pad=`.
 PADDED = 128
 # Set with PADDED if a key of `pad=` gave the Pad, which then overrides the annotations beneath it.
 PAD_IS_GIVEN = 256
+# Set where the Pad's `length` or `multiple_of` was given for all fields, and not for this one.
+SIZED_FOR_ALL = 16384
+# Set if the key `...` of `pad=` gave the Pad, which says that its value may fill any field.
+FILLS_ALL = 32768
+# All the flags that a walk must carry in order to pad.
+PAD_FLAGS = PADDED | PAD_IS_GIVEN | SIZED_FOR_ALL | FILLS_ALL
 # The row functions set the next four on attributes that are no ordinary fields.
 # An attribute whose name starts with an underscore.
 PRIVATE = 64
@@ -146,8 +173,23 @@ class Mark(NamedTuple):
     pad: Pad | None = None
 
     def over(self, outer: "Mark") -> "Mark":
-        """The flags of both marks, and this mark's Axis and Pad where it has them."""
-        return Mark(self.flags | outer.flags, self.axis or outer.axis, self.pad or outer.pad)
+        """The flags of both marks, and this mark's Axis and Pad where it has them.
+
+        Where two flags conflict, as LIST and FIELDS do, this mark's wins.
+        """
+        outranked = LIST | DECLARED if self.flags & FIELDS else 0
+        outranked |= FIELDS if self.flags & LIST else 0
+        outranked |= AS_IS_BY_CLASS if self.flags & AS_IS else 0
+        flags = self.flags | (outer.flags & ~outranked)
+        return Mark(flags, self.axis or outer.axis, self.pad or outer.pad)
+
+
+def check_one_reading(flags: int) -> None:
+    if flags & LIST and flags & FIELDS:
+        raise ValueError(
+            "Keep.LIST says that a list holds samples, and Keep.FIELDS that it holds fields. Give "
+            "a field only one of the two."
+        )
 
 
 def mark_of(rule: object) -> Mark | None:
@@ -160,4 +202,5 @@ def mark_of(rule: object) -> Mark | None:
             axis = part
         else:
             return None
+    check_one_reading(flags)
     return Mark(flags, axis)

@@ -9,14 +9,19 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from transferable._messages.paths import Attr, is_state, name_of
 from transferable._rules.keep import (
+    AS_IS,
+    AS_IS_BY_CLASS,
     DECLARED,
     LIST,
     PAD_IS_GIVEN,
     PADDED,
+    SIZED_FOR_ALL,
     Axis,
     Mark,
     Pad,
+    PadValue,
     override_pad,
+    takes_size_of,
     with_layout_of,
 )
 
@@ -44,6 +49,11 @@ class Pattern(NamedTuple):
     @property
     def is_position(self) -> bool:
         return isinstance(self.path[0], int)
+
+    @property
+    def may_be_absent(self) -> bool:
+        """Whether the key ends in a "?" that is no part of the field's own name."""
+        return str(self.key).endswith("?") and not str(self.path[-1]).endswith("?")
 
 
 Patterns: TypeAlias = tuple[Pattern, ...]
@@ -79,24 +89,29 @@ class Rules(NamedTuple):
         """
         mark, name = Mark(self.flags, self.axis, self.fill), name_of(key)
         if plan is not None and isinstance(name, str) and name in plan.rules:
-            mark = self._annotation_here(plan.rules[name]).over(mark)
+            mark = self._annotation_over(mark, plan.rules[name])
         keep, matched = advance(self.keep, plan, key)
         for pattern in matched:
             mark = pattern.value.over(mark)
         pad, matched = advance(self.pad, plan, key)
         for pattern in matched:
-            fill = override_pad(pattern.value, mark.pad if mark.flags & PADDED else None)
-            mark = Mark(PADDED | PAD_IS_GIVEN, pad=fill).over(mark)
+            flags = mark.flags if type(pattern.value) is PadValue else mark.flags & ~SIZED_FOR_ALL
+            fill = override_pad(pattern.value, mark.pad)
+            mark = Mark(flags | PADDED | PAD_IS_GIVEN, mark.axis, fill)
         return Rules(keep, pad, mark.flags, mark.axis, mark.pad, self.in_state or is_state(key))
 
-    def _annotation_here(self, annotated: Mark) -> Mark:
-        """A field's annotated rules, with its Pad adjusted to the `pad=` that holds here."""
+    def _annotation_over(self, outer: Mark, annotated: Mark) -> Mark:
+        """A field's annotated rules over those from above, with its Pad adjusted to `pad=`."""
         flags, axis, fill = annotated
         if self.flags & PAD_IS_GIVEN and self.fill is not None:
             fill = override_pad(self.fill, fill)
-        elif fill is not None and self.fill is not None and not self.flags & PADDED:
-            fill = with_layout_of(self.fill, fill)
-        return Mark(flags | DECLARED if flags & LIST else flags, axis, fill)
+        elif fill is not None:
+            general = None if self.flags & PADDED else self.fill
+            if general is None or not takes_size_of(general, fill):
+                outer = outer._replace(flags=outer.flags & ~SIZED_FOR_ALL)
+            fill = fill if general is None else with_layout_of(general, fill)
+        flags |= (DECLARED if flags & LIST else 0) | (AS_IS_BY_CLASS if flags & AS_IS else 0)
+        return Mark(flags, axis, fill).over(outer)
 
     def limited_to(self, flags: int) -> "Rules":
         """These rules with only `flags`. The Axis stays only with LIST, and the Pad with PADDED."""

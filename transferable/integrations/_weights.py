@@ -2,7 +2,7 @@
 
 from transferable._dispatch.search import search
 from transferable._messages.errors import DepthError, StructureError
-from transferable._rows.operations import batch_size
+from transferable._rows.operations import size_without_offers
 
 
 def weight_of(batch: object) -> int:
@@ -12,7 +12,7 @@ def weight_of(batch: object) -> int:
     counts.
     """
     try:
-        return batch_size(batch)
+        return size_without_offers(batch)
     except (StructureError, DepthError) as error:
         sizes = _first_dimensions(batch)
         if len(sizes) == 1:

@@ -300,7 +300,7 @@ def test_a_list_of_lists_of_strings_has_one_item_for_each_sample(rows):
 def test_what_default_collate_makes_of_a_list_of_strings_must_be_marked():
     samples = [{"x": t(), "text": row} for row in (["a", "b"], ["c", "d"])]
     batch = default_collate(samples)
-    with pytest.raises(StructureError, match=r"\['text'\].*Rows.*Fields"):
+    with pytest.raises(StructureError, match=r"(?s)\['text'\].*Keep.LIST.*Keep.FIELDS"):
         uncollate(batch)
     assert same(unmarked(uncollate({**batch, "text": Fields(batch["text"])})), samples)
     assert uncollate({**batch, "text": Rows(batch["text"])})[0]["text"] == ("a", "c")

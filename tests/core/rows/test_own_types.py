@@ -147,7 +147,7 @@ def test_check_collection_finds_state_that_a_record_loses():
 
 def test_a_refusal_says_how_to_go_on():
     images, targets = zip(*[(torch.rand(3, 2, 2), {"y": t(n)}) for n in range(3)], strict=True)
-    with pytest.raises(StructureError, match="the tuples beside it hold samples too"):
+    with pytest.raises(StructureError, match=r"keep=\{0: Keep.LIST, 1: Keep.LIST\}"):
         tr.split((images, targets), 2)
     with pytest.raises(StructureError, match="Call to_torch"):
         tr.where([True, False], t(), t().numpy())

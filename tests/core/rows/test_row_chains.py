@@ -153,7 +153,7 @@ def verdict(batch):
     try:
         return tr.batch_size(batch)
     except StructureError as error:
-        return "refused" if "Keep.WHOLE" in str(error) else "without rows"
+        return "without rows" if "size is unknown" in str(error) else "refused"
 
 
 @pytest.mark.parametrize("seed", range(300))

@@ -81,6 +81,7 @@ REFUSED = {
     "zipped scalars": lambda ids: tuple(column(ids)),
     "zipped targets": lambda ids: tuple(targets(ids)),
     "zipped records": lambda ids: tuple(Frozen(t(), n) for n in ids),
+    "zipped images": lambda ids: tuple(images([*ids, 9])),
     "range": lambda ids: range(len(ids)),
     "dataset": lambda ids: type("Dataset", (), {"shape": (len(ids), 2)})(),
 }
@@ -103,7 +104,7 @@ def test_what_follows_the_rows(make, size):
     assert plain(split(batch, 1)) == plain([batch_of([n]) for n in ids])
     nothing = take(batch, [])
     assert plain(concat([nothing, batch, nothing, batch])) == plain(batch_of(ids * 2))
-    assert (tr.batch_size(nothing["it"]), len(tr.uncollate(batch))) == (0, size)
+    assert (tr.batch_size({"it": nothing["it"]}), len(tr.uncollate(batch))) == (0, size)
     with pytest.raises(StructureError, match=rf"\['id'\] has {size + 1} rows and batch\['it'\]"):
         take({**batch, "id": torch.ones(size + 1)}, [0])
 
@@ -124,7 +125,7 @@ def test_what_could_be_either_is_refused_until_it_is_settled(make, size):
         *(tr.batch_size, tr.uncollate, lambda b: take(b, [0]), lambda b: split(b, 1)),
         *(lambda b: concat([b, b]), lambda b: tr.put(b, slice(None), b)),
     ):
-        with pytest.raises(StructureError, match=r"^At batch\['it'\]: .*Rows.*Keep.WHOLE"):
+        with pytest.raises(StructureError, match=r"^At batch\['it'\]: this .* could "):
             call(batch)
     assert take(batch, slice(1), keep={"it": Keep.WHOLE})["it"] is value
     if isinstance(value, list | tuple) and len(value) == size:
@@ -136,14 +137,16 @@ def test_what_could_be_either_is_refused_until_it_is_settled(make, size):
 def test_the_outermost_list(size):
     x, y = torch.rand(size, 2), torch.rand(size, 2)
     for pair in ([x, y], tr.to_numpy([x, y])):
-        joined = concat([pair] * 3)
-        assert (type(joined), [len(each) for each in joined]) == (list, [3 * size] * 2)
+        with pytest.raises(StructureError, match=r"keep=Keep\.FIELDS"):
+            concat([pair] * 3)
+        joined = concat([pair] * 3, keep=Keep.FIELDS)
+        assert (type(joined), [len(each) for each in joined]) == (Fields, [3 * size] * 2)
     assert tr.batch_size(default_collate([(t(), 1, "name")] * size)) == size
     assert tr.batch_size(({"x": x}, {"x": y})) == size
     for batch in (images(range(size)), targets(range(size)), [x, y, y], tr.to_numpy([x, y, y])):
-        with pytest.raises(StructureError, match="samples or separate fields"):
+        with pytest.raises(StructureError, match="samples or fields"):
             split(batch, 1)
-    with pytest.raises(StructureError, match=r"At batch\[1\]"):
+    with pytest.raises(StructureError, match=r"keep=\{0: Keep.LIST, 1: Keep.LIST\}"):
         tr.batch_size(tuple(zip(*zip(images(range(size)), targets(range(size))))))  # noqa: B905
 
 
@@ -214,7 +217,7 @@ def test_concat_checks_each_batch(other):
 
 def test_concat_reads_each_batch_by_the_rule():
     for first, second in (([None], [t()]), ([t(1.0), t(1)], [t(1.0), t(1.0)])):
-        with pytest.raises(StructureError, match=r"At batch\['it'\]: .*samples or separate"):
+        with pytest.raises(StructureError, match=r"At batch\['it'\]: .*samples or fields"):
             concat([{"it": first}, {"it": second}])
 
 
@@ -379,7 +382,7 @@ def test_short_and_long_runs_of_counted_rows(length):
 
 def test_a_list_of_tensors_under_counts_must_be_marked():
     batch, keep = {"it": images(range(3)), "n": t(2, 1)}, {"it": Axis(counts="n")}
-    with pytest.raises(StructureError, match=r"At batch\['it'\]: .*samples or separate"):
+    with pytest.raises(StructureError, match=r"At batch\['it'\]: .*samples or fields"):
         split(batch, 1, keep=keep)
     assert len(split({**batch, "it": Rows(batch["it"])}, 1, keep=keep)[0]["it"]) == 2
 

@@ -187,9 +187,9 @@ def test_the_index_may_be_in_the_buffer():
 
 def test_one_tensor_in_two_fields_takes_one_value():
     x = torch.zeros(2)
-    put([x, x], [0], [t(1.0), t(1.0)])
+    put((x, x), [0], (t(1.0), t(1.0)))
     with pytest.raises(StructureError, match="two fields"):
-        put([x, x], [0], [t(2.0), t(3.0)])
+        put((x, x), [0], (t(2.0), t(3.0)))
     assert x.tolist() == [1, 0]
 
 

@@ -52,7 +52,7 @@ def test_what_needs_tensors_becomes_a_dict():
     normal, packed = torch.distributions.Normal(t(), t()), pack_sequence([t()])
     a = t().numpy()
     assert_close(to_numpy(normal), {"loc": a, "scale": a})
-    assert_close(to_numpy([Checked(t(), 3), Converting(t(), 3)]), [{"x": a, "y": 3}] * 2)
+    assert_close(to_numpy((Checked(t(), 3), Converting(t(), 3))), ({"x": a, "y": 3},) * 2)
     assert_close(to_numpy(packed)["batch_sizes"], np.array([1, 1]))
     assert type(to_numpy(Graph(t(), 3))) is Graph
     assert_close(to_numpy([tr.pack({"x": t()})]), [{"x": a}])

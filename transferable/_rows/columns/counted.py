@@ -7,11 +7,13 @@ import reprlib
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from transferable._dispatch.plan import Plan
 from transferable._messages.errors import StructureError
 from transferable._messages.paths import name_of
 from transferable._rows.columns.column import Column, is_blank
@@ -52,8 +54,12 @@ def join_counted(values: Sequence[Any], totals: Sequence[int], read: Read, top: 
     return joined
 
 
-def counts_in(siblings: Mapping[Any, Any], name: str) -> Tensor:
-    """The counts in the field `name`, as a 1-D host tensor. A sample may have one or several."""
+def counts_in(siblings: Mapping[Any, Any], name: str, *, is_one_row: bool = False) -> Tensor:
+    """The counts in the field `name`, as a 1-D host tensor.
+
+    Each row of the field is a count, or a grid such as `[t, h, w]` whose product is the count. With
+    `is_one_row`, the field is that of a sample, and so has no dimension of rows.
+    """
     key = next((key for key in siblings if name_of(key) == name), siblings)
     if key is siblings:
         raise StructureError(f"Axis(counts={name!r}) needs a field {name!r} beside this one.")
@@ -66,10 +72,13 @@ def counts_in(siblings: Mapping[Any, Any], name: str) -> Tensor:
         found = list(value) if isinstance(value, tuple) else [] if value is None else value
         counts = as_tensor(found, like=value).cpu()
         is_integer = not (counts.is_floating_point() or counts.dtype is torch.bool)
-        if not counts.numel() or (is_integer and counts.ndim < 2 and counts.long().min() >= 0):
+        if not counts.numel():
             return counts.long().reshape(-1)
+        counts = counts.long()[None] if is_one_row else counts.long()
+        if is_integer and counts.ndim <= 2 and counts.min() >= 0:
+            return counts.prod(1) if counts.ndim == 2 else counts.reshape(-1)
     raise StructureError(
-        f"the field {name!r} must hold one count of rows for each sample, but holds "
+        f"the field {name!r} must hold one count of rows, or one grid, for each sample, but holds "
         f"{reprlib.repr(value)}. If a sample has several, give that field an Axis(counts=...) too."
     )
 
@@ -85,7 +94,9 @@ class Counted(Column):
         super().__init__(value, parent, key, rules)
         self.read, self.depth = read, depth
         if value is not None:
-            self.edges = self._edges_in({} if isinstance(parent, Top) else parent.children)
+            if isinstance(parent, Top):
+                counts_in({}, self._name())  # For its error: a whole batch has no siblings.
+            self.edges = self._edges_in(parent.children)
             self.count, total = len(self.edges) - 1, int(self.edges[-1])
             self.rows = read(value, Top(depth, self))
             self.rows.require(total, f"the counts in {self._name()!r} add up to {total}.")
@@ -114,7 +125,7 @@ class Counted(Column):
         source = twins[self.key]
         if self.value is None and source is None:
             return
-        new = self._edges_in(twins).diff()
+        new = self._edges_in(twins, is_sample=type(picks) is One).diff()
         if self.value is None or source is None:  # None will do for samples that own no rows.
             old = self._edges_in(self.parent.children).diff()[picks.on(new.device)]
             if old.any() or new.any():
@@ -122,7 +133,7 @@ class Counted(Column):
             return
         picked = picks.on(new.device)
         old = self.edges[picked + 1] - self.edges[picked]
-        if not torch.equal(old, new.sum(0, keepdim=True) if type(picks) is One else new):
+        if not torch.equal(old, new):
             raise StructureError(
                 f"the samples that would be replaced own {reprlib.repr(old.tolist())} rows, and "
                 f"the new ones {reprlib.repr(new.tolist())}. A put cannot resize a buffer: use "
@@ -146,22 +157,36 @@ class Counted(Column):
         """The name of the field that has the counts."""
         return (self.rules.axis and self.rules.axis.counts) or ""
 
-    def _edges_in(self, siblings: Mapping[Any, Any]) -> Tensor:
-        """The edges by sample. Counts may be counted in turn: images, and then their patches."""
-        names, parent = [self._name()], self.parent
-        edges = _edges_of(counts_in(siblings, names[0]))
-        while (axis := parent.rules.below(parent.plan, names[-1]).axis) and axis.counts:
-            outer = _edges_of(counts_in(siblings, axis.counts))
-            if axis.counts in names:
-                raise StructureError(f"{axis.counts!r} cannot count its own rows. Give it Axis(0).")
-            if outer[-1] != len(edges) - 1:
-                raise StructureError(
-                    f"{names[-1]!r} has {len(edges) - 1} counts, but those in {axis.counts!r} add "
-                    f"up to {int(outer[-1])}."
-                )
-            edges = edges[outer]
-            names.append(axis.counts)
-        return edges
+    def _edges_in(self, siblings: Mapping[Any, Any], *, is_sample: bool = False) -> Tensor:
+        names = counting_fields(self._name(), self.parent.plan, self.parent.rules)
+        return edges_by_sample(siblings, names, is_sample=is_sample)
+
+
+def counting_fields(name: str, parent: Plan, rules: Rules) -> list[str]:
+    """`name`, the field that counts its rows in turn, and so on: patches, images, samples.
+
+    `rules` are those of the container that holds the fields.
+    """
+    names = [name]
+    while (axis := rules.below(parent, names[-1]).axis) and axis.counts:
+        if axis.counts in names:
+            raise StructureError(f"{axis.counts!r} cannot count its own rows. Give it Axis(0).")
+        names.append(axis.counts)
+    return names
+
+
+def edges_by_sample(siblings: Mapping[Any, Any], names: list[str], *, is_sample: bool) -> Tensor:
+    """Where each sample's rows begin in the field that `names[0]` counts, and then the total."""
+    edges = _edges_of(counts_in(siblings, names[0], is_one_row=is_sample and len(names) == 1))
+    for inner, name in pairwise(names):
+        outer = _edges_of(counts_in(siblings, name, is_one_row=is_sample and name == names[-1]))
+        if outer[-1] != len(edges) - 1:
+            raise StructureError(
+                f"{inner!r} has {len(edges) - 1} counts, but those in {name!r} add up to "
+                f"{int(outer[-1])}."
+            )
+        edges = edges[outer]
+    return edges
 
 
 def _edges_of(counts: Tensor) -> Tensor:

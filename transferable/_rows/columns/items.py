@@ -16,7 +16,7 @@ from transferable._dispatch.search import may_hide_tensors
 from transferable._messages.errors import StructureError
 from transferable._messages.formatting import instance_of
 from transferable._rows.columns.column import Column, Memory, is_blank
-from transferable._rows.contents import JUDGED, items_of, with_items
+from transferable._rows.contents import items_of, with_items
 from transferable._rows.data import is_array
 from transferable._rows.indexing.grid import Choice, Grid
 from transferable._rows.indexing.index import Cuts, Picks, Shape
@@ -27,6 +27,7 @@ from transferable._rows.writing.tensors import check_detached
 from transferable._rows.writing.writes import Writes
 from transferable._rules.keep import LIST
 from transferable._tree.apply import apply, leaves
+from transferable._types.likeness import JUDGED
 from transferable._types.rows import Rows
 from transferable._walk.pairing import different_kinds
 

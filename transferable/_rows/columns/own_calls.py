@@ -16,7 +16,7 @@ from transferable._dispatch.cache import plan_of
 from transferable._dispatch.registry import BATCHING
 from transferable._messages.errors import StructureError
 from transferable._rows.places import Top
-from transferable._rules.keep import AS_IS, LIST, WHOLE
+from transferable._rules.keep import AS_IS, FIELDS, LIST, WHOLE
 from transferable._rules.rules import Rules
 from transferable._walk.keys import refuse_keys_inside
 
@@ -54,7 +54,7 @@ class Call(NamedTuple):
         """An own operation knows nothing of a key in `keep=` or `pad=` that names its field."""
         keep, pad = self.rules.keep, self.rules.pad
         if for_rows := tuple(
-            x for x in keep if x.value.axis or x.value.flags & (WHOLE | LIST | AS_IS)
+            x for x in keep if x.value.axis or x.value.flags & (WHOLE | LIST | FIELDS | AS_IS)
         ):
             refuse_keys_inside("keep", self.obj, for_rows)
         if pad and not plan_of(type(self.obj)).children_have_rows:
@@ -62,6 +62,11 @@ class Call(NamedTuple):
 
 
 _current: ContextVar[Call | None] = ContextVar("transferable", default=None)
+
+
+def is_in_own_call() -> bool:
+    """Whether some type's own operation is running, which the caller's `keep=` cannot reach."""
+    return _current.get() is not None
 
 
 def enclosing(obj: object) -> Call | None:

@@ -10,7 +10,7 @@ from transferable._dispatch.form import SEQUENCE
 from transferable._dispatch.plan import Plan
 from transferable._rows.joining.padding import Padder
 from transferable._rows.joining.shapes import check_shapes
-from transferable._rules.keep import AS_IS, LIST, PAD_IS_GIVEN, PADDED
+from transferable._rules.keep import AS_IS, LIST, PAD_FLAGS
 from transferable._rules.rules import Rules
 from transferable._walk.depth import Depth
 from transferable._walk.pairing import columns, different_kinds
@@ -34,7 +34,7 @@ class _EvenOut(Walk[int | None]):
     The setting is the dimension of their rows, or None for samples.
     """
 
-    obeys = AS_IS | LIST | PADDED | PAD_IS_GIVEN
+    obeys = AS_IS | LIST | PAD_FLAGS
 
     def untouched(self) -> Step:
         return lambda first, values, memo, depth: values
