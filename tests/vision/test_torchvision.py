@@ -132,3 +132,35 @@ def test_boxes_behind_a_plain_tensor_do_not_lose_their_class():
         tr.collate([torch.zeros(0, 4), one], pad=0)
     with pytest.raises(tr.StructureError, match="one class"):
         tr.collate([torch.zeros(1, 4), one])
+
+
+@pytest.mark.parametrize("shape", [(3,), (2, 3), (2, 1, 3), (0,), (2, 0), (0, 2)])
+def test_a_buffer_has_the_classes_of_its_sample(shape):
+    one, flip = sample(1), v2.RandomHorizontalFlip(1)
+    buffer = tr.allocate(one, shape)
+    for key, value in one.items():
+        assert (type(buffer[key]), vars(buffer[key])) == (type(value), vars(value))
+        assert (buffer[key].shape, buffer[key].any()) == ((*shape, *value.shape), False)
+    if all(shape):
+        tr.put(buffer, last := (-1,) * len(shape), one)
+        assert same(flip(tr.take(buffer, last)), flip(one))
+
+
+def test_two_batch_dimensions_keep_the_classes():
+    def results(samples):
+        first, second = tr.collate(samples[:3]), tr.collate(samples[3:])
+        rollout, mask = tr.stack([first, second]), torch.arange(6).view(2, 3) % 2 == 0
+        yield from (rollout, tr.stack([first, second], 1), tr.reshape(rollout, (3, 2), ndim=2))
+        yield from (tr.take(rollout, (slice(None), 1)), tr.take(rollout, mask))
+        yield from (tr.where(mask[0], first, second), tr.where(mask[0], 0, first))
+        yield from (tr.where(mask, rollout, tr.take(rollout, [1, 0])), tr.where(mask, rollout, 2))
+
+    def plain(batch):
+        return tr.apply(lambda x: x.as_subclass(torch.Tensor), batch)
+
+    samples = [sample(n) for n in range(6)]
+    for found, expected in zip(results(samples), results(plain(samples)), strict=True):
+        assert same(plain(found), expected)
+        assert [(type(x), vars(x)) for x in found.values()] == [
+            (type(x), vars(x)) for x in samples[0].values()
+        ]

@@ -147,7 +147,8 @@ class Own(Column):
             return self._inside(self.count).fill(choice, number)
         if not isinstance(self.value, Tensor):
             return super().fill(choice, number)
-        full = self.value.clone().fill_(number_like(number, self.value.dtype))
+        # What an in-place method returns may be a plain tensor, as for torchvision's classes.
+        (full := self.value.clone()).fill_(number_like(number, self.value.dtype))
         return self.where(choice, {self.key: full})
 
     def allocate(self, shape: Shape, memory: Memory) -> Any:
@@ -158,7 +159,9 @@ class Own(Column):
             return self._inside(self.count).allocate(shape, memory)
         memory.require_ram(self)
         copies = self.take(Picks(torch.zeros(shape, dtype=torch.long, device="cpu"), self.count))
-        return copies.zero_() if isinstance(copies, Tensor) else copies
+        if isinstance(copies, Tensor):
+            copies.zero_()  # Its result may be a plain tensor, as in `fill`.
+        return copies
 
     def _picked(self, choice: Choice, mine: Any, theirs: Any) -> Any:
         """`where`, as a `take` from the two batches joined."""

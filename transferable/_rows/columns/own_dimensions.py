@@ -98,8 +98,9 @@ class OwnDimensions(Own):
     def allocate(self, shape: Shape, memory: Memory) -> Any:
         if len(shape) == 1 or self._has_rows_in_children():
             return super().allocate(shape, memory)
-        flat = self._table(self._flat(self.value, len(shape))).allocate((prod(shape),), memory)
-        return self._nested(flat, shape)
+        cell = self._table(self._flat(self.value, len(shape)))
+        flat = cell.allocate((prod(shape) or 1,), memory)
+        return self._nested(flat, shape) if all(shape) else self._empty(self._table(flat), shape)
 
     def _table(self, value: object) -> Table:
         return self.read(value, self._top())
