@@ -239,13 +239,13 @@ def _close_entries(cls: type, children: Children, frame: Any) -> object:
     from tensordict import NonTensorData, TensorDict
 
     # A frame in an old pickle may lack `features`.
-    device, batch_size, names, is_locked = frame[:4]
+    device, old_size, names, is_locked = frame[:4]
     features = frame[4] if len(frame) > 4 else 0
     items, attributes = _items_and_attributes(children)
     shaped = {key: item for key, item in items.items() if _is_tensor_or_collection(item)}
     with_tensors = [item for item in shaped.values() if not _is_non_tensor(item)]
     batch_size = _batch_shape(
-        batch_size, features, filter(_has_batch_dimensions, with_tensors or shaped.values())
+        old_size, features, filter(_has_batch_dimensions, with_tensors or shaped.values())
     )
     if device is not None and with_tensors:
         device = _common_device(with_tensors)
@@ -254,10 +254,18 @@ def _close_entries(cls: type, children: Children, frame: Any) -> object:
         for key, item in items.items()
     }
     new: Any = object.__new__(cls)
-    names = names and list(names[: len(batch_size)])
-    TensorDict.__init__(new, entries, batch_size, device, names or None, non_blocking=False)
+    names = _remaining_names(names, old_size, batch_size)
+    TensorDict.__init__(new, entries, batch_size, device, names, non_blocking=False)
     vars(new).update(attributes)
     return new.lock_() if is_locked else new
+
+
+def _remaining_names(names: Any, old: tuple[int, ...], new: tuple[int, ...]) -> list[Any] | None:
+    """The names for the batch size `new`. If dimensions are gone, the sizes must show which."""
+    if not (names and new):
+        return None
+    are_the_first = len(new) == len(old) or old[: len(new)] == new != old[-len(new) :]
+    return list(names[: len(new)]) if are_the_first else None
 
 
 def _items_and_attributes(children: Children) -> tuple[Children, dict[str, Any]]:

@@ -13,6 +13,7 @@ import torch
 from transferable._dispatch.cache import plan_of
 from transferable._messages.errors import StructureError
 from transferable._rows.columns.column import Column, Memory
+from transferable._rows.columns.dimension_names import with_names
 from transferable._rows.columns.own import Own
 from transferable._rows.columns.own_calls import Call
 from transferable._rows.indexing.grid import Choice, Grid
@@ -47,13 +48,7 @@ class OwnDimensions(Own):
     def take(self, picks: Picks) -> Any:
         if not isinstance(picks, Grid):
             return super().take(picks)
-        if self.count and not picks.count:
-            row = super().take(Span(0, 1, 1, self.count))
-            return self._empty(self._table(self._flat(row, picks.ndim)), picks.shape)
-        if picks.ndim == 1:
-            return self._nested(super().take(Picks(picks.indices(), picks.total)), picks.shape)
-        _, flat, cells = self._touched(picks)
-        return self._nested(self._table(flat).take(cells), picks.shape)
+        return with_names(self._cells(picks), self.value, picks.ndim, picks.origins())
 
     def put(self, picks: Picks, twins: Twins, writes: Writes) -> None:
         if not isinstance(picks, Grid):
@@ -73,10 +68,13 @@ class OwnDimensions(Own):
         into_the_copy.commit(cells)
         if picks.count:
             written = self._nested(flat, (rows.count, *picks.batch_shape[1:]))
+            written = with_names(written, self.value, picks.ndim, range(picks.ndim))
             super().put(rows, {self.key: written}, writes)
 
     def reshape(self, old: Shape, new: Shape) -> Any:
-        return self._nested(self._flat(self.value, len(old)), new)
+        reshaped = self._nested(self._flat(self.value, len(old)), new)
+        origins = range(len(old)) if old == new else [None] * len(new)
+        return with_names(reshaped, self.value, len(old), origins)
 
     def stack(self, twins: Twins, dim: int) -> Any:
         values = twins[self.key]
@@ -86,14 +84,15 @@ class OwnDimensions(Own):
         shape = self._table(stacked).shape(dim + 1)
         order = torch.arange(prod(shape), device="cpu").view(shape).movedim(0, dim)
         flat = self._table(self._flat(stacked, dim + 1))
-        return self._nested(flat.take(Picks(order.reshape(-1), prod(shape))), order.shape)
+        moved = self._nested(flat.take(Picks(order.reshape(-1), prod(shape))), order.shape)
+        return with_names(moved, stacked, dim + 1, [*range(1, dim + 1), None])
 
     def where(self, choice: Choice, twins: Twins) -> Any:
         ndim, other = len(choice.shape), twins[self.key]
         if (found := self._table(other).shape(ndim)) != choice.shape:
             raise StructureError(f"the mask is {list(choice.shape)}, but this is {list(found)}.")
         picked = self._picked(choice, self._flat(self.value, ndim), self._flat(other, ndim))
-        return self._nested(picked, choice.shape)
+        return with_names(self._nested(picked, choice.shape), self.value, ndim, range(ndim))
 
     def allocate(self, shape: Shape, memory: Memory) -> Any:
         if len(shape) == 1 or self._has_rows_in_children():
@@ -110,6 +109,16 @@ class OwnDimensions(Own):
         if not self.count:
             raise StructureError("this has no rows, which would show its other dimensions.")
         return super().take(One(0, self.count))
+
+    def _cells(self, picks: Grid) -> Any:
+        """The cells that `picks` takes, in its shape."""
+        if self.count and not picks.count:
+            row = super().take(Span(0, 1, 1, self.count))
+            return self._empty(self._table(self._flat(row, picks.ndim)), picks.shape)
+        if picks.ndim == 1:
+            return self._nested(super().take(Picks(picks.indices(), picks.total)), picks.shape)
+        _, flat, cells = self._touched(picks)
+        return self._nested(self._table(flat).take(cells), picks.shape)
 
     def _touched(self, picks: Grid) -> tuple[Picks, Any, Picks]:
         """The rows that `picks` touches, a flat copy of them, and the picked cells in that."""

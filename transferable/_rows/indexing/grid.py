@@ -63,6 +63,16 @@ class Grid(Picks):
             return self._parts
         return tuple(map(kind.from_tensor, self._unravelled(self.on(HOST).view(self.shape))))
 
+    def origins(self) -> list[int | None]:
+        """For each dimension of `shape`, the batch dimension that it continues, if there is one."""
+        sliced = [dim for dim, part in enumerate(self._parts) if isinstance(part, slice)]
+        indexed = [dim for dim, part in enumerate(self._parts) if isinstance(part, Tensor)]
+        picked: list[int | None] = [None] * (len(self.shape) - len(sliced))
+        if len(indexed) == 1:
+            picked[-1] = indexed[0]
+        at = _place_of_tensors(self._parts)
+        return [*sliced[:at], *picked, *sliced[at:]]
+
     def _unravelled(self, cells: Tensor) -> tuple[Tensor, ...]:
         """The coordinates of some cells, as one tensor for each batch dimension."""
         coordinates = []
@@ -160,16 +170,21 @@ def _cells(parts: Sequence[_Part], shape: Shape) -> Tensor:
             picked = _broadcast_sum(picked, sent(part, device) * stride)
         else:
             picked = picked + part * stride
-    # As in torch, the index tensors' dimensions stay in place if no slice parts the tensors.
-    # Otherwise they come first.
-    is_tensor = [isinstance(part, Tensor) for part in parts if not isinstance(part, int)]
-    first = is_tensor.index(True) if tensors else 0
-    at = first if all(is_tensor[first : first + len(tensors)]) else 0
-    spans.insert(at, picked)
+    spans.insert(_place_of_tensors(parts), picked)
     cells = spans[0]
     for each in spans[1:]:
         cells = cells.view((*cells.shape, *[1] * each.ndim)) + each
     return cells
+
+
+def _place_of_tensors(parts: Sequence[_Part]) -> int:
+    """Where the index tensors' dimensions go among those of the slices.
+
+    As in torch, they stay in place if no slice parts the tensors. Otherwise they come first.
+    """
+    is_tensor = [isinstance(part, Tensor) for part in parts if not isinstance(part, int)]
+    first = is_tensor.index(True) if any(is_tensor) else 0
+    return first if all(is_tensor[first : first + sum(is_tensor)]) else 0
 
 
 def _broadcast_sum(first: Tensor, second: Tensor) -> Tensor:
