@@ -126,6 +126,9 @@ def test_the_strings_of_a_column_have_rows(make):
 
 def test_a_range_index_becomes_a_plain_one_but_a_users_class_is_not_lost():
     assert tr.concat([pd.RangeIndex(2), pd.Index([7])]).tolist() == [0, 1, 7]
+    named = pd.MultiIndex.from_tuples([(1, "a")], names=["id", "text"])
+    assert tr.concat([named, named]).names == ["id", "text"]
+    assert tr.concat([named.droplevel("text")] * 2).name == "id"
     assert tr.take(pd.RangeIndex(4), [3, 0, 1]).tolist() == [3, 0, 1]
 
     class Mine(pd.Series):

@@ -35,16 +35,12 @@ class _ByPosition(Handler[Any]):
 @register_collection("pandas.DataFrame")
 class Frames(_ByPosition):
     def concat(self, obj: Any, others: Sequence[Any]) -> Any:
-        import pandas as pd
-
         if any(
             type(each) is not type(obj) or _column_names(each) != _column_names(obj)
             for each in others
         ):
             raise StructureError("the parts differ in their class or their columns. Align them.")
-        joined = pd.concat([obj, *others])
-        _check_values([obj, *others], joined.iloc)
-        return joined
+        return _joined([obj, *others])
 
 
 @register_collection("pandas.api.extensions.ExtensionArray")
@@ -54,39 +50,51 @@ class Arrays(_ByPosition):
     def concat(self, obj: Any, others: Sequence[Any]) -> Any:
         import pandas as pd
 
-        parts = [obj, *others]
         if not all(isinstance(each, pd.api.extensions.ExtensionArray) for each in others):
             raise StructureError("only some of the parts are pandas' arrays. Call pd.array on all.")
-        joined = pd.concat([pd.Series(each, dtype=each.dtype, copy=False) for each in parts]).array
-        _check_values(parts, joined)
-        return joined
+        return _joined_series([obj, *others]).array
 
 
 @register_collection("pandas.Index")
 class Indexes(_ByPosition):
     def concat(self, obj: Any, others: Sequence[Any]) -> Any:
+        """Join level by level, since `Index.append` would cast objects to one dtype."""
+        import pandas as pd
+
         if any(getattr(each, "nlevels", None) != obj.nlevels for each in others):
             raise StructureError("the parts differ in their class or their levels. Align them.")
-        joined = obj.append(list(others))
-        for level in range(obj.nlevels):
-            parts = [each.get_level_values(level) for each in (obj, *others)]
-            _check_values(parts, joined.get_level_values(level))
-        return joined
+        levels = [
+            _joined_series([each.get_level_values(level) for each in (obj, *others)])
+            for level in range(obj.nlevels)
+        ]
+        if isinstance(obj, pd.MultiIndex):
+            return pd.MultiIndex.from_arrays(levels)
+        return pd.Index(levels[0], dtype=levels[0].dtype)
 
 
-def _column_names(obj: Any) -> set[Any]:
-    return set(getattr(obj, "columns", ()))
+def _joined_series(columns: Sequence[Any]) -> Any:
+    """One series with the values of some arrays or indexes."""
+    import pandas as pd
+
+    return _joined([pd.Series(each, dtype=each.dtype, copy=False) for each in columns])
 
 
-def _check_values(parts: Sequence[Any], joined: Any) -> None:
-    """Raise unless the slices of `joined` have the values of `parts`."""
-    start = 0
+def _joined(parts: Sequence[Any]) -> Any:
+    """Series or frames end to end, unless that changes a value."""
+    import pandas as pd
+
+    joined, start = pd.concat(parts), 0
     for part in parts:
-        if _has_changed_values(part, joined[start : start + len(part)]):
+        if _has_changed_values(part, joined.iloc[start : start + len(part)]):
             raise StructureError(
                 "one dtype cannot hold all these values. Call .astype(object) on the parts."
             )
         start += len(part)
+    return joined
+
+
+def _column_names(obj: Any) -> set[Any]:
+    return set(getattr(obj, "columns", ()))
 
 
 def _has_changed_values(old: Any, new: Any) -> bool:
