@@ -46,8 +46,8 @@ class _OwnBatching(Handler[Any]):
     def batch_size(self, obj: Any) -> int:
         if not obj.batch_size:
             raise StructureError(
-                f"this {type(obj).__qualname__} has an empty batch_size. Set one, as with "
-                "auto_batch_size_(1), or mark its field Keep.WHOLE."
+                f"this {type(obj).__qualname__} has an empty batch_size. If its entries have rows, "
+                "set one, as with auto_batch_size_(1). If not, mark its field Keep.WHOLE."
             )
         return int(obj.batch_size[0])
 

@@ -41,7 +41,7 @@ class OwnDimensions(Own):
         except StructureError:
             raise StructureError(
                 f"this {type(self.value).__qualname__} has fewer batch dimensions than the call "
-                "uses. Give it them, or mark it Keep.WHOLE."
+                "uses. Give it them: in its batch_size if it has one, or by stacking it."
             ) from None
         return self.count, *table.shape(ndim - 1)
 

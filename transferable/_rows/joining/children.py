@@ -8,6 +8,8 @@ from torch import Tensor
 from transferable._dispatch.cache import plan_of
 from transferable._dispatch.form import SEQUENCE
 from transferable._dispatch.plan import Plan
+from transferable._messages.errors import StructureError
+from transferable._messages.formatting import brief
 from transferable._rows.joining.padding import Padder
 from transferable._rows.joining.shapes import check_shapes
 from transferable._rules.keep import AS_IS, LIST, PAD_FLAGS
@@ -46,7 +48,7 @@ class _EvenOut(Walk[int | None]):
             for each in tensors:
                 if not isinstance(each, Tensor):
                     raise different_kinds(type(first), each)
-            check_shapes(tensors, rows_dim, rules)
+            _check_child_shapes(tensors, rows_dim, rules)
             return (
                 Padder(tensors, rules.fill, rules, rows_dim, memo).each() if rules.fill else tensors
             )
@@ -66,3 +68,21 @@ class _EvenOut(Walk[int | None]):
             ]
 
         return step
+
+
+def _check_child_shapes(tensors: Sequence[Tensor], rows_dim: int | None, rules: Rules) -> None:
+    """`check_shapes`, with other advice: a TensorDict or its like cannot make a child a list."""
+    try:
+        check_shapes(tensors, rows_dim, rules)
+    except StructureError:
+        first, start = tensors[0], int(rows_dim is not None)
+        odd = next((x for x in tensors if x.shape[start:] != first.shape[start:]), None)
+        if odd is None or rules.dim:
+            raise
+        cure = "Pass pad= for this field to collate or concat"
+        raise StructureError(
+            f"the samples are ragged: {brief(first)} against {brief(odd)}. "
+            f"{cure if odd.ndim == first.ndim else 'Reshape them'}. The object around this field "
+            "cannot hold a list, so otherwise hold one whole object for each sample in a Keep.LIST "
+            "field."
+        ) from None
