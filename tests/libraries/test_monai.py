@@ -103,7 +103,7 @@ def test_metadata_of_another_length_is_refused(value):
 def test_metadata_has_one_batch_dimension_which_is_the_first():
     images = [scan(n)["image"] for n in range(2)]
     batch = tr.collate(images)
-    with pytest.raises(tr.StructureError, match="batches already"):
+    with pytest.raises(tr.StructureError, match="cannot get a second"):
         tr.collate([batch, batch])
     with pytest.raises(tr.StructureError, match=r"Axis\(0\)"):
         tr.take(batch, [1, 0], keep=tr.Axis(2))

@@ -31,7 +31,9 @@ CHECK = """
     for call in (tr.concat, tr.collate, lambda pair: tr.take(pair[0], [1, 0])):
         with pytest.raises(tr.StructureError, match=r"ids.*with torchrec"):
             call([batch, batch])
-    assert tr.collate([batch, batch], keep={"ids": tr.Keep.LIST})["ids"][1] is ids
+    keep = {"ids": tr.Keep.LIST}
+    listed = tr.collate([{"ids": None}, batch], keep=keep)
+    assert tr.take(tr.concat([listed, listed], keep=keep), 3, keep=keep)["ids"] is ids
     print(tr.transfer(batch, "meta")["ids"]._values.device)
 """
 

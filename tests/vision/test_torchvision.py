@@ -164,3 +164,14 @@ def test_two_batch_dimensions_keep_the_classes():
         assert [(type(x), vars(x)) for x in found.values()] == [
             (type(x), vars(x)) for x in samples[0].values()
         ]
+
+
+def test_the_cures_for_boxes_that_differ():
+    samples = [{"boxes": boxes(1)}, {"boxes": boxes(2, "XYWH")}]
+    with pytest.raises(tr.StructureError, match=r"one class, format.*in a Keep.LIST field"):
+        tr.collate(samples)
+    keep = {"boxes": tr.Keep.LIST}
+    listed = tr.concat([tr.collate([each], keep=keep) for each in samples], keep=keep)
+    assert same(tr.uncollate(listed, keep=keep), samples)
+    converted = tr.collate(map(v2.ConvertBoundingBoxFormat("XYXY"), samples))
+    assert converted["boxes"].tolist() == [[[1, 0, 2, 2]], [[2, 0, 5, 2]]]

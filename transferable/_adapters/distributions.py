@@ -81,7 +81,10 @@ class Distributions(Handler[Any]):
 
     def batch_size(self, obj: Distribution) -> int:
         if not obj.batch_shape:
-            raise StructureError("this distribution has no batch shape. Mark its field Keep.WHOLE.")
+            raise StructureError(
+                "this distribution has no batch shape. Expand it to the rows or, if it is the same "
+                "for all batches, mark its field Keep.WHOLE."
+            )
         return obj.batch_shape[0]
 
     def take(self, obj: Distribution, indices: Tensor) -> Distribution:
@@ -131,7 +134,8 @@ class Transforms(Handler[Any]):
     def split(self, obj: object, _: Sequence[Any], /) -> NoReturn:
         raise StructureError(
             f"a {type(obj).__qualname__} alone cannot tell which of its dimensions are samples. "
-            "Mark its field Keep.WHOLE or Keep.LIST, or batch the distribution that uses it."
+            "Batch the tensors that it is made from, or hold one for each sample in a "
+            "Keep.LIST field. If it is the same for all samples, mark its field Keep.WHOLE."
         )
 
     collate = concat = split
@@ -146,11 +150,13 @@ def _map_rows(fn: Callable[..., Tensor], objs: list[Any], leading: tuple[int, ..
     first, *others = map(_expanded, objs)
     rows, is_elementwise = first.batch_shape[:1], _is_relaxed_bernoulli(first)
     if any(other.batch_shape[1:] != first.batch_shape[1:] for other in others):
-        raise StructureError("the distributions differ in their batch shape. Expand them to one.")
+        raise StructureError(
+            "the distributions differ in their batch shape. Call .expand on each of them."
+        )
     if any(_structure_of_one_row(other) != _structure_of_one_row(first) for other in others):
         raise StructureError(
             "the distributions differ in more than their tensors. Give them the same parameters, "
-            "as tensors, or mark the field Keep.LIST."
+            "as tensors, or hold one for each sample in a Keep.LIST field."
         )
 
     def at_parameter(path: Path, parameter: Tensor, *twins: Tensor) -> Tensor:
@@ -158,14 +164,17 @@ def _map_rows(fn: Callable[..., Tensor], objs: list[Any], leading: tuple[int, ..
         if not is_shared and parameter.shape[: len(rows)] == rows:
             return fn(parameter, *twins)
         if not all(parameter.equal(twin.to(parameter)) for twin in twins):
-            raise StructureError("this has no rows, and differs. Mark the field Keep.LIST.")
+            raise StructureError(
+                "this parameter has no rows, and differs. Hold one distribution for each sample in "
+                "a Keep.LIST field."
+            )
         return parameter
 
     new: Distribution = apply_with_path(at_parameter, first, *others)
     if new.batch_shape != (*leading, *first.batch_shape[1:]):
         raise StructureError(
             f"the parameters of this {type(first).__qualname__} do not show its batch shape. "
-            "Register its batching operations, or mark its field Keep.WHOLE."
+            "Register its batching operations, or hold one for each sample in a Keep.LIST field."
         )
     return new
 
@@ -183,7 +192,9 @@ def _is_relaxed_bernoulli(obj: Any) -> bool:
 def _of_one_class(objs: list[Any]) -> list[Any]:
     """Return `objs`, or raise if their classes differ."""
     if len(classes := {type(each).__qualname__ for each in objs}) > 1:
-        raise StructureError(f"{sorted(classes)} cannot be joined. Mark the field Keep.LIST.")
+        raise StructureError(
+            f"{sorted(classes)} cannot be joined. Hold one for each sample in a Keep.LIST field."
+        )
     return objs
 
 
@@ -238,7 +249,7 @@ def _has_slicing_transform(transforms: Sequence[Any]) -> bool:
 def _unclear_transform() -> StructureError:
     return StructureError(
         "which dimensions of its transform are samples is unknown. Batch the tensors that the "
-        "distribution is made from, or mark its field Keep.WHOLE."
+        "distribution is made from, or hold one for each sample in a Keep.LIST field."
     )
 
 

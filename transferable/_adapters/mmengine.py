@@ -63,7 +63,7 @@ class Elements(Handler[Any]):
     def take(self, obj: object, _: object, /) -> NoReturn:
         raise StructureError(
             f"each {type(obj).__qualname__} is one sample, and has no rows. Hold the samples in "
-            "Rows, as collate does, or mark their field Keep.LIST."
+            "Rows, as collate does, or in a list whose field is Keep.LIST."
         )
 
     concat = take

@@ -31,8 +31,9 @@ class MetaTensors(Handler[Any]):
         rows = [_attributes_of(each) for each in (obj, *others)]
         if any(attributes["_is_batch"] for attributes in rows):
             raise StructureError(
-                "a MetaTensor has metadata for one batch dimension, and these are batches already. "
-                "Use concat, or call .as_tensor() to drop the metadata."
+                "a MetaTensor has metadata for one batch dimension, and cannot get a second. Join "
+                "batches with concat, hold the scans in a Keep.LIST field, or call .as_tensor() "
+                "to drop the metadata."
             )
         data = ops.collate(_plain(obj), list(map(_plain, others)))
         return _batch_with(obj, data, rows)

@@ -166,7 +166,10 @@ class Graphs(_StoreOwners):
 
     def split(self, obj: Any, sizes: Sequence[int]) -> list[Any]:
         if list(sizes) != [self.batch_size(obj)]:
-            raise StructureError("one graph cannot be split. Mark its field Keep.WHOLE.")
+            raise StructureError(
+                "one graph cannot be split. Give its loader a smaller batch_size, or collate "
+                "separate graphs into a Batch."
+            )
         return [ops.rebuild(obj, {})]
 
     def concat(self, obj: Any, others: Sequence[Any]) -> Any:

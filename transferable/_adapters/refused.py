@@ -13,7 +13,7 @@ class Jagged(Handler[Any]):
     def batch_size(self, obj: object, _: object = None, /) -> NoReturn:
         raise StructureError(
             f"the rows of a {type(obj).__qualname__} are not those of its tensors. Cut or join it "
-            "with torchrec, apart from the batch, or mark its field Keep.WHOLE or Keep.LIST."
+            "with torchrec, apart from the batch, or hold one for each sample in a Keep.LIST field."
         )
 
     collate = batch_size

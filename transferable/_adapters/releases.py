@@ -23,7 +23,7 @@ def rows_since(library: str, oldest: str) -> Callable[[T], T]:
     def refuse(self: object, obj: object, others: object = None) -> NoReturn:
         raise StructureError(
             f"the rows of a {type(obj).__qualname__} need {library} {oldest} or later. Upgrade it, "
-            "or mark the field Keep.WHOLE or Keep.LIST."
+            "or hold one for each sample in a Keep.LIST field."
         )
 
     def decorate(handler: Any) -> Any:

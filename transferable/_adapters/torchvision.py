@@ -86,7 +86,7 @@ def _check_alike(first: Tensor, others: Sequence[Any]) -> None:
         if not is_blank and (found := _class_and_attributes(each)) != expected:
             raise StructureError(
                 f"these differ: {expected} against {found}. Give them one class, format and "
-                "canvas, or mark the field Keep.LIST."
+                "canvas, or hold one for each sample in a Keep.LIST field."
             )
 
 

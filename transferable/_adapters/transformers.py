@@ -128,7 +128,7 @@ class OtherCaches(_Caches):
     def batch_size(self, obj: object, _: object = None, /) -> NoReturn:
         raise StructureError(
             f"the rows of a {type(obj).__qualname__} are unknown. Register its batching "
-            "operations, or mark its field Keep.WHOLE or Keep.LIST."
+            "operations, or hold one for each sample in a Keep.LIST field."
         )
 
     concat = take = batch_size
@@ -156,7 +156,7 @@ class Caches(_Caches):
         if any(_shapes_and_counts(each) != _shapes_and_counts(first) for each in rest):
             raise StructureError(
                 "the caches differ in their length or their layers. Join those of equal length, or "
-                "mark the field Keep.AS_IS to take the first."
+                "hold one for each sample in a Keep.LIST field."
             )
         return _map_rows(lambda *states: torch.cat(states), obj, *others)
 
@@ -169,7 +169,8 @@ def _map_rows(fn: Callable[..., Tensor], cache: object, *others: object) -> obje
 
     if leaves(cache, on=QuantizedLayer):
         raise StructureError(
-            "a cache that is quantized in groups has no rows. Mark its field Keep.WHOLE."
+            "a cache that is quantized in groups cannot be cut or joined. Use one that is not "
+            "quantized, or hold one for each sample in a Keep.LIST field."
         )
     new = apply(lambda *each: fn(*each) if each[0].ndim > 1 else each[0], cache, *others)
     for layer in _layers_of(new):
