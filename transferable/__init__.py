@@ -3,7 +3,7 @@
 A type describes its structure once, and every operation follows.
 """
 
-from transferable import forms, ops
+from transferable import distributed, forms, ops, testing
 from transferable._conversion import to_numpy, to_torch
 from transferable._devices.batch_mixin import BatchMixin
 from transferable._devices.detaching import detach
@@ -78,6 +78,7 @@ __all__ = [
     "concat",
     "describe",
     "detach",
+    "distributed",
     "flatten",
     "forms",
     "leaves",
@@ -98,6 +99,7 @@ __all__ = [
     "split",
     "stack",
     "take",
+    "testing",
     "to_numpy",
     "to_torch",
     "transfer",
