@@ -42,8 +42,8 @@ def all_reduce(
     Args:
         batch: Any nesting of supported types. It is not changed.
         op: A ``torch.distributed.ReduceOp``.
-        keep: ``Keep.WHOLE`` lets numbers and arrays stay this rank's own. ``Keep.AS_IS`` does so
-            for tensors too.
+        keep: A tensor, number or array under ``Keep.WHOLE`` or ``Keep.AS_IS`` is not reduced. The
+            result holds this rank's own.
         group: The process group, by default the world.
 
     Raises:
@@ -60,7 +60,7 @@ def all_reduce(
         walk = _Summands.of(TENSORS).under(check_keys(batch, rules_for(keep)))
         tensors, structure = walk.flatten(batch, [])
         by_path = _by_path(tensors, structure)
-        refuse_unreached(batch, "it would not be reduced", walk.rules)
+        refuse_unreached(batch, "it would not be reduced", walk.rules, _is_whole)
         world.choose_device(list(by_path.values()))
         # Sorted by path, since mappings pair by key and ranks may have filled them in any order.
         buffers, grouping = fuse([world.staged(by_path[x]).contiguous() for x in sorted(by_path)])
@@ -95,19 +95,28 @@ def _mean(total: Tensor, dtype: torch.dtype, count: int) -> Tensor:
 class _Summands(Flatten):
     """The walk that flattens a batch for `all_reduce`.
 
-    It refuses a number or an array, which would come back unchanged and pass for a reduced one.
+    The walk passes over all that is under `Keep.WHOLE`. Elsewhere it refuses a number or an array,
+    which would come back unchanged and pass for a reduced one.
     """
 
     obeys = AS_IS | WHOLE
 
+    def at_leaf(self) -> Step:
+        return self.untouched() if self.rules.flags & WHOLE else super().at_leaf()
+
     def derive(self, plan: Plan) -> Step:
+        if self.rules.flags & WHOLE:
+            return super().derive(plan)
         if plan.cls is Packed:
             return _refuse_packed
         is_number_or_array = issubclass(plan.cls, Number) or (plan.leaf_kind and not plan.is_tensor)
-        is_excused = self.rules.flags & WHOLE or self.rules.in_state
-        if is_number_or_array and not (issubclass(plan.cls, Enum) or is_excused):
+        if is_number_or_array and not (issubclass(plan.cls, Enum) or self.rules.in_state):
             return _refuse_number
         return super().derive(plan)
+
+
+def _is_whole(tensor: Tensor, flags: int) -> bool:
+    return bool(flags & WHOLE)
 
 
 def _refuse_packed(*_: object) -> NoReturn:
@@ -126,7 +135,10 @@ def _by_path(tensors: list[Tensor], structure: Structure) -> dict[str, Tensor]:
     found: dict[str, Tensor] = {}
     for tensor, path in zip(tensors, paths_of_leaves(structure), strict=True):
         if not is_dense(tensor.detach() if type(tensor) is not Tensor else tensor):
-            problem = "this is not a plain dense tensor, so it cannot be reduced."
+            problem = (
+                "this is not a plain dense tensor, so it cannot be reduced. Convert it, as by "
+                ".to_dense(), or mark it Keep.WHOLE to keep this rank's own."
+            )
             raise at(path, StructureError(problem))
         # Keys that print alike, such as parameters of one shape, pair in their order.
         text = f"batch{path}"

@@ -22,7 +22,15 @@ from tests.core.loading.test_pack import assorted, owns_its_memory
 from tests.ranks import on_two_ranks
 from tests.samples import Box, Frozen, Graph
 from tests.support import same, t
-from transferable import Keep, LeftBehindError, StructureError, TransferableError, leaves, pack
+from transferable import (
+    Keep,
+    LeftBehindError,
+    Packed,
+    StructureError,
+    TransferableError,
+    leaves,
+    pack,
+)
 from transferable._distributed import world as _world
 from transferable.distributed import all_gather, all_reduce, broadcast
 
@@ -81,9 +89,19 @@ def reduce_a_number_on_one_rank(rank):
     return all_reduce({"correct": t(), "n": 4 if rank else None})
 
 
+@dataclass
+class Schedule:
+    rate: Annotated[torch.Tensor, Keep.WHOLE]
+
+
+def constants(rank):
+    return {"epoch": torch.tensor(7), "sizes": [torch.ones(rank + 1)], "plan": Schedule(t(0.5))}
+
+
 def reduce_beside_kept_values(rank):
-    batch = {"correct": t(rank + 1), "step": rank, "own": t(rank)}
-    return all_reduce(batch, keep={"step": Keep.WHOLE, "own": Keep.AS_IS})
+    batch = {"correct": t(rank + 1), "step": rank, "own": t(rank), **constants(rank)}
+    keep = {"step": Keep.WHOLE, "own": Keep.AS_IS, "epoch": Keep.WHOLE, "sizes": Keep.WHOLE}
+    return all_reduce(batch, keep=keep)
 
 
 def gather_unpicklable(rank):
@@ -250,7 +268,9 @@ def test_no_rank_goes_on_alone(results, name, text):
 
 
 def test_kept_values_stay_each_ranks_own(results):
-    expected = [{"correct": t(3), "step": rank, "own": t(rank)} for rank in range(2)]
+    expected = [
+        {"correct": t(3), "step": rank, "own": t(rank), **constants(rank)} for rank in range(2)
+    ]
     assert same(results["reduce_beside_kept_values"], expected)
 
 
@@ -279,7 +299,23 @@ def test_a_tensor_that_would_not_be_reduced_is_refused():
     batch = {"loss": t(), "meter": Box(t(), 0)}
     with pytest.raises(LeftBehindError, match=r"batch\['meter'\]\.x: .*would not be reduced"):
         all_reduce(batch)
-    assert all_reduce(batch, keep={"meter": Keep.AS_IS})["meter"] is batch["meter"]
+    for rule in (Keep.AS_IS, Keep.WHOLE):
+        assert all_reduce(batch, keep={"meter": rule})["meter"] is batch["meter"]
+
+
+@pytest.mark.parametrize(
+    ("value", "text", "cure"),
+    [
+        (t().to_sparse(), r"not a plain dense.*\.to_dense\(\)", torch.Tensor.to_dense),
+        (pack(t()), r"Call \.unpack\(\)", Packed.unpack),
+        ([1.0, 2.0], "Make it a tensor", torch.tensor),
+    ],
+)
+def test_what_cannot_be_reduced_is_converted_or_kept(value, text, cure):
+    with pytest.raises(StructureError, match=rf"At batch\['x'\].*{text}"):
+        all_reduce({"x": value})
+    assert same(all_reduce({"x": cure(value)}), {"x": t()})
+    assert type(all_reduce({"x": value}, keep={"x": Keep.WHOLE})["x"]) is type(value)
 
 
 def test_subgroups(results):
@@ -303,17 +339,14 @@ def test_module_mixin_under_fsdp2(results):
 
 def test_a_world_of_one():
     batch = uneven(1)
-    for result in (all_gather(batch)[0], broadcast(batch), all_reduce(batch, keep=Keep.WHOLE)):
+    keep = {"y": Keep.WHOLE}
+    for result in (all_gather(batch)[0], broadcast(batch), all_reduce(batch, keep=keep)):
         assert same(result, batch)
         assert result.x.x.data_ptr() != batch.x.x.data_ptr()
-    with pytest.raises(StructureError, match="unpack"):
-        all_reduce([pack(batch)])
     with pytest.raises(TypeError, match="ReduceOp"):
         all_reduce(batch, "mean")
     with pytest.raises(ValueError, match="src must be"):
         broadcast(batch, src=1)
-    with pytest.raises(StructureError, match=r"batch\[0\]: this is not a plain dense"):
-        all_reduce([t().to_sparse()])
 
 
 @pytest.mark.parametrize(
