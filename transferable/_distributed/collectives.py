@@ -18,7 +18,7 @@ from transferable._distributed.gradients import GradNeeds, attach_gradients, gra
 from transferable._distributed.world import World
 from transferable._inspect.unreached import refuse_unreached
 from transferable._loading.buffers import Grouping, fuse, is_dense, unfuse_to
-from transferable._messages.errors import StructureError, TransferableError
+from transferable._messages.errors import RebuildError, StructureError, TransferableError
 from transferable._rules.rules import NO_RULES, Rules
 from transferable._tree.apply import Map, leaves
 from transferable._tree.structure import Flatten, Structure, unflatten
@@ -40,8 +40,8 @@ class _Manifest(NamedTuple):
     # For each leaf, its index among the fused tensors (or ~index among the others), and the
     # kind of device that it is on.
     places: list[tuple[int, str]]
-    # The structure and the tensors that fit no buffer. They are unpickled only after the last
-    # collective, as a failure on one rank would otherwise leave the rest waiting.
+    # The structure and the tensors that fit no buffer. They are unpickled only when the ranks
+    # conclude, where a failure on one rank reaches the others.
     rest: bytes
 
 
@@ -79,11 +79,17 @@ def gather(
         call += " with sync_grads" if carries_gradients else " with sync_grads, under no_grad"
     (flat, buffers), messages = world.announce(call, prepare)
     manifests, needs, extras = map(list, zip(*messages, strict=True))
-    flats = _exchange(buffers, manifests, world) if world.is_real else [_copy(flat)]
-    tensors, structures = map(list, zip(*flats, strict=True))
-    if carries_gradients:
-        tensors = attach_gradients(flat[0], tensors, needs, world)
-    return list(map(unflatten, structures, tensors)), extras
+    received = _exchange(buffers, manifests, world)
+
+    def rebuild() -> list[T]:
+        parts = zip(manifests, received, strict=True)
+        flats = [_put_together(*each, world) for each in parts] if world.is_real else [_copy(flat)]
+        tensors, structures = map(list, zip(*flats, strict=True))
+        if carries_gradients:
+            tensors = attach_gradients(flat[0], tensors, needs, world)
+        return list(map(unflatten, structures, tensors))
+
+    return world.conclude(rebuild), extras
 
 
 @entry_point
@@ -106,10 +112,14 @@ def broadcast(batch: T | None, src: int = 0, *, group: "dist.ProcessGroup | None
         dtype: world.broadcast(mine.get(dtype), count, src)
         for dtype, count in manifest.byte_counts.items()
     }
-    tensors, structure = (
-        _put_together(manifest, buffers, world) if world.is_real else _copy(_flatten(batch))
-    )
-    result: T = unflatten(structure, tensors)
+
+    def rebuild() -> Any:
+        tensors, structure = (
+            _put_together(manifest, buffers, world) if world.is_real else _copy(_flatten(batch))
+        )
+        return unflatten(structure, tensors)
+
+    result: T = world.conclude(rebuild)
     return result
 
 
@@ -165,20 +175,20 @@ def _take_apart(flat: Flat, world: World) -> tuple[Buffers, _Manifest]:
     return data, _Manifest(byte_counts, grouping, places, pickle.dumps((structure, others)))
 
 
-def _exchange(mine: Buffers, manifests: list[_Manifest], world: World) -> list[Flat]:
-    """Every rank's flattened batch, by one collective for each dtype that any rank has."""
+def _exchange(mine: Buffers, manifests: list[_Manifest], world: World) -> list[Buffers]:
+    """Every rank's buffers, by one collective for each dtype that any rank has."""
     received: list[Buffers] = [{} for _ in manifests]
     for dtype in dict.fromkeys(dtype for manifest in manifests for dtype in manifest.byte_counts):
         data = mine.get(dtype, torch.empty(0, dtype=torch.uint8, device=world.device))
         lengths = [manifest.byte_counts.get(dtype, 0) for manifest in manifests]
         for buffers, each in zip(received, world.all_gather(data, lengths), strict=True):
             buffers[dtype] = each
-    return [_put_together(*each, world) for each in zip(manifests, received, strict=True)]
+    return received
 
 
 def _put_together(manifest: _Manifest, data: Buffers, world: World) -> Flat:
     """The inverse of `_take_apart`, with each tensor on this rank's device of its kind."""
-    structure, others = pickle.loads(manifest.rest)
+    structure, others = _unpickle(manifest.rest)
     homes = {kind: world.device_of_kind(kind) for kind in {kind for _, kind in manifest.places}}
     device_of = {place: homes[kind] for place, kind in manifest.places}
     buffers = [
@@ -191,3 +201,13 @@ def _put_together(manifest: _Manifest, data: Buffers, world: World) -> Flat:
     # Reversed, so that the negative place `~i` is the index of `others[i]`.
     pool += [tensor.to(device_of[~index]) for index, tensor in enumerate(others)][::-1]
     return [pool[place] for place, _ in manifest.places], structure
+
+
+def _unpickle(data: bytes) -> Any:
+    try:
+        return pickle.loads(data)
+    except Exception as error:
+        raise RebuildError(
+            f"a value that was sent cannot be unpickled here ({type(error).__name__}: {error}). "
+            "Define its class on every rank, or send plain values in its place."
+        ) from error

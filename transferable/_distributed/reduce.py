@@ -77,7 +77,7 @@ def all_reduce(
     paths = sorted(by_path)
     tensors = unfuse_to(buffers, grouping, [by_path[path].device for path in paths])
     reduced = dict(zip(paths, tensors, strict=True))
-    result: T = unflatten(structure, [reduced[path] for path in by_path])
+    result: T = world.conclude(lambda: unflatten(structure, [reduced[path] for path in by_path]))
     return result
 
 

@@ -1,9 +1,10 @@
 """A process group, or the world of one process that stands in for it.
 
-Every collective has two phases. First the ranks *announce* their call: each prepares its batch, and
-all exchange small pickled messages, so that an error on one rank is raised on all. Then they
-exchange flat buffers. A tensor is *staged* once it is detached and on the device where the backend
-wants those buffers.
+Every collective has three phases. First the ranks *announce* their call: each prepares its batch,
+and all exchange small pickled messages, so that an error on one rank is raised on all. Then they
+exchange flat buffers. Last they *conclude*: each rebuilds its result, and learns whether all the
+others could. A tensor is *staged* once it is detached and on the device where the backend wants
+the buffers.
 """
 
 import pickle
@@ -84,6 +85,27 @@ class World:
             message if rank == self.rank else pickle.loads(each)
             for rank, each in zip(self.ranks, payloads, strict=True)
         ]
+
+    def conclude(self, rebuild: Callable[[], T]) -> T:
+        """The result of `rebuild`. If `rebuild` fails on any rank, all ranks raise."""
+        if not self.is_real:
+            return rebuild()
+        try:
+            result = entry_point(rebuild)()  # `entry_point` gives an error its path.
+        except Exception as error:
+            self._failures(f"{type(error).__name__}: {error}")
+            raise
+        for rank, failure in self._failures(None).items():
+            raise TransferableError(f"rank {rank} could not rebuild the batch. {failure}")
+        return result
+
+    def _failures(self, mine: str | None) -> dict[int, str]:
+        """The text of each rank's failure, by rank. Where none failed, only a count is sent."""
+        count = torch.full((1,), mine is not None, dtype=torch.int32, device=self.device)
+        if not self.all_reduce(count, SUM).item():
+            return {}
+        texts = zip(self.ranks, self._gather_objects(mine), strict=True)
+        return {rank: text for rank, text in texts if text is not None}
 
     def _gather_objects(self, payload: object) -> list[Any]:
         received: list[Any] = [None] * len(self.ranks)

@@ -4,6 +4,7 @@ Starting ranks is slow, so the fixture `results` runs each function that takes `
 The tests then read what each rank returned, under the function's name.
 """
 
+import re
 import threading
 from dataclasses import dataclass
 from http import HTTPStatus
@@ -26,13 +27,16 @@ from transferable import (
     Keep,
     LeftBehindError,
     Packed,
+    RebuildError,
+    Rows,
     StructureError,
     TransferableError,
     leaves,
     pack,
+    register_collection,
 )
 from transferable._distributed import world as _world
-from transferable.distributed import all_gather, all_reduce, broadcast
+from transferable.distributed import all_gather, all_reduce, broadcast, gather_rows
 
 
 def uneven(rank):
@@ -106,6 +110,43 @@ def reduce_beside_kept_values(rank):
 
 def gather_unpicklable(rank):
     return all_gather([t(), threading.Lock() if rank else None])
+
+
+def outcome(function, *arguments):
+    """What the call returns, or the error that it raises."""
+    try:
+        return function(*arguments)
+    except Exception as error:
+        return error
+
+
+def one_rank_lacks_a_class(rank):
+    """Rank 0 sends an instance of a class that rank 1 defines only for the second try."""
+    cls = type("Late", (), {"__module__": __name__})
+    batch = {"x": t(), "tags": Rows([None if rank else cls(), None])}
+    with mock.patch.dict(globals(), {} if rank else {"Late": cls}):
+        errors = [outcome(function, batch) for function in (all_gather, broadcast, gather_rows)]
+        globals()["Late"] = cls
+        return errors, type(broadcast(batch)["tags"][0]) is cls
+
+
+class Fussy:
+    """A container that cannot be rebuilt on rank 1."""
+
+    def __init__(self, x):
+        self.x = x
+
+
+def one_rank_cannot_rebuild(rank):
+    original = Fussy(t())
+
+    @register_collection(Fussy)
+    def rebuild(obj, visit):
+        if rank and obj is not original:
+            raise OSError("no room")
+        return Fussy(visit("x", obj.x))
+
+    return [outcome(function, [original]) for function in (all_gather, broadcast, all_reduce)]
 
 
 def in_a_subgroup(rank):
@@ -199,6 +240,7 @@ def results():
         *(disagree_on_src, disagree_on_op, disagree_on_the_call, one_bad_src, one_bad_op),
         *(fail_while_staging, send_shards, reduce_by_parameter, own_memory),
         *(reduce_a_number_on_one_rank, reduce_beside_kept_values),
+        *(one_rank_lacks_a_class, one_rank_cannot_rebuild),
     )
 
 
@@ -248,6 +290,21 @@ def test_a_failure_on_one_rank_reaches_the_others(results):
     assert isinstance(culprit, TypeError)
     assert isinstance(bystander, TransferableError)
     assert "rank 1" in str(bystander)
+
+
+def test_a_value_that_one_rank_cannot_unpickle_stops_all(results):
+    (bystanders, is_cured), (culprits, is_cured_there) = results["one_rank_lacks_a_class"]
+    assert [type(each) for each in culprits] == [RebuildError] * 3
+    for bystander, culprit in zip(bystanders, culprits, strict=True):
+        assert re.search("'Late'.*Define its class on every rank", str(culprit))
+        assert str(bystander) == f"rank 1 could not rebuild the batch. RebuildError: {culprit}"
+    assert (is_cured, is_cured_there) == (True, True)
+
+
+def test_a_batch_that_one_rank_cannot_rebuild_stops_all(results):
+    bystanders, culprits = results["one_rank_cannot_rebuild"]
+    assert [type(each) for each in culprits] == [OSError] * 3
+    assert set(map(str, bystanders)) == {"rank 1 could not rebuild the batch. OSError: no room"}
 
 
 @pytest.mark.parametrize(
@@ -325,7 +382,8 @@ def test_subgroups(results):
 
 
 def test_collectives_depend_on_dtypes_only(results):
-    assert results["count_collectives"] == [[[2, 2, 2]] * 2] * 2
+    # Each of the three calls also ends with one `all_reduce`, of the number of failures.
+    assert results["count_collectives"] == [[[2, 2 + 3, 2]] * 2] * 2
 
 
 def test_gradients_agree_under_a_static_graph(results):
