@@ -2,8 +2,13 @@
 
 Each rank's loss may use the tensors of every rank. So the gradient of a tensor is the sum, over all
 ranks, of the gradients of its gathered copies.
+
+A backward pass is *partial* if it is asked for chosen inputs only, as by `autograd.grad`. It skips
+each node that leads to none of them. A rank that sent a *stand-in*, such as an empty tensor that no
+model computed, would skip the sum in which the others wait for it. So they refuse such a pass.
 """
 
+from enum import IntEnum
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -12,20 +17,39 @@ from torch.autograd.function import once_differentiable
 
 from transferable._distributed.world import SUM, World
 from transferable._loading.buffers import fuse, is_dense, unfuse
-from transferable._messages.errors import StructureError, at
+from transferable._messages.errors import StructureError, TransferableError, at
 from transferable._tree.structure import Structure, paths_of_leaves
+
+
+class _Origin(IntEnum):
+    """How far back a tensor's gradient can go."""
+
+    CONSTANT, LEAF, COMPUTED = range(3)
 
 
 class _GradNeed(NamedTuple):
     """What a rank tells the others of one tensor, so that all build the same autograd node."""
 
     path: str
-    requires_grad: bool
+    origin: _Origin
     is_empty: bool
+
+    @property
+    def requires_grad(self) -> bool:
+        return self.origin is not _Origin.CONSTANT
 
 
 # One for each leaf of a rank's batch.
 GradNeeds: TypeAlias = list[_GradNeed]
+
+
+class _WayBack(NamedTuple):
+    """What the backward pass needs to know of the call."""
+
+    world: World
+    rank_with_stand_in: int | None
+    # The index among the node's outputs from which they belong to this rank's inputs, in order.
+    start: int = 0
 
 
 def grad_needs_of(tensors: list[Tensor], structure: Structure) -> GradNeeds:
@@ -35,8 +59,13 @@ def grad_needs_of(tensors: list[Tensor], structure: Structure) -> GradNeeds:
         if tensor.requires_grad and not is_dense(tensor.detach()):
             problem = "sync_grads takes plain dense tensors only. Convert this one, or detach it."
             raise at(path, StructureError(problem))
-        needs.append(_GradNeed(f"batch{path}", tensor.requires_grad, not tensor.numel()))
+        needs.append(grad_need_of(f"batch{path}", tensor))
     return needs
+
+
+def grad_need_of(path: str, tensor: Tensor) -> _GradNeed:
+    origin = _Origin.LEAF if tensor.is_leaf else _Origin.COMPUTED
+    return _GradNeed(path, origin if tensor.requires_grad else _Origin.CONSTANT, not tensor.numel())
 
 
 def attach_gradients(
@@ -51,16 +80,37 @@ def attach_gradients(
     position = world.ranks.index(world.rank)
     copies = list(map(_requiring_grad, gathered, needs))
     outputs = [copy for each in copies for copy in each]
+    start = sum(map(len, copies[:position]))
+    inputs = _requiring_grad(mine, needs[position])
+    linked = _linked(outputs, inputs, _WayBack(world, _rank_with_stand_in(needs, world), start))
+    return [[linked.get(id(tensor), tensor) for tensor in each] for each in gathered]
+
+
+def _linked(outputs: list[Tensor], inputs: list[Tensor], way: _WayBack) -> dict[int, Tensor]:
+    """For the id of each of `outputs`, that tensor as an output of one `_SumOverRanks` node."""
     if not outputs:
-        return gathered
+        return {}
     # A rank with no rows may have no input that requires grad. The anchor makes autograd call the
     # node's backward on that rank too.
     anchor = torch.empty(0, device="cpu", requires_grad=True)
-    start = sum(map(len, copies[:position]))
-    inputs = _requiring_grad(mine, needs[position])
-    linked = _SumOverRanks.apply(world, outputs, start, anchor, *inputs)  # type: ignore[no-untyped-call]
-    by_id = dict(zip(map(id, outputs), linked, strict=True))
-    return [[by_id.get(id(tensor), tensor) for tensor in each] for each in gathered]
+    linked = _SumOverRanks.apply(way, outputs, anchor, *inputs)  # type: ignore[no-untyped-call]
+    return dict(zip(map(id, outputs), linked, strict=True))
+
+
+def _furthest_origins(needs: list[GradNeeds]) -> dict[str, _Origin]:
+    """For each path, the greatest origin that its tensor has on any rank."""
+    in_order = sorted((need for each in needs for need in each), key=lambda need: need.origin)
+    return {need.path: need.origin for need in in_order}
+
+
+def _rank_with_stand_in(needs: list[GradNeeds], world: World) -> int | None:
+    """The first rank with nothing that requires grad, or with a lesser origin than another's."""
+    furthest = _furthest_origins(needs)
+    for rank, each in zip(world.ranks, needs, strict=True):
+        sent_constants_only = not any(need.requires_grad for need in each)
+        if sent_constants_only or any(need.origin < furthest[need.path] for need in each):
+            return rank
+    return None
 
 
 def _requiring_grad(tensors: list[Tensor], needs: GradNeeds) -> list[Tensor]:
@@ -90,16 +140,28 @@ class _SumOverRanks(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, world: World, outputs: list[Tensor], start: int, anchor: Tensor, *inputs: Tensor
+        ctx: Any, way: _WayBack, outputs: list[Tensor], anchor: Tensor, *inputs: Tensor
     ) -> tuple[Tensor, ...]:
-        """The copies of `inputs`, the tensors of this rank, lie in `outputs` from `start` on."""
-        ctx.world, ctx.start, ctx.devices = world, start, [each.device for each in inputs]
+        ctx.way, ctx.devices = way, [each.device for each in inputs]
         return tuple(outputs)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        buffers, grouping = fuse([ctx.world.staged(grad).contiguous() for grad in grads])
-        totals = [ctx.world.all_reduce(buffer, SUM) for buffer in buffers]
-        mine = unfuse(totals, grouping)[ctx.start :]
-        return None, None, None, None, *map(Tensor.to, mine, ctx.devices)
+        way: _WayBack = ctx.way
+        if way.rank_with_stand_in is not None and _is_backward_partial():
+            raise TransferableError(
+                f"rank {way.rank_with_stand_in} did not compute all the tensors that it sent with "
+                "sync_grads, so autograd.grad and backward(inputs=) would leave it out of the sum "
+                "of the gradients. Call backward() without inputs, or have that rank run the "
+                "model on a batch of no rows."
+            )
+        buffers, grouping = fuse([way.world.staged(grad).contiguous() for grad in grads])
+        totals = [way.world.all_reduce(buffer, SUM) for buffer in buffers]
+        mine = unfuse(totals, grouping)[way.start :]
+        return None, None, None, *map(Tensor.to, mine, ctx.devices)
+
+
+def _is_backward_partial() -> bool:
+    """Whether the running backward pass is partial. torch has no public way to ask."""
+    return not torch.autograd._is_checkpoint_valid()  # type: ignore[no-untyped-call]

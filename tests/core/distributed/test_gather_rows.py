@@ -21,7 +21,7 @@ from tests.ranks import on_ranks
 from tests.samples import Box
 from tests.support import ROOT, same, t
 from transferable import Axis, Keep, LeftBehindError, Rows, StructureError, TransferableError
-from transferable.distributed import all_gather, gather_rows
+from transferable.distributed import all_gather, all_reduce, gather_rows
 
 SAMPLES = [{"id": n, "text": f"s{n}", "tokens": [n + 1] * (n + 1)} for n in range(5)]
 SIZES = {2: [4, 1], 3: [2, 0, 3]}
@@ -71,7 +71,31 @@ def with_placeholders(rank):
     share = model.share(rank)
     features = model(share) if tr.batch_size(share) else {"image": t()[:0], "text": t()[:0]}
     (contrastive(gather_rows(features, sync_grads=True)) / dist.get_world_size()).backward()
-    return tr.distributed.all_reduce(model.gradients())
+    return all_reduce(model.gradients())
+
+
+def by_autograd_grad(rank):
+    """A rank with no rows runs the model too, as the error below advises."""
+    model = Towers()
+    loss = contrastive(gather_rows(model(model.share(rank)), sync_grads=True))
+    return all_reduce(list(torch.autograd.grad(loss, [*model.parameters()])), dist.ReduceOp.AVG)
+
+
+STAND_INS = {
+    "a constant": lambda: torch.empty(0, 4),
+    "a leaf": lambda: torch.empty(0, 4, requires_grad=True),
+}
+
+
+def partial_backward_with_a_stand_in(rank):
+    model, errors = Towers(), {}
+    for name, stand_in in STAND_INS.items():
+        features = stand_in() if rank == 1 else model.text(model.pairs["text"])
+        try:
+            torch.autograd.grad(gather_rows(features, sync_grads=True).sum(), model.text.weight)
+        except (RuntimeError, TransferableError) as error:
+            errors[name] = str(error)
+    return errors
 
 
 def each_uses_another_field(rank):
@@ -207,15 +231,26 @@ def results(request):
         *(refusals, under_ddp, field_by_field, with_placeholders, each_uses_another_field),
         *(repeats_get_no_gradient, detached, with_a_sampler, first_rank_is_empty, all_are_empty),
         *(with_rules, in_a_subgroup, by_the_manual),
+        *(by_autograd_grad, partial_backward_with_a_stand_in),
     )
 
 
-@pytest.mark.parametrize("name", ["under_ddp", "field_by_field", "with_placeholders"])
+@pytest.mark.parametrize(
+    "name", ["under_ddp", "field_by_field", "with_placeholders", "by_autograd_grad"]
+)
 def test_a_contrastive_loss_has_the_gradient_of_one_process(results, name):
     model = Towers()
     contrastive(model(model.pairs)).backward()
     for gradients in results[name]:
         assert_close(gradients, model.gradients(), rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", STAND_INS)
+def test_autograd_grad_raises_on_all_ranks_if_one_sent_a_stand_in(results, name):
+    errors = [each[name] for each in results["partial_backward_with_a_stand_in"]]
+    assert "not have been used in the graph" in errors.pop(1)
+    for error in errors:
+        assert re.match(r"rank 1 did not compute.*backward\(\).*a batch of no rows", error)
 
 
 def test_a_rank_gets_the_sum_of_all_ranks_gradients(results):
