@@ -14,7 +14,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from transferable._distributed.gradients import GradNeeds, attach_gradients, grad_needs_of
+from transferable._distributed.gradients import (
+    GradNeeds,
+    grad_needs_of,
+    link_gathered,
+    sync_grads_text,
+)
 from transferable._distributed.world import World
 from transferable._inspect.unreached import refuse_unreached
 from transferable._loading.buffers import Grouping, fuse, is_dense, unfuse_to
@@ -75,9 +80,7 @@ def gather(
         return (flat, buffers), (manifest, grad_needs_of(*flat) if carries_gradients else [], extra)
 
     carries_gradients = sync_grads and torch.is_grad_enabled()
-    if sync_grads:
-        call += " with sync_grads" if carries_gradients else " with sync_grads, under no_grad"
-    (flat, buffers), messages = world.announce(call, prepare)
+    (flat, buffers), messages = world.announce(call + sync_grads_text(sync_grads), prepare)
     manifests, needs, extras = map(list, zip(*messages, strict=True))
     received = _exchange(buffers, manifests, world)
 
@@ -86,7 +89,7 @@ def gather(
         flats = [_put_together(*each, world) for each in parts] if world.is_real else [_copy(flat)]
         tensors, structures = map(list, zip(*flats, strict=True))
         if carries_gradients:
-            tensors = attach_gradients(flat[0], tensors, needs, world)
+            tensors = link_gathered(flat[0], tensors, needs, world)
         return list(map(unflatten, structures, tensors))
 
     return world.conclude(rebuild), extras

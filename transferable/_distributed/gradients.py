@@ -1,7 +1,7 @@
-"""Carrying gradients back through a gather, for `sync_grads=True`.
+"""Carrying gradients back through a gather or a reduce, for `sync_grads=True`.
 
 Each rank's loss may use the tensors of every rank. So the gradient of a tensor is the sum, over all
-ranks, of the gradients of its gathered copies.
+ranks, of the gradients of its gathered copies, or of the total that it is a part of.
 
 A backward pass is *partial* if it is asked for chosen inputs only, as by `autograd.grad`. It skips
 each node that leads to none of them. A rank that sent a *stand-in*, such as an empty tensor that no
@@ -50,6 +50,8 @@ class _WayBack(NamedTuple):
     rank_with_stand_in: int | None
     # The index among the node's outputs from which they belong to this rank's inputs, in order.
     start: int = 0
+    # What the forward pass divided by: the number of ranks for a mean.
+    divisor: int = 1
 
 
 def grad_needs_of(tensors: list[Tensor], structure: Structure) -> GradNeeds:
@@ -68,7 +70,14 @@ def grad_need_of(path: str, tensor: Tensor) -> _GradNeed:
     return _GradNeed(path, origin if tensor.requires_grad else _Origin.CONSTANT, not tensor.numel())
 
 
-def attach_gradients(
+def sync_grads_text(sync_grads: bool) -> str:
+    """How the argument shows in the text of a call, on which the ranks must agree."""
+    if not sync_grads:
+        return ""
+    return " with sync_grads" if torch.is_grad_enabled() else " with sync_grads, under no_grad"
+
+
+def link_gathered(
     mine: list[Tensor], gathered: list[list[Tensor]], needs: list[GradNeeds], world: World
 ) -> list[list[Tensor]]:
     """`gathered`, with each tensor that required grad on its rank as an output of one node.
@@ -84,6 +93,25 @@ def attach_gradients(
     inputs = _requiring_grad(mine, needs[position])
     linked = _linked(outputs, inputs, _WayBack(world, _rank_with_stand_in(needs, world), start))
     return [[linked.get(id(tensor), tensor) for tensor in each] for each in gathered]
+
+
+def link_reduced(
+    mine: dict[str, Tensor],
+    reduced: dict[str, Tensor],
+    needs: list[GradNeeds],
+    world: World,
+    divisor: int,
+) -> dict[str, Tensor]:
+    """`reduced`, with each tensor that required grad on any rank as an output of one node.
+
+    Both dicts are by path, and `reduced` has one order on all ranks. `divisor` is what the sum was
+    divided by. A rank may have added a constant, such as the zeros of a rank with no rows.
+    """
+    furthest = _furthest_origins(needs)
+    paths = [path for path in reduced if furthest[path] is not _Origin.CONSTANT]
+    way = _WayBack(world, _rank_with_stand_in(needs, world), divisor=divisor)
+    linked = _linked([reduced[path] for path in paths], [mine[path] for path in paths], way)
+    return {path: linked.get(id(tensor), tensor) for path, tensor in reduced.items()}
 
 
 def _linked(outputs: list[Tensor], inputs: list[Tensor], way: _WayBack) -> dict[int, Tensor]:
@@ -136,7 +164,7 @@ def _require_agreement(needs: list[GradNeeds], ranks: list[int]) -> None:
 
 
 class _SumOverRanks(torch.autograd.Function):
-    """Passes the gathered copies on. Backward sums their gradients, and keeps this rank's share."""
+    """Passes a collective's results on. Backward sums their gradients, and keeps this rank's."""
 
     @staticmethod
     def forward(
@@ -157,7 +185,7 @@ class _SumOverRanks(torch.autograd.Function):
                 "model on a batch of no rows."
             )
         buffers, grouping = fuse([way.world.staged(grad).contiguous() for grad in grads])
-        totals = [way.world.all_reduce(buffer, SUM) for buffer in buffers]
+        totals = [way.world.all_reduce(buffer.div_(way.divisor), SUM) for buffer in buffers]
         mine = unfuse(totals, grouping)[way.start :]
         return None, None, None, *map(Tensor.to, mine, ctx.devices)
 

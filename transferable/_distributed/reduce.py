@@ -13,6 +13,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from transferable._dispatch.plan import Plan
+from transferable._distributed.gradients import (
+    GradNeeds,
+    grad_need_of,
+    link_reduced,
+    sync_grads_text,
+)
 from transferable._distributed.world import SUM, World
 from transferable._inspect.unreached import refuse_unreached
 from transferable._loading.buffers import fuse, is_dense, unfuse_to
@@ -35,6 +41,7 @@ def all_reduce(
     op: Any = SUM,
     *,
     keep: KeepRules | None = None,
+    sync_grads: bool = False,
     group: "dist.ProcessGroup | None" = None,
 ) -> T:
     """A new batch with each tensor reduced across ranks. Strings are this rank's own.
@@ -44,6 +51,8 @@ def all_reduce(
         op: A ``torch.distributed.ReduceOp``.
         keep: A tensor, number or array under ``Keep.WHOLE`` or ``Keep.AS_IS`` is not reduced. The
             result holds this rank's own.
+        sync_grads: Whether this rank's tensors get the sum of all ranks' gradients, for ``SUM`` or
+            ``AVG``. Every rank must then call backward. Without it, what is reduced is detached.
         group: The process group, by default the world.
 
     Raises:
@@ -53,10 +62,10 @@ def all_reduce(
     world, name = World(group), str(getattr(op, "op", op)).rpartition(".")[2]
     # Not every backend has AVG, so a mean is a SUM, in a dtype wide enough not to overflow.
     is_mean = name == "AVG"
+    carries_gradients = sync_grads and torch.is_grad_enabled()
 
-    def prepare() -> tuple[Any, dict[str, str]]:
-        if isinstance(op, str):
-            raise TypeError(f"op must be a torch.distributed.ReduceOp, such as AVG, not {op!r}.")
+    def prepare() -> tuple[Any, tuple[dict[str, str], GradNeeds]]:
+        _check_op(op, name, sync_grads)
         walk = _Summands.of(TENSORS).under(check_keys(batch, rules_for(keep)))
         tensors, structure = walk.flatten(batch, [])
         by_path = _by_path(tensors, structure)
@@ -65,11 +74,13 @@ def all_reduce(
         # Sorted by path, since mappings pair by key and ranks may have filled them in any order.
         buffers, grouping = fuse([world.staged(by_path[x]).contiguous() for x in sorted(by_path)])
         staged = [(x.to(_dtype_for_sum(x.dtype)) if is_mean else x, x.dtype) for x in buffers]
-        return (by_path, structure, staged, grouping), {
-            path: brief(tensor) for path, tensor in by_path.items()
-        }
+        signature = {path: brief(tensor) for path, tensor in by_path.items()}
+        needs = [grad_need_of(*each) for each in by_path.items()] if carries_gradients else []
+        return (by_path, structure, staged, grouping), (signature, needs)
 
-    local, signatures = world.announce(f"all_reduce with op={name}", prepare)
+    call = f"all_reduce with op={name}{sync_grads_text(sync_grads)}"
+    local, messages = world.announce(call, prepare)
+    signatures, needs = map(list, zip(*messages, strict=True))
     _require_agreement(signatures, world.ranks)
     by_path, structure, staged, grouping = local
     totals = [(world.all_reduce(x, SUM if is_mean else op), dtype) for x, dtype in staged]
@@ -77,8 +88,20 @@ def all_reduce(
     paths = sorted(by_path)
     tensors = unfuse_to(buffers, grouping, [by_path[path].device for path in paths])
     reduced = dict(zip(paths, tensors, strict=True))
+    if carries_gradients:
+        reduced = link_reduced(by_path, reduced, needs, world, len(world.ranks) if is_mean else 1)
     result: T = world.conclude(lambda: unflatten(structure, [reduced[path] for path in by_path]))
     return result
+
+
+def _check_op(op: object, name: str, sync_grads: bool) -> None:
+    if isinstance(op, str):
+        raise TypeError(f"op must be a torch.distributed.ReduceOp, such as AVG, not {op!r}.")
+    if sync_grads and name not in ("SUM", "AVG"):
+        raise ValueError(
+            f"sync_grads takes the ops SUM and AVG, not {name}. For another, call all_gather with "
+            "sync_grads and reduce its results yourself."
+        )
 
 
 def _dtype_for_sum(dtype: torch.dtype) -> torch.dtype:

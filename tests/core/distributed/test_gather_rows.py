@@ -1,4 +1,4 @@
-"""`gather_rows` and its gradients, on two and on three gloo ranks.
+"""`gather_rows` and `sync_grads`, on two and on three gloo ranks.
 
 Starting ranks is slow, so the fixture `results` runs each function that takes `rank` in one launch.
 The tests then read what each rank returned, under the function's name.
@@ -81,6 +81,52 @@ def by_autograd_grad(rank):
     return all_reduce(list(torch.autograd.grad(loss, [*model.parameters()])), dist.ReduceOp.AVG)
 
 
+def moments(features):
+    """Sums over the rows, in two dtypes."""
+    image, text = features["image"], features["text"]
+    return {"sum": image.sum(0), "squares": text.square().sum(0), "n": torch.tensor(len(text))}
+
+
+def of_moments(totals):
+    """A loss that is not linear in the sums, and so is no mean of the ranks' own losses."""
+    return ((totals["sum"] / totals["n"]).square() * (totals["squares"] / totals["n"]).sqrt()).sum()
+
+
+def statistic_under_ddp(rank):
+    model, gradients = Towers(), []
+    wrapped = DistributedDataParallel(model)
+    for op in (dist.ReduceOp.SUM, dist.ReduceOp.AVG):
+        model.zero_grad()
+        mine = moments(wrapped(model.share(rank)))
+        mine = dict(reversed(mine.items())) if rank else mine
+        of_moments(all_reduce(mine, op, sync_grads=True)).backward()
+        gradients.append(model.gradients())
+    return gradients
+
+
+def statistic_with_constants(rank):
+    """A rank with no rows adds zeros that do not require grad."""
+    model = Towers()
+    mine = moments(model(model.share(rank)))
+    of_moments(all_reduce(mine if mine["n"] else tr.detach(mine), sync_grads=True)).backward()
+    return [all_reduce(model.gradients(), dist.ReduceOp.AVG)]
+
+
+def each_uses_another_total(rank):
+    x, y, scale = (torch.ones(1, requires_grad=True) for _ in range(3))
+    batch = {"x": x, "again": x, "y": y, "scale": scale, "fixed": t()}
+    totals = all_reduce(batch, keep={"scale": Keep.WHOLE}, sync_grads=True)
+    loss = totals["x"] + totals["again"] if rank else totals["y"] * 10
+    (loss + totals["scale"]).backward()
+    return x.grad.item(), y.grad.item(), scale.grad.item(), totals["fixed"].requires_grad
+
+
+def greatest_by_a_gather(rank):
+    x = t(float(rank)).requires_grad_()
+    torch.stack(all_gather(x, sync_grads=True)).amax(0).backward()
+    return x.grad.item()
+
+
 STAND_INS = {
     "a constant": lambda: torch.empty(0, 4),
     "a leaf": lambda: torch.empty(0, 4, requires_grad=True),
@@ -116,9 +162,10 @@ def repeats_get_no_gradient(rank):
 def detached(rank):
     x = t().requires_grad_()
     with torch.no_grad():
-        evaluated = gather_rows(x, sync_grads=True)
-    unlinked = gather_rows(t(), sync_grads=True)
-    return [each.requires_grad for each in (gather_rows(x), *all_gather(x), evaluated, unlinked)]
+        evaluated = gather_rows(x, sync_grads=True), all_reduce(x, sync_grads=True)
+    unlinked = gather_rows(t(), sync_grads=True), all_reduce(t(), sync_grads=True)
+    results = (gather_rows(x), *all_gather(x), all_reduce(x), *evaluated, *unlinked)
+    return [each.requires_grad for each in results]
 
 
 def with_a_sampler(rank):
@@ -182,6 +229,10 @@ def grad_mode_differs(rank):
 REFUSALS = {
     "called gather_rows with sync_grads": lambda rank: gather_rows(t(), sync_grads=rank == 1),
     "called all_gather with sync_grads": lambda rank: all_gather(t(), sync_grads=rank == 1),
+    "op=SUM with sync_grads": lambda rank: all_reduce(t(), sync_grads=rank == 1),
+    "SUM and AVG, not MAX. For another, call all_gather": lambda rank: all_reduce(
+        t(), dist.ReduceOp.MAX if rank else dist.ReduceOp.SUM, sync_grads=True
+    ),
     "under no_grad": grad_mode_differs,
     "called gather_rows with ids": lambda rank: gather_rows(t(), ids=[0, 1] if rank else None),
     "pad=1": lambda rank: gather_rows(t(), pad=rank),
@@ -219,7 +270,7 @@ def refusals(rank):
     for text, function in REFUSALS.items():
         try:
             function(rank)
-        except (TransferableError, TypeError) as error:
+        except (TransferableError, TypeError, ValueError) as error:
             errors[text] = str(error)
     return errors
 
@@ -231,7 +282,8 @@ def results(request):
         *(refusals, under_ddp, field_by_field, with_placeholders, each_uses_another_field),
         *(repeats_get_no_gradient, detached, with_a_sampler, first_rank_is_empty, all_are_empty),
         *(with_rules, in_a_subgroup, by_the_manual),
-        *(by_autograd_grad, partial_backward_with_a_stand_in),
+        *(by_autograd_grad, partial_backward_with_a_stand_in, greatest_by_a_gather),
+        *(statistic_under_ddp, statistic_with_constants, each_uses_another_total),
     )
 
 
@@ -243,6 +295,20 @@ def test_a_contrastive_loss_has_the_gradient_of_one_process(results, name):
     contrastive(model(model.pairs)).backward()
     for gradients in results[name]:
         assert_close(gradients, model.gradients(), rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["statistic_under_ddp", "statistic_with_constants"])
+def test_a_loss_on_a_reduced_statistic_has_the_gradient_of_one_process(results, name):
+    model = Towers()
+    of_moments(moments(model(model.pairs))).backward()
+    for by_op in results[name]:
+        assert_close(by_op, [model.gradients()] * len(by_op), rtol=1e-4, atol=1e-6)
+
+
+def test_a_summand_gets_the_sum_of_all_ranks_gradients(results):
+    count = len(results["detached"])
+    assert results["each_uses_another_total"] == [(2 * (count - 1), 10, 1, False)] * count
+    assert results["greatest_by_a_gather"] == [0] * (count - 1) + [count]
 
 
 @pytest.mark.parametrize("name", STAND_INS)
