@@ -67,8 +67,8 @@ def all_gather(
 
 def gather(
     call: str, batch: T, world: World, sync_grads: bool, check: Callable[[], tuple[Rules, Any]]
-) -> tuple[list[T], list[Any]]:
-    """Every rank's batch, and every rank's extra value, such as the ids of `gather_rows`.
+) -> tuple[list[T], dict[int, Any]]:
+    """Every rank's batch, and by rank each extra value that is not None, such as its ids.
 
     `check` returns this rank's rules and extra value. If it raises on one rank, all ranks raise.
     """
@@ -92,7 +92,8 @@ def gather(
             tensors = link_gathered(flat[0], tensors, needs, world)
         return list(map(unflatten, structures, tensors))
 
-    return world.conclude(rebuild), extras
+    by_rank = zip(world.ranks, extras, strict=True)
+    return world.conclude(rebuild), {rank: extra for rank, extra in by_rank if extra is not None}
 
 
 @entry_point

@@ -3,7 +3,7 @@
 import reprlib
 from collections.abc import Mapping, Sequence
 from numbers import Integral
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 @entry_point
 def gather_rows(
-    batch: T,
+    batch: T | None,
     *,
     ids: Any = None,
     pad: Padding | None = None,
@@ -37,9 +37,10 @@ def gather_rows(
     """Every rank's rows as one batch, joined in rank order as by :func:`~transferable.concat`.
 
     Args:
-        batch: This rank's batch, which may have no rows. It is not changed.
+        batch: This rank's batch, which may have no rows. It is not changed. A rank with no batch
+            passes ``None``. If all ranks do, the result is ``None``.
         ids: One integer for each row. The result is sorted by them, and has only the lowest rank's
-            copy of a repeat.
+            copy of a repeat. A rank with no batch may leave them out.
         pad: How to fill ragged fields, as for :func:`~transferable.collate`.
         keep: Rules, as for :func:`~transferable.transfer`.
         sync_grads: Whether this rank's rows get the sum of all ranks' gradients. Every rank must
@@ -53,22 +54,37 @@ def gather_rows(
 
     def check() -> tuple[Rules, Tensor | None]:
         rules_for(keep, pad)  # Called only to refuse a malformed `keep` or `pad`.
-        return rules_for(keep), None if ids is None else _checked_ids(ids, batch, keep)
+        checked = None if ids is None else _checked_ids(ids, batch, keep)
+        return rules_for(keep), None if batch is None else checked
 
-    name = "gather_rows" if ids is None else "gather_rows with ids"
-    name += _argument_text("pad", pad) + _argument_text("keep", keep)
-    batches, all_ids = gather(name, batch, World(group), sync_grads, check)
+    world = World(group)
+    name = "gather_rows" + _argument_text("pad", pad) + _argument_text("keep", keep)
+    gathered, ids_by_rank = gather(name, batch, world, sync_grads, check)
     # From here on the ranks have the same values, so all raise or none does.
+    batches = [each for each in gathered if each is not None]
+    if not batches:
+        return cast(T, None)
     _compare_constants(batches, pad, keep)
     joined = concat(batches, pad=pad, keep=keep)
-    if ids is None:
+    if not ids_by_rank:
         return joined
-    ordered, order = torch.cat(all_ids).sort(stable=True)
+    _require_ids_of_all(dict(zip(world.ranks, gathered, strict=True)), ids_by_rank)
+    ordered, order = torch.cat(list(ids_by_rank.values())).sort(stable=True)
     if not len(order):
         return joined
     is_first = torch.ones_like(order, dtype=torch.bool)
     is_first[1:] = ordered[1:] != ordered[:-1]
     return take(joined, order[is_first], keep=keep)
+
+
+def _require_ids_of_all(batches: dict[int, Any], ids: dict[int, Tensor]) -> None:
+    """Refuse a rank that sent a batch without ids, though another sent ids. Both are by rank."""
+    for rank, batch in batches.items():
+        if batch is not None and rank not in ids:
+            raise StructureError(
+                f"the ranks disagree: rank {min(ids)} called gather_rows with ids, and rank {rank} "
+                "without. Pass ids= on every rank that has a batch."
+            )
 
 
 def _argument_text(name: str, argument: object) -> str:
@@ -90,7 +106,7 @@ def _checked_ids(ids: Any, batch: object, keep: KeepRules | None) -> Tensor:
         raise StructureError(f"ids= takes one integer for each row, but got {reprlib.repr(ids)}.")
     numbers = list(map(int, listed))
     try:
-        size = batch_size(batch, keep=keep)
+        size = 0 if batch is None else batch_size(batch, keep=keep)
     except StructureError:
         if numbers:
             raise

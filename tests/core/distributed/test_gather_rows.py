@@ -74,6 +74,15 @@ def with_placeholders(rank):
     return all_reduce(model.gradients())
 
 
+def with_no_batch(rank):
+    """Rank 0 has no batch, and the other ranks share the rows."""
+    model = Towers()
+    shares = tr.split(model.pairs, parts=dist.get_world_size() - 1)
+    features = model(shares[rank - 1]) if rank else None
+    contrastive(gather_rows(features, sync_grads=True)).backward()
+    return all_reduce(model.gradients(), dist.ReduceOp.AVG)
+
+
 def by_autograd_grad(rank):
     """A rank with no rows runs the model too, as the error below advises."""
     model = Towers()
@@ -128,6 +137,7 @@ def greatest_by_a_gather(rank):
 
 
 STAND_INS = {
+    "no batch": lambda: None,
     "a constant": lambda: torch.empty(0, 4),
     "a leaf": lambda: torch.empty(0, 4, requires_grad=True),
 }
@@ -180,6 +190,17 @@ def first_rank_is_empty(rank):
     return gather_rows(batch), gather_rows(batch, ids=batch["id"])
 
 
+def first_rank_has_no_batch(rank):
+    batch = {"id": t(9, rank), "tokens": torch.ones(2, rank), "text": ["last", str(rank)], "w": t()}
+    batch, options = batch if rank else None, {"pad": {"tokens": 0}, "keep": {"w": Keep.WHOLE}}
+    with_ids = [gather_rows(batch, ids=[9, rank] if rank else no, **options) for no in (None, [])]
+    return gather_rows(batch, **options), *with_ids
+
+
+def no_rank_has_a_batch(rank):
+    return gather_rows(None, ids=[] if rank else None, sync_grads=True)
+
+
 def all_are_empty(rank):
     return gather_rows({"x": torch.ones(0, 2), "text": []}, ids=[])
 
@@ -221,6 +242,12 @@ def by_the_manual(rank):
     return recipe()(model, loader, "cpu")
 
 
+def by_the_manual_with_one_sample(rank):
+    model, data = labelled(1)
+    loader = torch.utils.data.DataLoader(data[rank:], 2, collate_fn=tr.collate)
+    return recipe()(model, loader, "cpu")
+
+
 def grad_mode_differs(rank):
     with torch.set_grad_enabled(not rank):
         return gather_rows(torch.ones(0 if rank else 1, requires_grad=True), sync_grads=True)
@@ -243,6 +270,9 @@ REFUSALS = {
     ),
     "has 1 integers, but the batch has 2 rows": lambda rank: gather_rows(
         t(), ids=[0] if rank else [0, 1]
+    ),
+    "has 1 integers, but the batch has 0 rows": lambda rank: gather_rows(
+        None if rank else t(1), ids=[rank]
     ),
     "has 0 integers": lambda rank: gather_rows(t(), ids=[] if rank else [0, 1]),
     "one integer for each row": lambda rank: gather_rows(t(), ids=t() if rank else [0, 1]),
@@ -284,11 +314,18 @@ def results(request):
         *(with_rules, in_a_subgroup, by_the_manual),
         *(by_autograd_grad, partial_backward_with_a_stand_in, greatest_by_a_gather),
         *(statistic_under_ddp, statistic_with_constants, each_uses_another_total),
+        *(
+            with_no_batch,
+            first_rank_has_no_batch,
+            no_rank_has_a_batch,
+            by_the_manual_with_one_sample,
+        ),
     )
 
 
 @pytest.mark.parametrize(
-    "name", ["under_ddp", "field_by_field", "with_placeholders", "by_autograd_grad"]
+    "name",
+    ["under_ddp", "field_by_field", "with_placeholders", "with_no_batch", "by_autograd_grad"],
 )
 def test_a_contrastive_loss_has_the_gradient_of_one_process(results, name):
     model = Towers()
@@ -349,6 +386,16 @@ def test_a_rank_may_have_no_rows(results):
     assert all(same(each, {"x": torch.ones(0, 2), "text": []}) for each in results["all_are_empty"])
 
 
+def test_a_rank_may_have_no_batch(results):
+    others = range(1, len(results["detached"]))
+    for plain, by_ids, by_empty_ids in results["first_rank_has_no_batch"]:
+        assert plain["id"].tolist() == [n for rank in others for n in (9, rank)]
+        assert by_ids["text"] == [*map(str, others), "last"]
+        assert by_ids["tokens"].sum(1).tolist() == [*others, 1]
+        assert same((by_empty_ids, plain["w"]), (by_ids, t()))
+    assert set(results["no_rank_has_a_batch"]) == {None}
+
+
 def test_rules_and_losses_are_as_in_concat(results):
     ranks = torch.arange(len(results["with_rules"]))
     expected = {"state": ranks.expand(3, -1), "loss": ranks, "w": t(), "own": 0}
@@ -361,10 +408,13 @@ def test_every_rank_raises(results, text):
         assert text in errors[text]
 
 
-def test_the_manuals_evaluation_has_the_loss_of_one_process(results):
-    model, data = labelled(5)
+@pytest.mark.parametrize(
+    ("name", "count"), [("by_the_manual", 5), ("by_the_manual_with_one_sample", 1)]
+)
+def test_the_manuals_evaluation_has_the_loss_of_one_process(results, name, count):
+    model, data = labelled(count)
     batch = tr.collate(data)
-    for result in results["by_the_manual"]:
+    for result in results[name]:
         assert result["name"] == batch["name"]
         assert_close(result["loss"].mean(), cross_entropy(model(batch["x"]), batch["label"]))
 
