@@ -1,7 +1,7 @@
 """Collectives on whole batches, on top of ``torch.distributed``.
 
 Each costs a fixed number of collectives and one more for each dtype, however many tensors there
-are. Without a process group they behave as in a world of one. Results are detached, except
+are. Without a process group they behave as in a world of one. What is sent is detached, except
 under ``sync_grads``. Plain values travel by pickle, so the ranks must trust each other.
 """
 

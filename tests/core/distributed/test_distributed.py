@@ -178,12 +178,20 @@ def fail_while_staging(rank):
     return all_reduce(t().to("meta" if rank else "cpu"))
 
 
-def send_shards(rank):
+def sharded():
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.tensor import Shard, distribute_tensor
 
-    sharded = distribute_tensor(t(), init_device_mesh("cpu", (2,)), [Shard(0)])
-    return broadcast({"weight": sharded})
+    return distribute_tensor(t(), init_device_mesh("cpu", (2,)), [Shard(0)])
+
+
+def send_shards(rank):
+    return broadcast({"weight": sharded()})
+
+
+def send_shards_as_advised(rank):
+    weight = sharded()
+    return broadcast(weight.full_tensor()), all_gather(weight.to_local())
 
 
 def reduce_by_parameter(rank):
@@ -240,7 +248,7 @@ def results():
         *(disagree_on_src, disagree_on_op, disagree_on_the_call, one_bad_src, one_bad_op),
         *(fail_while_staging, send_shards, reduce_by_parameter, own_memory),
         *(reduce_a_number_on_one_rank, reduce_beside_kept_values),
-        *(one_rank_lacks_a_class, one_rank_cannot_rebuild),
+        *(one_rank_lacks_a_class, one_rank_cannot_rebuild, send_shards_as_advised),
     )
 
 
@@ -322,6 +330,10 @@ def test_a_batch_that_one_rank_cannot_rebuild_stops_all(results):
 )
 def test_no_rank_goes_on_alone(results, name, text):
     assert [isinstance(e, Exception) and text in str(e) for e in results[name]] == [True, True]
+
+
+def test_a_sharded_tensor_is_sent_whole_or_in_parts(results):
+    assert same(results["send_shards_as_advised"], [(t(), [t(1.0), t(2.0)])] * 2)
 
 
 def test_kept_values_stay_each_ranks_own(results):

@@ -291,6 +291,7 @@ REFUSALS = {
     "At batch[0].x: this tensor": lambda rank: gather_rows(
         Rows([Box(t().requires_grad_(rank == 1), 0)]), sync_grads=True
     ),
+    "A reduce needs the same tensors": lambda rank: all_reduce(t()[: rank + 1]),
     "plain dense": lambda rank: all_gather(t().to_sparse().requires_grad_(), sync_grads=True),
 }
 
@@ -305,13 +306,28 @@ def refusals(rank):
     return errors
 
 
+def cures(rank):
+    """For the advice in each of the refusals, a call that follows it."""
+    x, sparse, ids = t().requires_grad_(rank == 1), t().to_sparse().requires_grad_(), [0, 1]
+    return {
+        "detach it on all": gather_rows(x.detach(), ids=ids, sync_grads=True),
+        "or on none": gather_rows(x.detach().requires_grad_(), ids=ids, sync_grads=True).detach(),
+        "Convert this one": all_gather(sparse.to_dense(), sync_grads=True)[0].detach(),
+        "or detach it": all_gather(sparse.detach(), sync_grads=True)[0].to_dense(),
+        "a value for each row": gather_rows({"x": t(), "loss": t()}, ids=ids)["loss"],
+        "send it apart": gather_rows(t()[rank % 2])[:2],
+        "Pass ids= on every rank": gather_rows(t(), ids=ids),
+        "Use all_gather for batches that differ": all_gather(t()[: rank + 1])[1],
+    }
+
+
 @pytest.fixture(scope="module", params=[2, 3])
 def results(request):
     return on_ranks(
         request.param,
         *(refusals, under_ddp, field_by_field, with_placeholders, each_uses_another_field),
         *(repeats_get_no_gradient, detached, with_a_sampler, first_rank_is_empty, all_are_empty),
-        *(with_rules, in_a_subgroup, by_the_manual),
+        *(with_rules, in_a_subgroup, by_the_manual, cures),
         *(by_autograd_grad, partial_backward_with_a_stand_in, greatest_by_a_gather),
         *(statistic_under_ddp, statistic_with_constants, each_uses_another_total),
         *(
@@ -406,6 +422,13 @@ def test_rules_and_losses_are_as_in_concat(results):
 def test_every_rank_raises(results, text):
     for errors in results["refusals"]:
         assert text in errors[text]
+
+
+def test_the_advice_of_each_refusal_works(results):
+    for errors, cured in zip(results["refusals"], results["cures"], strict=True):
+        for advice, result in cured.items():
+            assert any(advice in error for error in errors.values()), advice
+            assert same(result, t()), advice
 
 
 @pytest.mark.parametrize(
