@@ -2,7 +2,7 @@
 
 Each line shows one *spot*: a value with its path and rules (see `survey.py`). In a long container,
 children like those already shown are *folded* into one line. The *usual device* is the one that
-most of the tensors are on.
+most of the tensors are on. A *fault* is a NaN or an infinity.
 """
 
 import reprlib
@@ -16,6 +16,7 @@ import torch
 from transferable._arrays import byte_count
 from transferable._dispatch.form import SEQUENCE
 from transferable._inspect.survey import Spot, Survey
+from transferable._inspect.values import NO_VALUES, Values, span_text, values_of
 from transferable._messages.errors import show
 from transferable._messages.formatting import brief, plural, size_text
 from transferable._rules.keep import AS_IS, DEVICE, Keep
@@ -23,7 +24,7 @@ from transferable._walk.walk import entry_point
 
 # Siblings that are alike are folded in containers longer than these.
 _LONG_SEQUENCE, _LONG_MAPPING = 6, 32
-_SHOWN_OF_EACH_KIND = 2
+_SHOWN_OF_EACH_KIND, _SHOWN_OF_EACH_FAULTY_KIND = 2, 8
 _KEEP_FLAGS = sum(rule.value for rule in Keep)
 
 
@@ -36,14 +37,40 @@ class _Line:
     summary: str = ""
     device: str = ""
     size: str = ""
+    values: str = ""
     note: str = ""
 
 
+@attrs.frozen
+class _Facts:
+    """What is known of the whole batch before any line is written."""
+
+    usual_device: torch.device | None
+    # By the id of each value. It is empty unless the user asked for values.
+    values: dict[int, Values]
+
+    def values_at(self, spot: Spot) -> Values:
+        return self.values.get(id(spot.value), NO_VALUES)
+
+
 @entry_point
-def describe(batch: Any) -> str:
+def describe(batch: Any, *, values: bool = False) -> str:
     """A table of a batch: each value's path and class, and the data in each tensor and array.
 
     It points out tensors on an unusual device, and tensors that no walk reaches.
+
+    Args:
+        batch: Any nesting of supported types. It is not changed.
+        values: Whether to add the range and mean of each tensor's and array's finite elements, or
+            its only element. For NaN and infinity, the table gets their count and first indices.
+            This reads all the data, and waits once for each accelerator.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> print(tr.describe({"x": torch.tensor([1.0, torch.nan, 2.0])}, values=True))
+        batch    dict
+          ['x']  Tensor  f32[3]  cpu  12 B  1 to 2, mean 1.5  <-- 1 NaN at [1]
+        total: 1 tensor, 12 B on cpu
     """
     survey = Survey()
     root = survey.of(batch)
@@ -53,7 +80,8 @@ def describe(batch: Any) -> str:
     tensors = _tensors_in([root])
     devices = Counter(tensor.device for tensor in tensors)
     usual_device = devices.most_common(1)[0][0] if devices else None
-    lines = _aligned(list(_lines(root, None, usual_device, 0)))
+    facts = _Facts(usual_device, values_of(root.with_descendants()) if values else {})
+    lines = _aligned(list(_lines(root, None, facts, 0)))
 
     total = f"total: {plural(len(tensors), 'tensor')}, {size_text(sum(map(byte_count, tensors)))}"
     if len(devices) > 1:
@@ -72,30 +100,65 @@ def describe(batch: Any) -> str:
     return "\n".join(lines)
 
 
-def _lines(spot: Spot, parent: Spot | None, usual_device: Any, depth: int) -> Iterator[_Line]:
+def _lines(spot: Spot, parent: Spot | None, facts: _Facts, depth: int) -> Iterator[_Line]:
     """The line for `spot`, and then the lines for all that is inside it."""
     indent, value = "  " * depth, spot.value
     path = indent + (show(spot.path).removeprefix("batch") if depth else "batch")
-    cls, note = spot.plan.cls.__name__, _note(spot, parent, usual_device)
+    cls, note = spot.plan.cls.__name__, _note(spot, parent, facts)
+    values = facts.values_at(spot).text
     if spot.is_tensor:
-        yield _Line(path, cls, brief(value), str(value.device), size_text(byte_count(value)), note)
+        size = size_text(byte_count(value))
+        yield _Line(path, cls, brief(value), str(value.device), size, values, note)
         return
     if spot.plan.is_array:
-        yield _Line(path, cls, brief(value), size=size_text(value.nbytes), note=note)
+        yield _Line(path, cls, brief(value), size=size_text(value.nbytes), values=values, note=note)
         return
-    if spot.plan.kind == SEQUENCE and spot.inside and all(map(_is_single_value, spot.inside)):
+    if _fits_one_line(spot, facts):
         kinds = " | ".join(dict.fromkeys(each.plan.cls.__name__ for each in spot.inside))
-        yield _Line(path, cls, f"{len(spot.inside)} x {kinds}", note=note)
+        span = _span_in(spot.inside, facts)
+        yield _Line(path, cls, f"{len(spot.inside)} x {kinds}", values=span, note=note)
         return
-    yield _Line(path, cls, _summary(spot), note=note)
-    shown, folded = _fold(spot)
+    yield _Line(path, cls, _summary(spot), values=values, note=note)
+    shown, folded = _fold(spot, facts)
     for child in shown:
-        yield from _lines(child, spot, usual_device, depth + 1)
+        yield from _lines(child, spot, facts, depth + 1)
     if folded:
-        tensors = _tensors_in(folded)
-        devices = ", ".join(dict.fromkeys(str(tensor.device) for tensor in tensors))
-        size = size_text(sum(map(byte_count, tensors))) if tensors else ""
-        yield _Line(f"{indent}  ... {len(folded)} more like these", device=devices, size=size)
+        yield _folded_line(folded, indent, facts)
+
+
+def _folded_line(folded: list[Spot], indent: str, facts: _Facts) -> _Line:
+    """The line that stands for the `folded` children. It counts those that have a fault."""
+    tensors = _tensors_in(folded)
+    faulty = sum(bool(_faults_in(child, facts)) for child in folded)
+    return _Line(
+        f"{indent}  ... {len(folded)} more like these",
+        device=", ".join(dict.fromkeys(str(tensor.device) for tensor in tensors)),
+        size=size_text(sum(map(byte_count, tensors))) if tensors else "",
+        values=_span_in(folded, facts),
+        note=f"<-- {faulty} with NaN or infinity" if faulty else "",
+    )
+
+
+def _span_in(spots: list[Spot], facts: _Facts) -> str:
+    """The range of all the finite numbers at or beneath `spots`."""
+    beneath = [p for spot in spots for p in spot.with_descendants()] if facts.values else []
+    return span_text([end for p in beneath for end in facts.values_at(p).span])
+
+
+def _faults_in(child: Spot, facts: _Facts) -> frozenset[Hashable]:
+    """Each kind of fault at or beneath `child`, with the name of the field that has it."""
+    return frozenset(
+        (None if p is child else p.path[-1], faults)
+        for p in (child.with_descendants() if facts.values else ())
+        if (faults := facts.values_at(p).faults)
+    )
+
+
+def _fits_one_line(spot: Spot, facts: _Facts) -> bool:
+    """Whether a spot is a sequence of single values, none of which is a fault."""
+    is_filled_sequence = spot.plan.kind == SEQUENCE and bool(spot.inside)
+    are_single = is_filled_sequence and all(map(_is_single_value, spot.inside))
+    return are_single and not _faults_in(spot, facts)
 
 
 def _is_single_value(spot: Spot) -> bool:
@@ -112,10 +175,11 @@ def _summary(spot: Spot) -> str:
     return plural(len(spot.inside), "item") if spot.plan.kind == SEQUENCE and spot.inside else ""
 
 
-def _note(spot: Spot, parent: Spot | None, usual_device: Any) -> str:
-    """The last cell: an unusual device, a tensor that no walk reaches, or a rule that starts."""
-    notes = []
-    if spot.is_tensor and spot.value.device != usual_device:
+def _note(spot: Spot, parent: Spot | None, facts: _Facts) -> str:
+    """The last cell: faults, an unusual device, an unreached tensor, or a rule that starts."""
+    fault_text = facts.values_at(spot).fault_text
+    notes = [f"<-- {fault_text}"] if fault_text else []
+    if spot.is_tensor and spot.value.device != facts.usual_device:
         notes.append("other device" if spot.rules.flags & (DEVICE | AS_IS) else "<-- OTHER DEVICE")
     if spot.hidden_at and parent is not None and not spot.rules.flags & AS_IS:
         notes.append("moved only by its owner" if parent.plan.moves_itself else "<-- NOT REACHED")
@@ -131,11 +195,11 @@ def _has_unreached(spot: Spot) -> bool:
     )
 
 
-def _fold(spot: Spot) -> tuple[list[Spot], list[Spot]]:
+def _fold(spot: Spot, facts: _Facts) -> tuple[list[Spot], list[Spot]]:
     """The children to show, and the children to fold.
 
-    A child is folded only if others with the same classes, dtypes, devices and rules are shown, so
-    the odd one out is always shown.
+    A child is folded only if others with the same classes, dtypes, devices, rules and faults are
+    shown, so the odd one out is always shown.
     """
     is_list = spot.plan.kind == SEQUENCE or spot.plan.is_leaf
     if len(spot.inside) <= (_LONG_SEQUENCE if is_list else _LONG_MAPPING):
@@ -147,8 +211,10 @@ def _fold(spot: Spot) -> tuple[list[Spot], list[Spot]]:
             (p.plan.cls, bool(p.hidden_at), p.rules.flags, _kind_of_data(p))
             for p in child.with_descendants()
         )
-        counts[likeness] += 1
-        (shown if counts[likeness] <= _SHOWN_OF_EACH_KIND else folded).append(child)
+        faults = _faults_in(child, facts)
+        counts[likeness, faults] += 1
+        most = _SHOWN_OF_EACH_FAULTY_KIND if faults else _SHOWN_OF_EACH_KIND
+        (shown if counts[likeness, faults] <= most else folded).append(child)
     return shown, folded
 
 

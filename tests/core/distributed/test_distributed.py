@@ -31,6 +31,7 @@ from transferable import (
     Rows,
     StructureError,
     TransferableError,
+    describe,
     leaves,
     pack,
     register_collection,
@@ -194,6 +195,11 @@ def send_shards_as_advised(rank):
     return broadcast(weight.full_tensor()), all_gather(weight.to_local())
 
 
+def describe_a_shard(rank):
+    weight = sharded()
+    return describe(weight, values=True) if rank else None
+
+
 def reduce_by_parameter(rank):
     state = {torch.nn.Parameter(t()): t(float(rank + n)) for n in (0, 10)}
     return [total.item() for total in all_reduce(state).values()]
@@ -248,7 +254,12 @@ def results():
         *(disagree_on_src, disagree_on_op, disagree_on_the_call, one_bad_src, one_bad_op),
         *(fail_while_staging, send_shards, reduce_by_parameter, own_memory),
         *(reduce_a_number_on_one_rank, reduce_beside_kept_values),
-        *(one_rank_lacks_a_class, one_rank_cannot_rebuild, send_shards_as_advised),
+        *(
+            one_rank_lacks_a_class,
+            one_rank_cannot_rebuild,
+            send_shards_as_advised,
+            describe_a_shard,
+        ),
     )
 
 
@@ -334,6 +345,10 @@ def test_no_rank_goes_on_alone(results, name, text):
 
 def test_a_sharded_tensor_is_sent_whole_or_in_parts(results):
     assert same(results["send_shards_as_advised"], [(t(), [t(1.0), t(2.0)])] * 2)
+
+
+def test_one_rank_alone_can_describe_its_shard(results):
+    assert "local: 2\n" in results["describe_a_shard"][1]
 
 
 def test_kept_values_stay_each_ranks_own(results):
