@@ -179,5 +179,5 @@ def _require_agreement(signatures: list[dict[str, str]], ranks: list[int]) -> No
                     f"the ranks disagree at {path}: rank {ranks[0]} has "
                     f"{first.get(path, 'no tensor')} and rank {rank} has "
                     f"{other.get(path, 'no tensor')}. A reduce needs the same tensors on every "
-                    "rank. Use all_gather for batches that differ."
+                    "rank, so one with no rows adds zeros. Use all_gather for batches that differ."
                 )

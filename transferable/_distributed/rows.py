@@ -64,8 +64,7 @@ def gather_rows(
     batches = [each for each in gathered if each is not None]
     if not batches:
         return cast(T, None)
-    _compare_constants(batches, pad, keep)
-    joined = concat(batches, pad=pad, keep=keep)
+    joined = _join(batches, pad, keep)
     if not ids_by_rank:
         return joined
     _require_ids_of_all(dict(zip(world.ranks, gathered, strict=True)), ids_by_rank)
@@ -75,6 +74,17 @@ def gather_rows(
     is_first = torch.ones_like(order, dtype=torch.bool)
     is_first[1:] = ordered[1:] != ordered[:-1]
     return take(joined, order[is_first], keep=keep)
+
+
+def _join(batches: list[T], pad: Padding | None, keep: KeepRules | None) -> T:
+    """`concat`, with advice for a rank that sent `{}` or `[]` for want of a batch."""
+    _compare_constants(batches, pad, keep)
+    try:
+        return concat(batches, pad=pad, keep=keep)
+    except StructureError as error:
+        if any(type(each) in (dict, list, tuple) and not each for each in batches):
+            error.add_note("A rank with no batch passes None to gather_rows, and not {} or [].")
+        raise
 
 
 def _require_ids_of_all(batches: dict[int, Any], ids: dict[int, Tensor]) -> None:

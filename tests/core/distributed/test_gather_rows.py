@@ -284,6 +284,7 @@ REFUSALS = {
     ),
     "At batch['step']: the values differ": lambda rank: gather_rows({"x": t(), "step": rank}),
     "At batch['x']": lambda rank: gather_rows({"x": torch.ones(1, rank + 1)}),
+    "no batch passes None": lambda rank: gather_rows({} if rank else {"x": t()}),
     "the keys differ": lambda rank: gather_rows({f"x{rank}": t()}),
     "At batch['box']: a Box holds tensors": lambda rank: gather_rows(
         {"x": t(), "box": Box(t(), 0)}
@@ -302,7 +303,7 @@ def refusals(rank):
         try:
             function(rank)
         except (TransferableError, TypeError, ValueError) as error:
-            errors[text] = str(error)
+            errors[text] = "\n".join([str(error), *getattr(error, "__notes__", [])])
     return errors
 
 
@@ -316,6 +317,8 @@ def cures(rank):
         "or detach it": all_gather(sparse.detach(), sync_grads=True)[0].to_dense(),
         "a value for each row": gather_rows({"x": t(), "loss": t()}, ids=ids)["loss"],
         "send it apart": gather_rows(t()[rank % 2])[:2],
+        "passes None": gather_rows(None if rank else t()),
+        "adds zeros": all_reduce(torch.zeros(2) if rank else t()),
         "Pass ids= on every rank": gather_rows(t(), ids=ids),
         "Use all_gather for batches that differ": all_gather(t()[: rank + 1])[1],
     }
