@@ -1,5 +1,7 @@
 """`trim`, `unpad` and `gather_rows` on an accelerator."""
 
+from dataclasses import dataclass
+from typing import Annotated
 from unittest import mock
 
 import pytest
@@ -73,6 +75,41 @@ def test_trim_waits_once(device):
         trimmed = tr.trim(*moved, batch.keys())
     assert waits.found == [aten._to_copy.default]
     assert same(tr.transfer(trimmed, "cpu"), tr.trim(batch, MASK, batch.keys()))
+
+
+@dataclass
+class Translation:
+    sources: Annotated[tuple, tr.Pad(0)]
+    target: Annotated[torch.Tensor, tr.Pad(-100)]
+
+
+CUTS = {"trim": tr.trim, "unpad": lambda *arguments: tr.unpad(*arguments)[0]}
+each_cut = pytest.mark.parametrize("cut", CUTS.values(), ids=CUTS)
+
+
+@each_cut
+@pytest.mark.parametrize("count", [1, 6])
+@pytest.mark.parametrize("is_mask_moved", [False, True])
+def test_the_search_for_stray_tokens_shares_the_one_wait(device, cut, count, is_mask_moved):
+    batch = Translation(tuple(MASK * n for n in range(count)), MASK.where(MASK == 1, -100))
+    moved, mask = tr.transfer(batch, device), MASK.to(device) if is_mask_moved else MASK
+    with Waits() as waits:
+        result = cut(moved, mask)
+    if is_mask_moved or device != "xla":  # XLA has no streams, so a copy to it blocks too.
+        assert waits.found == [aten._to_copy.default]
+    assert same(tr.transfer(result, "cpu"), cut(batch, MASK))
+
+
+@each_cut
+@pytest.mark.parametrize("on_host", [None, "sources", "target", "mask"])
+def test_targets_that_are_longer_than_the_masks_rows_are_refused(device, cut, on_host):
+    target = MASK.where(MASK == 1, -100)
+    target[1, 4] = 7
+    given = {"batch": Translation((MASK * 2,), target), "mask": MASK}
+    batch, mask = tr.transfer(given, device, keep=on_host and {on_host: tr.Keep.DEVICE}).values()
+    with pytest.raises(tr.StructureError, match=r"At batch.target: .*more than padding.*fields="):
+        cut(batch, mask)
+    assert same(cut(batch, mask, ["sources"]).target.cpu(), target)
 
 
 @pytest.mark.parametrize("is_mask_moved", [False, True])

@@ -1,9 +1,13 @@
 """`trim`."""
 
+from functools import partial
 from typing import Any, TypeVar
 
+import torch
+from torch import Tensor
+
 from transferable._rows.data import kind_of
-from transferable._sequences.fields import Keys, change_fields, used_places
+from transferable._sequences.fields import Keys, TokenFields
 from transferable._walk.walk import entry_point
 
 T = TypeVar("T")
@@ -19,11 +23,21 @@ def trim(batch: T, mask: Any, fields: Keys | None = None) -> T:
         fields: The ``[B, S, ...]`` fields to cut, by keys as in ``keep=``. By default they are
             those with a :class:`Pad` annotation. Other fields stay as they are.
     """
-    used = used_places(mask)
-    columns = used.any(0).cpu().nonzero()
-    span = slice(int(columns[0]), int(columns[-1]) + 1) if len(columns) else slice(0)
+    selected = TokenFields(batch, mask, fields)
+    starts, stops = _spans(selected.used.any(0, keepdim=True))
+    kept = partial(_within, starts, stops, selected.used.shape[1])
+    span = slice(*selected.read_checked(torch.cat([starts, stops]), kept))
+    return selected.change(lambda field, _: kind_of(field).compact(field[:, span]))
 
-    def cut(value: Any) -> Any:
-        return kind_of(value).compact(value[:, span])
 
-    return change_fields(cut, batch, fields, used)
+def _spans(used: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's first used column, and the column after its last. An unused row has `S` and 0."""
+    counts = used.long().cumsum(1)  # On XLA, a sum of bools can be a bool.
+    before_first, before_last = counts == 0, counts < counts[:, -1:]
+    return before_first.long().sum(1), before_last.long().sum(1) + used.any(1).long()
+
+
+def _within(starts: Tensor, stops: Tensor, width: int) -> Tensor:
+    """The mask of the places from each row's start up to its stop."""
+    columns = torch.arange(width, device=starts.device)
+    return (starts[:, None] <= columns) & (columns < stops[:, None])

@@ -13,7 +13,7 @@ from transferable._rows.indexing.index import Picks
 from transferable._rows.joining.numbers import as_tensor
 from transferable._rows.joining.padding import check_fits, claim_bare_value
 from transferable._rules.rules import Rules
-from transferable._sequences.fields import Keys, change_fields, described, is_dense, used_places
+from transferable._sequences.fields import Keys, TokenFields, described, is_dense
 from transferable._sequences.walk import change_all_data
 from transferable._walk.walk import entry_point
 
@@ -31,9 +31,10 @@ def unpad(batch: T, mask: Any, fields: Keys | None = None) -> "tuple[T, Sequence
         ``position_ids`` on the mask's device, the int ``max_length``, and ``pad(flat, value=0)``,
         which turns any nest of ``[total, ...]`` tensors back into ``[B, S, ...]``.
     """
-    used = used_places(mask)
+    selected = TokenFields(batch, mask, fields)
+    used = selected.used
     lengths = used.long().sum(1)  # On XLA, a sum of bools can be a bool.
-    counts = lengths.tolist()
+    counts = selected.read_checked(lengths, lambda: used)
     if used.is_cpu:
         places = used.flatten().nonzero().flatten()
     else:  # `nonzero` would wait again, to learn the total.
@@ -41,7 +42,7 @@ def unpad(batch: T, mask: Any, fields: Keys | None = None) -> "tuple[T, Sequence
         places = torch.searchsorted(used.flatten().long().cumsum(0), ordinals)
     picks = Picks(places, used.numel())
 
-    def pick(value: Any) -> Any:
+    def pick(value: Any, rules: Rules) -> Any:
         tokens = value.reshape(used.numel(), *value.shape[2:])
         return picks.of_array(tokens, 0) if is_array(value) else picks.of_tensor(tokens, 0)
 
@@ -51,7 +52,7 @@ def unpad(batch: T, mask: Any, fields: Keys | None = None) -> "tuple[T, Sequence
     position_ids = torch.arange(len(places), device=used.device) - starts
     longest = max(counts, default=0)
     sequences = Sequences(lengths, offsets.int(), position_ids, longest, places, width)
-    return change_fields(pick, batch, fields, used), sequences
+    return selected.change(pick), sequences
 
 
 @dataclass(frozen=True, eq=False)  # torch.compile cannot construct a frozen attrs class.

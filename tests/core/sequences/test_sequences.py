@@ -197,16 +197,18 @@ def test_sequences_travel_with_their_batch():
     assert same(pickle.loads(pickle.dumps(sequences)).pad(flat), IDS * MASK)
 
 
-@pytest.mark.parametrize("function", [trim, unpad])
-def test_an_annotated_field_with_other_lengths_is_not_cut(function):
+@both
+@pytest.mark.parametrize("array", [torch.tensor, np.array])
+def test_an_annotated_field_with_other_lengths_is_not_cut(function, array):
     @dataclass
     class Translation:
         source: Annotated[Tensor, Pad(0)]
         target: Annotated[Tensor, Pad(-100)]
 
-    batch = Translation(t([1, 0, 0]), t([7, 8, 9]))
+    batch = Translation(array([[1, 0, 0]]), array([[7, 8, 9]]))
     with pytest.raises(StructureError, match=r"At batch.target: this has more than padding"):
         function(batch, batch.source)
+    assert function(batch, batch.source, ["source"]).target is batch.target
 
 
 def test_a_bare_tensor_needs_no_name():
@@ -219,3 +221,9 @@ def test_one_value_does_not_fill_a_mask_too():
     flat, sequences = unpad({"labels": mask * 5, "mask": mask}, mask, ["labels", "mask"])
     with pytest.raises(StructureError, match="one may be a mask"):
         sequences.pad(flat, value=-100)
+
+
+@both
+def test_a_field_without_values_is_not_searched_for_tokens(function):
+    cut = function(Batch(IDS.to("meta")), MASK).ids
+    assert (cut.is_meta, cut.shape) == (True, function(IDS, MASK).shape)
