@@ -61,6 +61,16 @@ def unpadded(batch):
     return flat, layout, sequences.pad(flat.tokens, -1)
 
 
+def with_positions(on):
+    """Position ids of `[3, B, S]`, and a mask for them."""
+    return on((torch.arange(60).view(3, 4, 5), steps().tokens))
+
+
+def unpadded_along_an_axis(on):
+    flat, sequences = tr.unpad(*with_positions(on), keep=Axis(1))
+    return flat, sequences.pad(flat, -1, keep=Axis(1))
+
+
 def gradient(on):
     x = on(t(1.0, 2.0, 3.0)).requires_grad_()
     batch = tr.concat(tr.split(tr.transfer({"x": x}, torch.half), 2))
@@ -158,9 +168,11 @@ CASES = {
     "transfer": lambda on: tr.transfer(steps(), on(t()).device, torch.half, strict=True),
     "transfer as a copy": lambda on: tr.transfer(on(steps()), copy=True),
     "trim": lambda on: tr.trim(on(steps()), on(steps().tokens)),
+    "trim along an Axis": lambda on: tr.trim(*with_positions(on), keep=Axis(1)),
     "uncollate": lambda on: tr.uncollate(on(steps())),
     "unflatten": lambda on: tr.unflatten(tr.flatten(steps())[1], tr.leaves(on(steps(5)))),
     "unpad": lambda on: unpadded(on(steps())),
+    "unpad along an Axis": unpadded_along_an_axis,
     "unregister": lambda on: after_registering(on, by_function),
     "where": lambda on: tr.where(on(steps().done), on(steps()), on(steps(5))),
     "where by a list": lambda on: tr.where([True, False, True], rollout(on), rollout(on)),

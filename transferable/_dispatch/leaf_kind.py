@@ -16,8 +16,8 @@ from transferable._dispatch import registry
 class LeafKind:
     """What the operations need to know of one class of leaves.
 
-    The defaults suit an array that has `shape`, `ndim`, `dtype`, `reshape` and NumPy's indexing.
-    A kind for such an array implements `as_tensor` and `from_tensor`, and torch does the rest.
+    The defaults suit an array that has `shape`, `ndim`, `dtype`, `reshape`, `swapaxes` and NumPy's
+    indexing. A kind for one implements `as_tensor` and `from_tensor`, and torch does the rest.
     """
 
     # False for a number, which has no rows until it is collated.

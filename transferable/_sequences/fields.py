@@ -10,15 +10,22 @@ from transferable._dispatch.cache import plan_of
 from transferable._messages.errors import StructureError
 from transferable._messages.formatting import brief, instance_of
 from transferable._rows.data import is_array, kind_of
+from transferable._rows.indexing.index import Picks
 from transferable._rules.arguments import rules_for
-from transferable._rules.keep import AS_IS, LIST, PAD_IS_GIVEN, PADDED, WHOLE, Axis, Pad
-from transferable._rules.rules import NO_RULES, Rules
+from transferable._rules.keep import AS_IS, LIST, PAD_IS_GIVEN, PADDED, WHOLE, KeepRules
+from transferable._rules.rules import Rules
+from transferable._sequences.layout import Layout, layout_of
 from transferable._sequences.strays import StraySearch
-from transferable._sequences.walk import change_flagged
+from transferable._sequences.walk import Change, change_flagged
 from transferable._walk.keys import check_keys
 
 T = TypeVar("T")
 Keys: TypeAlias = str | int | Iterable[str | int]
+
+_FOR_OTHER_DIMENSIONS = (
+    " For rows in another dimension, give the field an Axis, in keep= or as an annotation. For "
+    "columns that do not follow the rows, annotate it with Pad(dim=)."
+)
 
 
 class TokenFields(Generic[T]):
@@ -28,9 +35,9 @@ class TokenFields(Generic[T]):
         used: The mask, as a boolean tensor.
     """
 
-    def __init__(self, batch: T, mask: Any, names: Keys | None) -> None:
+    def __init__(self, batch: T, mask: Any, names: Keys | None, keep: KeepRules | None) -> None:
         self.used = _used_places(mask)
-        self._batch, self._rules = batch, _naming(names, batch)
+        self._batch, self._rules = batch, _rules_for(batch, names, keep)
         self._are_named = names is not None
         self._is_one_field = names is None and is_dense(batch)
 
@@ -43,30 +50,40 @@ class TokenFields(Generic[T]):
             return numbers.tolist()
         search = StraySearch(kept())
 
-        def add(field: Any, rules: Rules) -> Any:
+        def add(grid: Any, rules: Rules) -> None:
             assert rules.fill is not None
-            search.add(field, rules.fill.value)
-            return field
+            search.add(grid, rules.fill.value)
 
-        self.change(add)
+        self._visit(add)
         listed, has_strays = search.read_with(numbers)
         if any(has_strays):
             self._refuse_first(has_strays)
         return listed
 
-    def change(self, change: Callable[[Any, Rules], Any]) -> T:
-        """The batch, with `change(field, rules)` in place of each of the fields."""
+    def change(self, change: Callable[[Any, Layout], Any]) -> T:
+        """The batch, with `change(grid, layout)` for each field. `grid` is its `[B, S, ...]`."""
 
-        def checked(value: Any, rules: Rules) -> Any:
-            if value is None:
-                return None
-            self._check(value, rules)
-            return change(value, rules)
+        def changed(value: Any, rules: Rules) -> Any:
+            layout = self._checked_layout(value, rules)
+            return change(layout.padded_in_front(value), layout)
+
+        return self._walk(changed)
+
+    def _visit(self, visit: Callable[[Any, Rules], None]) -> None:
+        def visited(value: Any, rules: Rules) -> Any:
+            visit(self._checked_layout(value, rules).padded_in_front(value), rules)
+            return value
+
+        self._walk(visited)
+
+    def _walk(self, change: Change) -> T:
+        def unless_absent(value: Any, rules: Rules) -> Any:
+            return None if value is None else change(value, rules)
 
         if self._is_one_field:
-            return checked(self._batch, self._rules)  # type: ignore[no-any-return]
+            return change(self._batch, self._rules)  # type: ignore[no-any-return]
         flag = PAD_IS_GIVEN if self._are_named else PADDED
-        result, count = change_flagged(checked, self._batch, flag, self._rules)
+        result, count = change_flagged(unless_absent, self._batch, flag, self._rules)
         if not count and not self._rules.pad:
             raise StructureError(
                 "no field is named. Name those that line up with the mask in fields=, or annotate "
@@ -74,30 +91,33 @@ class TokenFields(Generic[T]):
             )
         return result  # type: ignore[no-any-return]
 
-    def _check(self, value: Any, rules: Rules) -> None:
-        if rules.flags & (AS_IS | WHOLE | LIST) or (rules.axis or Axis()) != Axis():
-            raise self._misfit("has a Keep or an Axis by which its first dimension is not the rows")
-        if not is_dense(value) or value.shape[:2] != self.used.shape:
+    def _checked_layout(self, value: Any, rules: Rules) -> Layout:
+        if rules.flags & (AS_IS | WHOLE | LIST) or (rules.axis and rules.axis.counts):
+            raise self._misfit("has a Keep or an Axis by which it has no row for each sample")
+        if not is_dense(value):
             raise self._misfit(f"is {described(value)}")
-        if not self._are_named and rules.fill and not _pads_columns(rules.fill, value.ndim - 1):
-            raise self._misfit("has a Pad for another dimension")
+        layout = layout_of(rules, value.ndim)
+        if layout is None or tuple([value.shape[dim] for dim in layout]) != self.used.shape:
+            where = f" with rows and columns in dimensions {tuple(layout)}" if layout else ""
+            problem = f"is {described(value)}{'' if layout == (0, 1) else where}"
+            raise self._misfit(problem, _FOR_OTHER_DIMENSIONS if value.ndim > 1 else "")
+        return layout
 
     def _refuse_first(self, has_strays: list[bool]) -> None:
         """Walk to the first field that has stray tokens, so that the error gets its path."""
         answers = iter(has_strays)
 
-        def refuse(field: Any, rules: Rules) -> Any:
+        def refuse(grid: Any, rules: Rules) -> None:
             if next(answers):
                 raise self._misfit("has more than padding in places that the mask does not use")
-            return field
 
-        self.change(refuse)
+        self._visit(refuse)
 
-    def _misfit(self, problem: str) -> StructureError:
+    def _misfit(self, problem: str, other_cures: str = "") -> StructureError:
         rows, width = self.used.shape
         return StructureError(
             f"this {problem}, and the mask is for fields of [{rows}, {width}, ...]. In fields=, "
-            "name only those that line up with it."
+            f"name only those that line up with it.{other_cures}"
         )
 
 
@@ -109,22 +129,21 @@ def _used_places(mask: Any) -> Tensor:
     return kind_of(mask).as_tensor(mask != 0 if is_array(mask) else mask.bool())
 
 
-def _naming(fields: Keys | None, batch: object) -> Rules:
-    """Rules that mark the named fields as a key of `pad=` would."""
-    if fields is None:
-        return NO_RULES
-    keys = [fields] if isinstance(fields, str | int) else list(fields)
+def _rules_for(batch: object, fields: Keys | None, keep: KeepRules | None) -> Rules:
+    """The rules of `keep`, which also mark the named fields as a key of `pad=` would."""
+    keys = [fields] if isinstance(fields, str | int) else list(() if fields is None else fields)
     if not all(isinstance(key, str | int) for key in keys):
         raise TypeError("fields= takes the names or positions of fields, such as ['input_ids'].")
     try:
-        return check_keys(batch, rules_for(None, dict.fromkeys(keys, 0)))
+        return check_keys(batch, rules_for(keep, dict.fromkeys(keys, 0) or None))
     except StructureError as error:
         raise StructureError(str(error).replace("pad=", "fields=", 1)) from None
 
 
-def _pads_columns(pad: Pad, sample_ndim: int) -> bool:
-    """Whether the Pad is for a sample's first dimension, which the mask's columns stand for."""
-    return pad.dim in (None, 0, -sample_ndim, (0,), (-sample_ndim,))
+def tokens_at(places: Picks, grid: Any) -> Any:
+    """The tokens of a `[B, S, ...]` tensor or array at some places of the flattened mask."""
+    tokens = grid.reshape(places.total, *grid.shape[2:])
+    return places.of_array(tokens, 0) if is_array(tokens) else places.of_tensor(tokens, 0)
 
 
 def is_dense(value: Any) -> bool:

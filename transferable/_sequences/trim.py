@@ -7,14 +7,16 @@ import torch
 from torch import Tensor
 
 from transferable._rows.data import kind_of
+from transferable._rules.keep import KeepRules
 from transferable._sequences.fields import Keys, TokenFields
+from transferable._sequences.layout import Layout
 from transferable._walk.walk import entry_point
 
 T = TypeVar("T")
 
 
 @entry_point
-def trim(batch: T, mask: Any, fields: Keys | None = None) -> T:
+def trim(batch: T, mask: Any, fields: Keys | None = None, *, keep: KeepRules | None = None) -> T:
     """Drop the leading and trailing columns that no row uses. The results are contiguous.
 
     Args:
@@ -22,12 +24,18 @@ def trim(batch: T, mask: Any, fields: Keys | None = None) -> T:
         mask: A ``[B, S]`` tensor or array, in which nonzero means used.
         fields: The ``[B, S, ...]`` fields to cut, by keys as in ``keep=``. By default they are
             those with a :class:`Pad` annotation. Other fields stay as they are.
+        keep: Rules, as for :func:`transfer`. A field's :class:`Axis` has its rows, and its columns
+            come next, as in ``[3, B, S]``, unless its ``Pad(dim=)`` names another dimension.
     """
-    selected = TokenFields(batch, mask, fields)
+    selected = TokenFields(batch, mask, fields, keep)
     starts, stops = _spans(selected.used.any(0, keepdim=True))
     kept = partial(_within, starts, stops, selected.used.shape[1])
     span = slice(*selected.read_checked(torch.cat([starts, stops]), kept))
-    return selected.change(lambda field, _: kind_of(field).compact(field[:, span]))
+
+    def cut(grid: Any, layout: Layout) -> Any:
+        return layout.padded_in_place(kind_of(grid).compact(grid[:, span]))
+
+    return selected.change(cut)
 
 
 def _spans(used: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,20 +8,27 @@ from torch import Tensor
 
 from transferable._devices.accelerator import HOST
 from transferable._messages.errors import StructureError
+from transferable._messages.formatting import plural
 from transferable._rows.data import is_array, kind_of
 from transferable._rows.indexing.index import Picks
 from transferable._rows.joining.numbers import as_tensor
 from transferable._rows.joining.padding import check_fits, claim_bare_value
+from transferable._rules.arguments import rules_for
+from transferable._rules.keep import KeepRules
 from transferable._rules.rules import Rules
-from transferable._sequences.fields import Keys, TokenFields, described, is_dense
+from transferable._sequences.fields import Keys, TokenFields, described, is_dense, tokens_at
+from transferable._sequences.layout import Layout, layout_of
 from transferable._sequences.walk import change_all_data
+from transferable._walk.keys import check_keys
 from transferable._walk.walk import entry_point
 
 T = TypeVar("T")
 
 
 @entry_point
-def unpad(batch: T, mask: Any, fields: Keys | None = None) -> "tuple[T, Sequences]":
+def unpad(
+    batch: T, mask: Any, fields: Keys | None = None, *, keep: KeepRules | None = None
+) -> "tuple[T, Sequences]":
     """Lay the used tokens of all rows end to end, so that ``[B, S, ...]`` is ``[total, ...]``.
 
     The arguments are those of :func:`trim`. On an accelerator it waits once.
@@ -31,7 +38,7 @@ def unpad(batch: T, mask: Any, fields: Keys | None = None) -> "tuple[T, Sequence
         ``position_ids`` on the mask's device, the int ``max_length``, and ``pad(flat, value=0)``,
         which turns any nest of ``[total, ...]`` tensors back into ``[B, S, ...]``.
     """
-    selected = TokenFields(batch, mask, fields)
+    selected = TokenFields(batch, mask, fields, keep)
     used = selected.used
     lengths = used.long().sum(1)  # On XLA, a sum of bools can be a bool.
     counts = selected.read_checked(lengths, lambda: used)
@@ -42,9 +49,8 @@ def unpad(batch: T, mask: Any, fields: Keys | None = None) -> "tuple[T, Sequence
         places = torch.searchsorted(used.flatten().long().cumsum(0), ordinals)
     picks = Picks(places, used.numel())
 
-    def pick(value: Any, rules: Rules) -> Any:
-        tokens = value.reshape(used.numel(), *value.shape[2:])
-        return picks.of_array(tokens, 0) if is_array(value) else picks.of_tensor(tokens, 0)
+    def pick(grid: Any, layout: Layout) -> Any:
+        return layout.flat_in_place(tokens_at(picks, grid))
 
     width = used.shape[1]
     offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
@@ -70,26 +76,39 @@ class Sequences:
     _width: int = field(repr=False)
 
     @entry_point
-    def pad(self, flat: T, value: complex = 0) -> T:
-        """Put each token back in its place. A :class:`Pad` annotation wins over `value`."""
-        shape, total = (len(self.lengths), self._width), len(self._places)
+    def pad(self, flat: T, value: complex = 0, *, keep: KeepRules | None = None) -> T:
+        """Put each token back in its place, so that ``[total, ...]`` is ``[B, S, ...]`` again.
+
+        Args:
+            flat: Any nesting of tensors and arrays that have an item for each token.
+            value: What to fill the other places with. A :class:`Pad` annotation wins over it.
+            keep: Rules, as for :func:`unpad`. A field under ``Keep.WHOLE`` stays as it is.
+        """
+        shape = (len(self.lengths), self._width)
         picks, memo = Picks(self._places, shape[0] * shape[1]), dict[Any, Any]()
 
-        def spread(tokens: Any, rules: Rules) -> Any:
-            if not is_dense(tokens) or tokens.shape[:1] != (total,) or rules.dim:
-                raise StructureError(
-                    f"this is {described(tokens)}, and pad takes [{total}, ...], with a row for "
-                    "each token. Reshape it, or leave it out."
-                )
+        def spread(field: Any, rules: Rules) -> Any:
+            layout = self._checked_layout(field, rules)
             if value and rules.fill is None:
                 claim_bare_value(value, memo, "Pad each in a call of its own, or give it a Pad.")
             fill = value if rules.fill is None else rules.fill.value
-            kind = kind_of(tokens)
+            tokens = layout.flat_in_front(field)
             if fill:
                 check_fits(fill, as_tensor(tokens[:0], like=tokens).dtype)
             places = picks.on(HOST if is_array(tokens) else tokens.device)
-            canvas = kind.spread(tokens, places, picks.total, fill)
-            return canvas.reshape(*shape, *tokens.shape[1:])
+            canvas = kind_of(tokens).spread(tokens, places, picks.total, fill)
+            return layout.padded_in_place(canvas.reshape(*shape, *tokens.shape[1:]))
 
-        padded: T = change_all_data(spread, flat)
+        padded: T = change_all_data(spread, flat, check_keys(flat, rules_for(keep)))
         return padded
+
+    def _checked_layout(self, field: Any, rules: Rules) -> Layout:
+        total = len(self._places)
+        layout = layout_of(rules, field.ndim + 1) if is_dense(field) else None
+        if layout is None or field.shape[layout.tokens] != total:
+            where = f" in dimension {layout.tokens}" if layout else ""
+            raise StructureError(
+                f"this is {described(field)}, and pad takes {plural(total, 'token')}{where}. "
+                "Reshape it, give it the Axis of its tokens in keep=, or leave it out."
+            )
+        return layout

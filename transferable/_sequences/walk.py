@@ -14,7 +14,7 @@ from transferable._messages.formatting import instance_of
 from transferable._messages.paths import name_of
 from transferable._rows.data import is_array
 from transferable._rules.keep import AS_IS, LIST, PAD_IS_GIVEN, PADDED, WHOLE
-from transferable._rules.rules import NO_RULES, Rules
+from transferable._rules.rules import Rules
 from transferable._types.rows import Rows
 from transferable._walk.depth import Depth
 from transferable._walk.map_loops import folding, rebuilding
@@ -32,8 +32,8 @@ def change_flagged(change: Change, batch: object, flag: int, rules: Rules) -> tu
     return _Tokens.of(flag, rules).walk(batch, run), run.count
 
 
-def change_all_data(change: Change, batch: object) -> Any:
-    return change_flagged(change, batch, _ALL, NO_RULES)[0]
+def change_all_data(change: Change, batch: object, rules: Rules) -> Any:
+    return change_flagged(change, batch, _ALL, rules)[0]
 
 
 @dataclass

@@ -131,7 +131,7 @@ def test_a_field_of_the_wrong_shape_is_refused_with_its_path(function, value, te
 
 
 @both
-@pytest.mark.parametrize("rule", [Axis(1), Keep.WHOLE, Keep.AS_IS, Keep.LIST, Pad(dim=1)])
+@pytest.mark.parametrize("rule", [Axis(counts="n"), Keep.WHOLE, Keep.AS_IS, Keep.LIST])
 def test_a_shape_that_fits_by_chance_is_refused(function, rule):
     @dataclass
     class Cube:
@@ -166,8 +166,9 @@ def test_pad_takes_any_nest_of_tokens():
         sequences.pad({"loss": loss, "layers": (flat, Graph(flat, [flat > 0], "name"))}),
         {"loss": loss, "layers": (padded, Graph(padded, [padded > 0], "name"))},
     )
-    with pytest.raises(StructureError, match=r"At batch\['x'\]: this is i64\[1,4\].*\[4, \.\.\.\]"):
+    with pytest.raises(StructureError, match=r"At batch\['x'\]: this is i64\[1,4\].* 4 tokens"):
         sequences.pad({"x": flat[None]})
+    assert same(sequences.pad({"x": flat[None]}, keep={"x": Axis(1)}), {"x": padded[None]})
     with pytest.raises(LeftBehindError, match=r"At batch\[0\]\.x"):
         sequences.pad([Box(flat, 0)])
 
