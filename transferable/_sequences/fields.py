@@ -1,7 +1,7 @@
 """Which fields `trim` and `unpad` change, and whether those line up with the mask."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
@@ -16,10 +16,9 @@ from transferable._rules.keep import AS_IS, LIST, PAD_IS_GIVEN, PADDED, WHOLE, K
 from transferable._rules.rules import Rules
 from transferable._sequences.layout import Layout, layout_of
 from transferable._sequences.strays import StraySearch
-from transferable._sequences.walk import Change, change_flagged
+from transferable._sequences.walk import Change, Outcome, change_flagged
 from transferable._walk.keys import check_keys
 
-T = TypeVar("T")
 Keys: TypeAlias = str | int | Iterable[str | int]
 
 _FOR_OTHER_DIMENSIONS = (
@@ -28,14 +27,16 @@ _FOR_OTHER_DIMENSIONS = (
 )
 
 
-class TokenFields(Generic[T]):
+class TokenFields:
     """The fields of a batch that go with a mask: the named ones, or else those that have a `Pad`.
 
     Attributes:
         used: The mask, as a boolean tensor.
     """
 
-    def __init__(self, batch: T, mask: Any, names: Keys | None, keep: KeepRules | None) -> None:
+    def __init__(
+        self, batch: object, mask: Any, names: Keys | None, keep: KeepRules | None
+    ) -> None:
         self.used = _used_places(mask)
         self._batch, self._rules = batch, _rules_for(batch, names, keep)
         self._are_named = names is not None
@@ -60,8 +61,8 @@ class TokenFields(Generic[T]):
             self._refuse_first(has_strays)
         return listed
 
-    def change(self, change: Callable[[Any, Layout], Any]) -> T:
-        """The batch, with `change(grid, layout)` for each field. `grid` is its `[B, S, ...]`."""
+    def change(self, change: Callable[[Any, Layout], Any]) -> Outcome:
+        """Replace each field by `change(grid, layout)`. `grid` is the field as `[B, S, ...]`."""
 
         def changed(value: Any, rules: Rules) -> Any:
             layout = self._checked_layout(value, rules)
@@ -76,20 +77,20 @@ class TokenFields(Generic[T]):
 
         self._walk(visited)
 
-    def _walk(self, change: Change) -> T:
+    def _walk(self, change: Change) -> Outcome:
         def unless_absent(value: Any, rules: Rules) -> Any:
             return None if value is None else change(value, rules)
 
         if self._is_one_field:
-            return change(self._batch, self._rules)  # type: ignore[no-any-return]
+            return Outcome(change(self._batch, self._rules), 1, [])
         flag = PAD_IS_GIVEN if self._are_named else PADDED
-        result, count = change_flagged(unless_absent, self._batch, flag, self._rules)
-        if not count and not self._rules.pad:
+        outcome = change_flagged(unless_absent, self._batch, flag, self._rules)
+        if not outcome.changed and not self._rules.pad:
             raise StructureError(
                 "no field is named. Name those that line up with the mask in fields=, or annotate "
                 "them with a Pad."
             )
-        return result  # type: ignore[no-any-return]
+        return outcome
 
     def _checked_layout(self, value: Any, rules: Rules) -> Layout:
         if rules.flags & (AS_IS | WHOLE | LIST) or (rules.axis and rules.axis.counts):

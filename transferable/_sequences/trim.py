@@ -35,7 +35,8 @@ def trim(batch: T, mask: Any, fields: Keys | None = None, *, keep: KeepRules | N
     def cut(grid: Any, layout: Layout) -> Any:
         return layout.padded_in_place(kind_of(grid).compact(grid[:, span]))
 
-    return selected.change(cut)
+    trimmed: T = selected.change(cut).batch
+    return trimmed
 
 
 def _spans(used: Tensor) -> tuple[Tensor, Tensor]:

@@ -57,8 +57,9 @@ def unpad(
     starts = offsets.index_select(0, places // width)
     position_ids = torch.arange(len(places), device=used.device) - starts
     longest = max(counts, default=0)
-    sequences = Sequences(lengths, offsets.int(), position_ids, longest, places, width)
-    return selected.change(pick), sequences
+    flat, _, passed_over = selected.change(pick)
+    lookalikes = tuple(passed_over) if len(places) == len(counts) else ()
+    return flat, Sequences(lengths, offsets.int(), position_ids, longest, places, width, lookalikes)
 
 
 @dataclass(frozen=True, eq=False)  # torch.compile cannot construct a frozen attrs class.
@@ -74,6 +75,9 @@ class Sequences:
     # The place of each token in the flattened mask, and the number of columns in the mask.
     _places: Tensor = field(repr=False)
     _width: int = field(repr=False)
+    # With as many tokens as rows, no size tells `pad` that a field has an item for each row. So in
+    # that case alone, these are the tensors and arrays that `unpad` left as they were.
+    _lookalikes: tuple[Any, ...] = field(default=(), repr=False)
 
     @entry_point
     def pad(self, flat: T, value: complex = 0, *, keep: KeepRules | None = None) -> T:
@@ -103,12 +107,18 @@ class Sequences:
         return padded
 
     def _checked_layout(self, field: Any, rules: Rules) -> Layout:
+        if any([field is each for each in self._lookalikes]):  # noqa: C419 - It has to compile.
+            raise StructureError(
+                "unpad left this field as it was, so it has an item for each row, and pad takes "
+                "one for each token. Leave it out, or mark it Keep.WHOLE in keep=."
+            )
         total = len(self._places)
         layout = layout_of(rules, field.ndim + 1) if is_dense(field) else None
         if layout is None or field.shape[layout.tokens] != total:
             where = f" in dimension {layout.tokens}" if layout else ""
             raise StructureError(
                 f"this is {described(field)}, and pad takes {plural(total, 'token')}{where}. "
-                "Reshape it, give it the Axis of its tokens in keep=, or leave it out."
+                "Reshape it, or give it the Axis of its tokens in keep=. If it has no tokens, "
+                "leave it out, or mark it Keep.WHOLE."
             )
         return layout

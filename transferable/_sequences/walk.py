@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 from torch import Tensor
 
@@ -26,14 +26,22 @@ Change: TypeAlias = Callable[[Any, Rules], Any]
 _ALL = 0
 
 
-def change_flagged(change: Change, batch: object, flag: int, rules: Rules) -> tuple[Any, int]:
-    """The batch with each field changed whose rules have `flag`, and the number of those fields."""
+class Outcome(NamedTuple):
+    """The new batch, how many fields were changed, and the tensors and arrays that were not."""
+
+    batch: Any
+    changed: int
+    passed_over: list[Any]
+
+
+def change_flagged(change: Change, batch: object, flag: int, rules: Rules) -> Outcome:
+    """Change each field whose rules have `flag`."""
     run = _Run(change)
-    return _Tokens.of(flag, rules).walk(batch, run), run.count
+    return Outcome(_Tokens.of(flag, rules).walk(batch, run), run.count, run.passed_over)
 
 
 def change_all_data(change: Change, batch: object, rules: Rules) -> Any:
-    return change_flagged(change, batch, _ALL, rules)[0]
+    return change_flagged(change, batch, _ALL, rules).batch
 
 
 @dataclass
@@ -43,6 +51,7 @@ class _Run:
     count: int = 0
     # The unknown objects that this call need not search again.
     cleared: Cleared = field(default_factory=dict)
+    passed_over: list[Any] = field(default_factory=list)
 
 
 class _Tokens(Walk[int]):
@@ -60,10 +69,14 @@ class _Tokens(Walk[int]):
             return leave
         if plan.form.own_keep is not None:
             return _refuse_packed
-        if not plan.is_leaf:
-            return self._enter(plan)
+        return self._for_leaf(plan) if plan.is_leaf else self._enter(plan)
+
+    def _for_leaf(self, plan: Plan) -> Step:
+        """The step for a leaf that no flag selects."""
         if self.setting == _ALL and plan.is_data:
             return lambda value, *rest: self._change(value, *rest) if value.ndim else value
+        if plan.is_data:
+            return _pass_over
         return self._unknown(plan) if is_unknown(plan) and self.setting != PADDED else leave
 
     def _unknown(self, plan: Plan) -> Step:
@@ -104,6 +117,11 @@ class _Tokens(Walk[int]):
             return obj if run.count == count else new if is_plain else close(*new)
 
         return enter
+
+
+def _pass_over(value: object, run: _Run, depth: Depth) -> object:
+    run.passed_over.append(value)
+    return value
 
 
 def _refuse_packed(obj: object, *_: object) -> NoReturn:

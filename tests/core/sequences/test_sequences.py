@@ -183,9 +183,10 @@ def test_pad_refuses_a_value_that_does_not_fit(dtype, value):
             sequences.pad({"x": tokens}, value)
 
 
-def test_a_compiled_function_may_unpad():
+@pytest.mark.parametrize("mask", [MASK, MASK * (IDS < 5)], ids=["more tokens", "as many as rows"])
+def test_a_compiled_function_may_unpad(mask):
     def positions(ids):
-        (flat,), sequences = unpad([ids], MASK, 0)
+        (flat, _), sequences = unpad([ids, ids[:, 0]], mask, 0)
         return sequences.pad(flat * sequences.position_ids)
 
     assert same(torch.compile(positions, backend="eager")(IDS), positions(IDS))
@@ -228,3 +229,23 @@ def test_one_value_does_not_fill_a_mask_too():
 def test_a_field_without_values_is_not_searched_for_tokens(function):
     cut = function(Batch(IDS.to("meta")), MASK).ids
     assert (cut.is_meta, cut.shape) == (True, function(IDS, MASK).shape)
+
+
+@pytest.mark.parametrize("rows", [[[1, 1], [0, 0]], [[1, 0], [0, 1]], [[0, 1]], [[1, 1], [1, 0]]])
+@pytest.mark.parametrize("array", [torch.tensor, np.array])
+def test_pad_refuses_a_field_of_the_samples_however_many_tokens_there_are(rows, array):
+    mask, reward = array(rows), array([7] * len(rows))
+    flat, sequences = unpad({"ids": mask * 5, "reward": reward}, mask, ["ids"])
+    for batch, layout in ((flat, sequences), pickle.loads(pickle.dumps((flat, sequences)))):
+        with pytest.raises(StructureError, match=r"\['reward'\]: .*eave it out, or .*Keep.WHOLE"):
+            layout.pad(batch)
+    assert same(sequences.pad(flat["ids"]), mask * 5)
+    padded = sequences.pad(flat, keep={"reward": Keep.WHOLE})
+    assert same(padded, {"ids": mask * 5, "reward": reward})
+
+
+@pytest.mark.parametrize("mask", [t([0, 1]), t([1, 0], [0, 1]), t([1, 1], [0, 0])])
+def test_pad_takes_new_fields_when_there_are_as_many_tokens_as_rows(mask):
+    flat, sequences = unpad({"ids": mask * 5, "reward": torch.ones(len(mask))}, mask, ["ids"])
+    per_token = {"ids": flat["ids"], "reward": flat["reward"].repeat_interleave(sequences.lengths)}
+    assert same(sequences.pad(per_token), {"ids": mask * 5, "reward": mask.float()})
