@@ -31,7 +31,7 @@ from transferable._rows.dimensions import reshape, stack, where
 from transferable._rows.operations import batch_size, concat, put, split, take, uncollate
 from transferable._rules.keep import Axis, Keep, Pad
 from transferable._sequences.trim import trim
-from transferable._sequences.unpad import unpad
+from transferable._sequences.unpad import Sequences, unpad
 from transferable._storage.allocate import allocate
 from transferable._storage.files.load import load
 from transferable._storage.files.save import save
@@ -62,6 +62,7 @@ __all__ = [
     "RebuildError",
     "RegistrationError",
     "Rows",
+    "Sequences",
     "Structure",
     "StructureError",
     "Target",
@@ -118,7 +119,7 @@ _inline_only(__name__, but=[globals()[_name] for _name in __all__])
 for _cls in (
     *(DepthError, LeftBehindError, RebuildError, RegistrationError, StructureError),
     *(TransferableError, Keep, Packed, Path, Structure, Target),
-    *(Axis, Pad),
+    *(Axis, Pad, Sequences),
 ):
     _cls.__module__ = __name__
 forms.Attr.__module__ = forms.__name__

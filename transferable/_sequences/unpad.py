@@ -31,12 +31,10 @@ def unpad(
 ) -> "tuple[T, Sequences]":
     """Lay the used tokens of all rows end to end, so that ``[B, S, ...]`` is ``[total, ...]``.
 
-    The arguments are those of :func:`trim`. On an accelerator it waits once.
+    `batch`, `mask`, `fields` and `keep` are as for :func:`trim`. On an accelerator it waits once.
 
     Returns:
-        The new batch, and where its sequences lie. That has ``lengths``, int32 ``offsets`` and
-        ``position_ids`` on the mask's device, the int ``max_length``, and ``pad(flat, value=0)``,
-        which turns any nest of ``[total, ...]`` tensors back into ``[B, S, ...]``.
+        The new batch, and the :class:`Sequences` that say where its tokens came from.
     """
     selected = TokenFields(batch, mask, fields, keep)
     used = selected.used
@@ -53,23 +51,40 @@ def unpad(
         return layout.flat_in_place(tokens_at(picks, grid))
 
     width = used.shape[1]
-    offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
-    starts = offsets.index_select(0, places // width)
-    position_ids = torch.arange(len(places), device=used.device) - starts
+    offsets, position_ids = _offsets_and_positions(lengths, places, width)
     longest = max(counts, default=0)
     flat, _, passed_over = selected.change(pick)
     lookalikes = tuple(passed_over) if len(places) == len(counts) else ()
-    return flat, Sequences(lengths, offsets.int(), position_ids, longest, places, width, lookalikes)
+    return flat, Sequences(lengths, offsets, position_ids, longest, places, width, lookalikes)
+
+
+def _offsets_and_positions(lengths: Tensor, places: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+    starts = offsets.index_select(0, places // width)
+    return offsets.int(), torch.arange(len(places), device=places.device) - starts
 
 
 @dataclass(frozen=True, eq=False)  # torch.compile cannot construct a frozen attrs class.
 class Sequences:
-    """Where the tokens of an unpadded batch came from."""
+    """Where the tokens of a batch came from. :func:`unpad` makes one, on the mask's device.
+
+    Attributes:
+        lengths: The number of tokens in each row.
+        offsets: Where each row's tokens start, and then the total. They are int32, as attention
+            kernels want their ``cu_seqlens``.
+        position_ids: For each token, the number of tokens before it in its row.
+        max_length: The greatest length, as an int.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> ids = torch.tensor([[5, 6, 0], [7, 0, 0]])
+        >>> flat, sequences = tr.unpad(ids, ids != 0)
+        >>> sequences.offsets.tolist(), sequences.pad(flat * 10).tolist()
+        ([0, 2, 3], [[50, 60, 0], [70, 0, 0]])
+    """
 
     lengths: Tensor
-    # Where each sequence starts, and then the total.
     offsets: Tensor
-    # The number of tokens before each one in its sequence.
     position_ids: Tensor
     max_length: int
     # The place of each token in the flattened mask, and the number of columns in the mask.
@@ -105,6 +120,13 @@ class Sequences:
 
         padded: T = change_all_data(spread, flat, check_keys(flat, rules_for(keep)))
         return padded
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle from 0.3 may lack the offsets and the position ids."""
+        vars(self).update(state)
+        if not {"offsets", "position_ids"} <= state.keys():
+            found = _offsets_and_positions(self.lengths, self._places, self._width)
+            vars(self).update(offsets=found[0], position_ids=found[1])
 
     def _checked_layout(self, field: Any, rules: Rules) -> Layout:
         if any([field is each for each in self._lookalikes]):  # noqa: C419 - It has to compile.

@@ -194,9 +194,20 @@ def test_a_compiled_function_may_unpad(mask):
 
 def test_sequences_travel_with_their_batch():
     (flat,), sequences = unpad([IDS], MASK, 0)
+    assert type(sequences) is tr.Sequences
     assert sequences.offsets.is_cpu
     assert tr.transfer(sequences, "meta").offsets.is_meta
     assert same(pickle.loads(pickle.dumps(sequences)).pad(flat), IDS * MASK)
+
+
+def test_sequences_from_a_pickle_of_0_3_are_whole():
+    old = object.__new__(tr.Sequences)
+    vars(old).update(lengths=t(2, 2), max_length=2, _places=t(1, 2, 6, 8), _width=5)
+    stored = pickle.dumps(old, 2).replace(b"ctransferable\n", b"ctransferable._rows.sequences\n")
+    assert b"_rows.sequences" in stored
+    (flat, sequences), loaded = unpad(IDS, MASK), pickle.loads(stored)
+    assert same([loaded.offsets, loaded.position_ids], [sequences.offsets, sequences.position_ids])
+    assert same(loaded.pad(flat), PADDED)
 
 
 @both
