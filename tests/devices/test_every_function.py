@@ -168,6 +168,10 @@ CASES = {
     "transfer": lambda on: tr.transfer(steps(), on(t()).device, torch.half, strict=True),
     "transfer as a copy": lambda on: tr.transfer(on(steps()), copy=True),
     "trim": lambda on: tr.trim(on(steps()), on(steps().tokens)),
+    "trim to the left": lambda on: tr.trim(on(steps()), on(steps().tokens), align="left"),
+    "trim to a length": lambda on: tr.trim(
+        *with_positions(on), align="right", length=2, keep=Axis(1)
+    ),
     "trim along an Axis": lambda on: tr.trim(*with_positions(on), keep=Axis(1)),
     "uncollate": lambda on: tr.uncollate(on(steps())),
     "unflatten": lambda on: tr.unflatten(tr.flatten(steps())[1], tr.leaves(on(steps(5)))),

@@ -1,6 +1,7 @@
 """`trim`, `unpad` and `gather_rows` on an accelerator."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated
 from unittest import mock
 
@@ -68,13 +69,14 @@ def test_unpad_waits_once(device, count):
     assert same(tr.transfer(results, "cpu"), everything(batch, MASK))
 
 
-def test_trim_waits_once(device):
+@pytest.mark.parametrize("align", [None, "left"])
+def test_trim_waits_once(device, align):
     batch = fields(6)
     moved = tr.transfer((batch, MASK), device)
     with Waits() as waits:
-        trimmed = tr.trim(*moved, batch.keys())
+        trimmed = tr.trim(*moved, batch.keys(), align=align)
     assert waits.found == [aten._to_copy.default]
-    assert same(tr.transfer(trimmed, "cpu"), tr.trim(batch, MASK, batch.keys()))
+    assert same(tr.transfer(trimmed, "cpu"), tr.trim(batch, MASK, batch.keys(), align=align))
 
 
 @dataclass
@@ -83,7 +85,11 @@ class Translation:
     target: Annotated[torch.Tensor, tr.Pad(-100)]
 
 
-CUTS = {"trim": tr.trim, "unpad": lambda *arguments: tr.unpad(*arguments)[0]}
+CUTS = {
+    "trim": tr.trim,
+    "align": partial(tr.trim, align="right"),
+    "unpad": lambda *arguments: tr.unpad(*arguments)[0],
+}
 each_cut = pytest.mark.parametrize("cut", CUTS.values(), ids=CUTS)
 
 

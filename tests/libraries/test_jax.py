@@ -82,6 +82,10 @@ CALLS = {
     "where": lambda array: tr.where(MASK, steps(array), steps(array, 10)),
     "where with a number": lambda array: tr.where(MASK, 0, steps(array), keep={"text": Keep.AS_IS}),
     "trim": lambda array: tr.trim(steps(array), steps(array).tokens),
+    "trim to a side": lambda array: tr.trim(steps(array), steps(array).tokens, align="right"),
+    "trim along an Axis": lambda array: tr.trim(
+        steps(array).state, steps(array).tokens[:, :2], keep=Axis(1)
+    ),
     "unpad": lambda array: unpadded(steps(array)),
     "copy": lambda array: tr.transfer(steps(array), copy=True),
 }
