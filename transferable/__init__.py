@@ -30,6 +30,7 @@ from transferable._rows.collate import collate
 from transferable._rows.dimensions import reshape, stack, where
 from transferable._rows.operations import batch_size, concat, put, split, take, uncollate
 from transferable._rules.keep import Axis, Keep, Pad
+from transferable._sequences.partition import partition
 from transferable._sequences.trim import trim
 from transferable._sequences.unpad import Sequences, unpad
 from transferable._storage.allocate import allocate
@@ -87,6 +88,7 @@ __all__ = [
     "move_data_to_device",
     "ops",
     "pack",
+    "partition",
     "pin_memory",
     "prefetch",
     "put",

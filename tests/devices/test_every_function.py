@@ -129,6 +129,9 @@ CASES = {
     "pack": lambda on: on(tr.pack(steps())).unpack(),
     "pack on the device": lambda on: tr.pack(on(steps())).to(torch.half).unpack(),
     "pack for a pickle": lambda on: on(pickle.loads(pickle.dumps(tr.pack(steps())))).unpack(),
+    "partition": lambda on: [
+        tr.take(on(steps()), rows) for rows in tr.partition(on(t(2, 1, 0, 3)), budget=3)
+    ],
     "prefetch": lambda on: list(tr.prefetch([steps(), tr.pack(steps(5))], on(t()).device)),
     "put": lambda on: written(on(steps()), [3, -3], tr.take(on(steps(5)), [0, 1])),
     "put by a repeating index": lambda on: written(on(steps()), on(t(3, -1, 0, 3)), on(steps(5))),

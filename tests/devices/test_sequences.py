@@ -126,6 +126,15 @@ def test_fields_need_not_be_where_the_mask_is(device, is_mask_moved):
     assert same(tr.transfer(flat, "cpu"), [x[MASK == 1]] * 2)
 
 
+def test_partition_waits_once_and_gives_indices_on_the_host(device):
+    costs = MASK.sum(1)
+    moved = costs.to(device)
+    with Waits() as waits:
+        groups = tr.partition(moved, budget=3)
+    assert waits.found == [aten._to_copy.default]
+    assert same(groups, tr.partition(costs, budget=3))
+
+
 def test_gradients_come_back_to_the_device(device):
     x = t().to(device).requires_grad_()
     gathered = gather_rows(x, ids=t(1, 0).to(device), sync_grads=True)

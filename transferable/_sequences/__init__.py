@@ -1,1 +1,1 @@
-"""Taking padding off sequences, and putting it back. None of this needs a table."""
+"""Grouping sequences, taking their padding off and putting it back. None of this needs a table."""
