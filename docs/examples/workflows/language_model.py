@@ -65,27 +65,19 @@ def select(rollouts):
     return kept, lengths.mean() - lengths
 
 
-def sizes_within_budget(lengths):
-    """How to cut rows, longest first, so that rows times width is at most TOKEN_BUDGET."""
-    sizes = []
-    while (start := sum(sizes)) < len(lengths):
-        sizes.append(min(max(TOKEN_BUDGET // lengths[start], 1), len(lengths) - start))
-    return sizes
-
-
 def accumulate(model, rollouts, advantages):
     """Add the whole batch's policy gradient to the model. Returns each row's log-probability."""
     total, scores = (rollouts.roles == SAMPLED).sum(), []
-    lengths, order = (rollouts.roles != PADDING).sum(1).sort(descending=True)
-    longest_first = tr.take((rollouts, advantages), order)
-    for part, weights in tr.split(longest_first, sizes_within_budget(lengths.tolist())):
+    groups = tr.partition((rollouts.roles != PADDING).sum(1), budget=TOKEN_BUDGET, padded=True)
+    for rows in groups:
+        part, weights = tr.take((rollouts, advantages), rows)
         part = tr.trim(part, part.roles != PADDING)  # cuts the fields that have a Pad
         pairs = {"logits": forward(model, part)[:, :-1], "ids": part.ids[:, 1:]}
         flat, sampled = tr.unpad(pairs, part.roles[:, 1:] == SAMPLED, ["logits", "ids"])
         score = -sampled.pad(cross_entropy(flat["logits"], flat["ids"], reduction="none")).sum(1)
         (-score @ weights / total).backward()
         scores.append(score.detach())
-    return tr.take(tr.concat(scores), order.argsort())  # in the order of the rollouts again
+    return tr.take(tr.concat(scores), torch.cat(groups).argsort())  # in the rollouts' order again
 
 
 def main(device):
