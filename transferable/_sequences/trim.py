@@ -94,8 +94,9 @@ def _aligned(selected: TokenFields, side: str, length: int | None) -> Any:
     width = longest if length is None else min(longest, int(length))
 
     firsts = starts if side == "left" else stops - width
-    columns = (firsts[:, None] + torch.arange(width, device=device)) % old_width
-    places = columns + old_width * torch.arange(rows, device=device)[:, None]
+    places = firsts[:, None] + torch.arange(width, device=device)
+    places %= old_width
+    places += old_width * torch.arange(rows, device=device)[:, None]
     picks = Picks(places.flatten(), rows * old_width)
 
     def roll(grid: Any, layout: Layout) -> Any:
@@ -106,9 +107,11 @@ def _aligned(selected: TokenFields, side: str, length: int | None) -> Any:
 
 def _spans(used: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's first used column, and the column after its last. An unused row has `S` and 0."""
-    counts = used.long().cumsum(1)  # On XLA, a sum of bools can be a bool.
-    before_first, before_last = counts == 0, counts < counts[:, -1:]
-    return before_first.long().sum(1), before_last.long().sum(1) + used.any(1).long()
+    rows, width = used.shape
+    if not width:  # `amax` refuses an empty dimension.
+        return (used.new_zeros(rows, dtype=torch.long),) * 2
+    ordinals = torch.arange(1, width + 1, dtype=torch.int32, device=used.device)
+    return width - (used * ordinals.flip(0)).amax(1).long(), (used * ordinals).amax(1).long()
 
 
 def _within(starts: Tensor, stops: Tensor, width: int) -> Tensor:
