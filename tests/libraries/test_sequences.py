@@ -1,14 +1,23 @@
 """`trim` and `unpad`, judged by Hugging Face's models, collator and tokenizer."""
 
+import re
+
 import pytest
 import torch
 from tensordict import TensorDict
 from torch.nn.functional import pad
 from torch.testing import assert_close
-from transformers import DataCollatorWithFlattening, LlamaConfig, LlamaForCausalLM
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForMaskedLM,
+    DataCollatorWithFlattening,
+    LlamaConfig,
+    LlamaForCausalLM,
+)
 
 import transferable as tr
-from tests.support import same, t
+from tests.support import ROOT, same, t
 from tests.tokenizing import tokenizer
 
 ROWS = [[3, 1, 4, 1, 5], [9, 2], [6], [5, 3, 5]]
@@ -55,6 +64,24 @@ def test_the_loss_and_the_gradients_are_those_of_the_padded_batch(batch, attenti
     flat_logits, found = run({**packed, "position_ids": sequences.position_ids[None]})
     assert_close(found, expected, **close)
     assert_close(sequences.pad(flat_logits[0]), logits * mask[..., None], **close)
+
+
+@pytest.mark.parametrize(
+    ("name", "loader", "options"),
+    [
+        ("bloom", AutoModelForCausalLM, {"n_head": 2}),
+        ("mamba", AutoModelForCausalLM, {}),
+        ("modernbert", AutoModelForMaskedLM, {"num_attention_heads": 2, "pad_token_id": 0}),
+    ],
+)
+def test_the_recipes_check_finds_a_model_that_mixes_packed_sequences(name, loader, options):
+    section = (ROOT / "docs/recipes.md").read_text().partition("## Packed sequences")[2]
+    recipe = re.search(r"```python\n(.*?)```", section, re.DOTALL)[1]
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 8, "hidden_size": 64, "num_hidden_layers": 2}
+    model = loader.from_config(AutoConfig.for_model(name, **sizes, **options)).eval()
+    with pytest.raises(AssertionError, match="not close"):
+        exec(recipe[recipe.index("text = ") :], {"torch": torch, "tr": tr, "llama": model})
 
 
 def test_offsets_and_positions_are_those_of_the_flattening_collator(batch):
