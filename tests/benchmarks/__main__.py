@@ -61,7 +61,8 @@ def main():
     ]
     data += [*rows.against_tensordict(), *rows.long_buffers(), *rows.costs()]
     data += [*rows.several_dimensions(), *rows.on_disk(), *files.cold_reads(), *files.saving()]
-    data += [*sequences.unpadding(), *ppo.one_update()]
+    data += [*sequences.unpadding(), *sequences.aligning(), *sequences.partitioning()]
+    data += [*ppo.one_update()]
     data += [*collectives.gathering(), *scaling.growth(), *scaling.fixed_costs()]
     from tests.benchmarks import chart, engine, walks
 
