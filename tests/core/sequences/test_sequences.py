@@ -139,6 +139,8 @@ def test_a_shape_that_fits_by_chance_is_refused(function, rule):
 
     with pytest.raises(StructureError, match=r"At batch\.x: this has a"):
         function(Cube(torch.ones(3, 3, 3)), torch.ones(3, 3))
+    cube = Cube(torch.ones(3, 3, 3))
+    assert function({"cube": cube, "ids": IDS}, MASK, ["ids"])["cube"] is cube
 
 
 @both
@@ -159,6 +161,20 @@ def test_bad_arguments_are_refused(function):
         function({"ids": IDS, "box": Box(IDS, 0)}, MASK, ["ids", "x"])
 
 
+@both
+def test_a_field_that_was_out_of_reach_is_cut_after_the_cure(function):
+    class Holder:
+        def __init__(self, x):
+            self.x = x
+
+    expected = function(IDS, MASK)
+    assert same(function(tr.pack({"ids": IDS}).unpack(), MASK, ["ids"])["ids"], expected)
+    with pytest.raises(LeftBehindError, match="register_attributes"):
+        function([Holder(IDS)], MASK, ["x"])
+    tr.register_attributes(Holder)
+    assert same(function([Holder(IDS)], MASK, ["x"])[0].x, expected)
+
+
 def test_pad_takes_any_nest_of_tokens():
     (flat,), sequences = unpad([IDS], MASK, 0)
     loss, padded = torch.tensor(1.0), IDS * MASK
@@ -169,6 +185,7 @@ def test_pad_takes_any_nest_of_tokens():
     with pytest.raises(StructureError, match=r"At batch\['x'\]: this is i64\[1,4\].* 4 tokens"):
         sequences.pad({"x": flat[None]})
     assert same(sequences.pad({"x": flat[None]}, keep={"x": Axis(1)}), {"x": padded[None]})
+    assert same(sequences.pad({"x": flat[None].reshape(-1)}), {"x": padded})
     with pytest.raises(LeftBehindError, match=r"At batch\[0\]\.x"):
         sequences.pad([Box(flat, 0)])
 
@@ -181,6 +198,8 @@ def test_pad_refuses_a_value_that_does_not_fit(dtype, value):
     for tokens in (flat, flat.numpy()):
         with pytest.raises(StructureError, match=r"At batch\['x'\]"):
             sequences.pad({"x": tokens}, value)
+    assert sequences.pad(flat.float(), value)[0, 0] == value
+    assert sequences.pad(flat, 1)[0, 0] == 1
 
 
 @pytest.mark.parametrize("mask", [MASK, MASK * (IDS < 5)], ids=["more tokens", "as many as rows"])
@@ -234,6 +253,10 @@ def test_one_value_does_not_fill_a_mask_too():
     flat, sequences = unpad({"labels": mask * 5, "mask": mask}, mask, ["labels", "mask"])
     with pytest.raises(StructureError, match="one may be a mask"):
         sequences.pad(flat, value=-100)
+    labels = t([5, 5], [5, -100])
+    assert same([sequences.pad(flat["labels"], -100), sequences.pad(flat["mask"])], [labels, mask])
+    annotated = sequences.pad(Batch(flat["mask"], None, flat["labels"]), value=-100)
+    assert same(annotated, Batch(mask, None, labels))
 
 
 @both
