@@ -1,6 +1,6 @@
 """Which fields `trim` and `unpad` change, and whether those line up with the mask."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 from torch import Tensor
@@ -12,7 +12,7 @@ from transferable._messages.formatting import brief, instance_of
 from transferable._rows.data import is_array, kind_of
 from transferable._rows.indexing.index import Picks
 from transferable._rules.arguments import rules_for
-from transferable._rules.keep import AS_IS, LIST, PAD_IS_GIVEN, PADDED, WHOLE, KeepRules
+from transferable._rules.keep import AS_IS, LIST, PAD_IS_GIVEN, PADDED, WHOLE, KeepRules, Pad
 from transferable._rules.rules import Rules
 from transferable._sequences.layout import Layout, layout_of
 from transferable._sequences.strays import StraySearch
@@ -23,7 +23,8 @@ Keys: TypeAlias = str | int | Iterable[str | int]
 
 _FOR_OTHER_DIMENSIONS = (
     " For rows in another dimension, give the field an Axis, in keep= or as an annotation. For "
-    "columns that do not follow the rows, annotate it with Pad(dim=)."
+    "columns that do not follow the rows, annotate it with Pad(dim=), or write that in fields=, as "
+    "in fields={'audio': Pad(dim=1)}."
 )
 
 
@@ -101,7 +102,8 @@ class TokenFields:
         if layout is None or tuple([value.shape[dim] for dim in layout]) != self.used.shape:
             where = f" with rows and columns in dimensions {tuple(layout)}" if layout else ""
             problem = f"is {described(value)}{'' if layout == (0, 1) else where}"
-            raise self._misfit(problem, _FOR_OTHER_DIMENSIONS if value.ndim > 1 else "")
+            has_both_sizes = all(size in value.shape for size in self.used.shape)
+            raise self._misfit(problem, _FOR_OTHER_DIMENSIONS if has_both_sizes else "")
         return layout
 
     def _refuse_first(self, has_strays: list[bool]) -> None:
@@ -125,7 +127,8 @@ class TokenFields:
 def _used_places(mask: Any) -> Tensor:
     if not is_dense(mask) or mask.ndim != 2:
         raise StructureError(
-            f"mask must be a tensor or array of shape [B, S], but is {described(mask)}."
+            f"mask must be a tensor or array of shape [B, S], but is {described(mask)}. Pass the "
+            "mask itself, such as batch['attention_mask']."
         )
     return kind_of(mask).as_tensor(mask != 0 if is_array(mask) else mask.bool())
 
@@ -135,8 +138,11 @@ def _rules_for(batch: object, fields: Keys | None, keep: KeepRules | None) -> Ru
     keys = [fields] if isinstance(fields, str | int) else list(() if fields is None else fields)
     if not all(isinstance(key, str | int) for key in keys):
         raise TypeError("fields= takes the names or positions of fields, such as ['input_ids'].")
+    # A mapping may give a field's Pad. Any other value counts for nothing, so a batch will do too.
+    given = fields if isinstance(fields, Mapping) else {}
+    pads = {key: given[key] if isinstance(given.get(key), Pad) else 0 for key in keys}
     try:
-        return check_keys(batch, rules_for(keep, dict.fromkeys(keys, 0) or None))
+        return check_keys(batch, rules_for(keep, pads or None))
     except StructureError as error:
         raise StructureError(str(error).replace("pad=", "fields=", 1)) from None
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from transferable._devices.accelerator import HOST
 from transferable._messages.errors import StructureError
-from transferable._messages.formatting import brief, instance_of
+from transferable._messages.formatting import instance_of
 from transferable._rows.indexing.index import even_cuts
 
 Groups: TypeAlias = list[Iterable[int]]
@@ -81,8 +81,8 @@ def _checked_costs(costs: Any) -> list[float]:
     """The costs as Python's numbers, whose sums cannot overflow as those of a small dtype do."""
     if getattr(costs, "ndim", 1) != 1:
         raise StructureError(
-            f"costs must have one number for each row, but is {brief(costs)}. For the tokens in "
-            "each row of a mask, pass mask.sum(1)."
+            f"costs must have one number for each row, but has the shape {list(costs.shape)}. For "
+            "the tokens in each row of a mask, pass mask.sum(1)."
         )
     if isinstance(costs, Mapping | Set) or not isinstance(costs, Iterable):
         raise TypeError(f"costs must be a list, tensor or array, not {instance_of(type(costs))}.")

@@ -1,8 +1,8 @@
 """`trim`. A row's *span* runs from its first used column to its last."""
 
+import operator
 from functools import partial
-from numbers import Integral
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, SupportsIndex, TypeVar
 
 import torch
 from torch import Tensor
@@ -35,7 +35,8 @@ def trim(
         batch: Any nesting of supported types. It is not changed.
         mask: A ``[B, S]`` tensor or array, in which nonzero means used.
         fields: The ``[B, S, ...]`` fields to cut, by keys as in ``keep=``. By default they are
-            those with a :class:`Pad` annotation. Other fields stay as they are.
+            those with a :class:`Pad` annotation. Other fields stay as they are. A mapping
+            may give a field its ``Pad``, as in ``{"audio": Pad(dim=1)}``.
         align: First roll each row, so that its tokens start at the ``"left"`` edge, or end at the
             ``"right"`` one. Gaps between a row's tokens stay.
         length: With `align`, keep at most this many columns, from that side.
@@ -66,7 +67,7 @@ def _check_options(align: object, length: object) -> None:
             "length= needs a side. Add align='left' to keep the first tokens of each row, or "
             "align='right' to keep the last."
         )
-    if not isinstance(length, Integral) or int(length) < 0:
+    if not isinstance(length, SupportsIndex) or operator.index(length) < 0:
         raise ValueError(f"length must be an int of at least 0, not {length!r}.")
 
 

@@ -96,6 +96,7 @@ def test_bad_options_are_refused():
     with pytest.raises(TypeError, match=r"Add align='left' to keep the first .* the last"):
         trim(ids, ids, length=1)
     assert [trim(ids, ids, align=side, length=1).item() for side in ("left", "right")] == [1, 2]
+    assert trim(ids, ids, align="left", length=ids.max() - 1).tolist() == [[1]]
     with pytest.raises(ValueError, match="align must be 'left' or 'right', not 'center'"):
         trim(ids, ids, align="center")
     for length in (-1, 1.5, "2"):

@@ -51,6 +51,12 @@ def test_a_dicts_position_ids_get_their_axis_from_keep():
     assert same(sequences.pad(flat, keep=KEEP), {"mask": MASK, "position_ids": POSITIONS * MASK})
 
 
+def test_a_mapping_names_fields_by_its_keys():
+    batch = {"ids": MASK, "labels": MASK * 7}
+    for fields in (batch, {"ids": Pad(0, side="left"), "labels": -100}):
+        assert same(trim(batch, MASK, fields), trim(batch, MASK, ["ids", "labels"]))
+
+
 def test_a_misspelt_key_of_keep_is_refused():
     (flat,), sequences = unpad([MASK], MASK, 0)
     with pytest.raises(StructureError, match="keep= has 'position_ids'"):
@@ -99,6 +105,7 @@ def test_columns_that_do_not_follow_the_rows_need_a_pad_that_names_them(field, a
     with pytest.raises(StructureError, match=r"At batch\.x: .*annotate it with Pad\(dim=\)"):
         trim(record(field, axis), MASK, "x")
     cut = trim(record(field, axis, Pad(dim=dim)), MASK, "x").x
+    assert same(trim({"x": field}, MASK, {"x": Pad(dim=dim)}, keep=axis)["x"], cut)
     assert cut.shape == tuple(3 if size == 5 else size for size in field.shape)
 
 

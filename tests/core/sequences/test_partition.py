@@ -151,7 +151,7 @@ def test_a_row_that_is_over_the_budget_is_refused():
 
 def test_costs_that_are_no_numbers_are_refused():
     mask, rows = t([1, 1], [1, 0]), [[5, 6], [7]]
-    with pytest.raises(StructureError, match=r"but is i64\[2,2\]\. .*pass mask\.sum\(1\)"):
+    with pytest.raises(StructureError, match=r"the shape \[2, 2\]\. .*pass mask\.sum\(1\)"):
         partition(mask, parts=2)
     with pytest.raises(TypeError, match=r"row 0 is \[5, 6\], .* such as the row's length"):
         partition(rows, parts=2)
