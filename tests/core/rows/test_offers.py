@@ -225,3 +225,20 @@ def test_fields_that_a_conversion_makes_alike_stay_fields(convert):
     batch = {"pair": [torch.ones(3, 2), torch.ones(3, 2).bfloat16()], "samples": [t(), t()][:0]}
     assert tr.batch_size(convert(batch)) == tr.batch_size(batch) == 3
     assert type(convert([t(), t(1, 2)])) is list
+
+
+def test_as_many_images_as_prompts_need_not_be_one_for_each():
+    batch = {"ids": column([0, 1, 2], 9), **patches([0, 1, 2])}
+    with pytest.raises(StructureError, match=r"(?s)exactly one row of 'grid'.*add a field that"):
+        take(batch, [0])
+    batch["n"] = [2, 0, 1]
+    one_for_each, counted = offered(take, batch, [0])
+    assert one_for_each == {"pixel_values": Axis(counts="grid")}
+    assert same(take(batch, [0], keep=counted), {"ids": column([0], 9), **patches([0, 1]), "n": [2]})
+    with pytest.raises(StructureError, match="3 rows: each row of 'grid' counts its rows of 'pix"):
+        take(batch, [0])
+
+
+def test_only_a_grid_that_counts_a_field_is_offered_counts_of_its_own():
+    batch = {"boxes": boxes([0, 1, 2]), "sizes": torch.full((3, 2), 5), "labels": t(2, 0, 1)}
+    assert offered(take, batch, [0]) == [{"boxes": Keep.LIST}]

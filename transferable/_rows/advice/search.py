@@ -80,8 +80,11 @@ class Site:
         """The ways to give this place `size` rows, with the likeliest first."""
         if self._count is None or self._count == size:
             # Three zipped images of one size pass for fields of three rows, by their channels.
-            is_doubtful = self._lies_in_zipped_tuple and len(self.items or ()) == size
-            return [(Setting(self, Keep.LIST),), ()] if is_doubtful else [()]
+            if self._lies_in_zipped_tuple and len(self.items or ()) == size:
+                return [(Setting(self, Keep.LIST),), ()]
+            # Two images in one prompt and none in another pass for one image in each.
+            axes = self._counted_by_siblings() if self._is_a_siblings_grid else ()
+            return [(), *((Setting(self, axis),) for axis in axes)]
         found: list[Settlement] = [(Setting(self, rule),) for rule in self._rules_for(size)]
         # Tensors that agree with each other get one rule for their sequence, and not one each.
         if not (self._has_only_tensors and (found or self._count_as_fields != _REFUSED)):
@@ -198,6 +201,19 @@ class Site:
             return False
         return self._has_only_tensors or has_dimension(self.value)
 
+    @property
+    def _is_a_siblings_grid(self) -> bool:
+        """Whether this place is a grid whose products add up to the rows of a field beside it."""
+        if self.parent is None or not is_grid(self.value) or self.key not in self.parent._totals:
+            return False
+        total = self.parent._totals[self.key]
+        return any(each._count == total for each in self.parent._children if each is not self)
+
+    def sibling(self, name: str) -> "Site":
+        """The place beside this one that has the key `name`."""
+        assert self.parent is not None
+        return next(child for child in self.parent._children if child.key == name)
+
     def _counted_by_siblings(self) -> Iterator[Axis]:
         is_flat = has_dimension(self.value) or self._reading is Reading.ITEMS
         if self.parent is None or self.reader.rules.axis is not None or not is_flat:
@@ -207,7 +223,7 @@ class Site:
                 yield Axis(counts=name)
 
     @cached_property
-    def _totals(self) -> dict[str, int]:
+    def _totals(self) -> dict[Any, int]:
         """For each child that could be counts, by its name, the number of rows that it counts."""
         totals = {}
         for child in self._children:
@@ -219,14 +235,21 @@ class Site:
         return totals
 
 
+def is_grid(value: Any) -> bool:
+    """Whether `value` has the shape of a grid of patches. Token ids and masks have more columns."""
+    return bool(has_dimension(value) and value.ndim == 2 and value.shape[1] <= 3)
+
+
 def _could_be_counts(value: Any) -> bool:
-    """Token ids and masks are integers too, but have more columns than a grid has."""
     if has_dimension(value):
-        return bool(value.ndim == 1 or (value.ndim == 2 and value.shape[1] <= 3))
+        return value.ndim == 1 or is_grid(value)
     return isinstance(value, list) and all(type(item) is int for item in judged_items(value))
 
 
 def doubt(settlement: Sequence[Setting]) -> tuple[int, int]:
     """Sizes agree by chance more often with an Axis or a constant, so those readings come last."""
-    rules = [setting.rule for setting in settlement]
-    return sum(isinstance(rule, Axis) for rule in rules), rules.count(Keep.WHOLE)
+    return count_axes(settlement), sum(setting.rule is Keep.WHOLE for setting in settlement)
+
+
+def count_axes(settlement: Sequence[Setting]) -> int:
+    return sum(isinstance(setting.rule, Axis) for setting in settlement)

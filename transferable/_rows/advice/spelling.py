@@ -6,7 +6,7 @@ from typing import Any
 
 from transferable._messages.formatting import plural
 from transferable._messages.paths import name_of
-from transferable._rows.advice.search import Setting, Settlement, Site
+from transferable._rows.advice.search import Setting, Settlement, Site, is_grid
 from transferable._rows.unclear import noun_for
 from transferable._rules.keep import Axis, Keep, KeepRules
 
@@ -74,7 +74,7 @@ def _literal(key: str | int) -> str:
 
 
 def in_words(size: int, settlement: Settlement) -> str:
-    clauses = list(map(_clause, settlement[:_MOST_EXPLAINED]))
+    clauses = [_clause(setting, settlement) for setting in settlement[:_MOST_EXPLAINED]]
     if more := len(settlement) - len(clauses):
         clauses.append(f"so on for {more} more")
     if len(clauses) > 1:
@@ -82,7 +82,7 @@ def in_words(size: int, settlement: Settlement) -> str:
     return f"{plural(size, 'row')}: {', '.join(clauses)}."
 
 
-def _clause(setting: Setting) -> str:
+def _clause(setting: Setting, settlement: Settlement) -> str:
     place, rule = setting
     key = _key_for(place) if place.parent is not None else None
     subject = "the batch" if key is None else f"item {key}" if type(key) is int else repr(key)
@@ -95,4 +95,13 @@ def _clause(setting: Setting) -> str:
         return f"{subject} is one constant for all samples"
     if rule.counts is None:
         return f"{subject} has its rows in dimension {rule.dim}"
-    return f"each sample owns as many rows of {subject} as {rule.counts!r} says"
+    return _counts_clause(subject, place.sibling(rule.counts), settlement)
+
+
+def _counts_clause(subject: str, counts: Site, settlement: Settlement) -> str:
+    """The words for `Axis(counts=)`. A grid that nothing counts means one image for each sample."""
+    if counts.reader.rules.axis is not None or any(place is counts for place, _ in settlement):
+        return f"each row of {counts.key!r} counts its rows of {subject}"
+    if is_grid(counts.value):
+        return f"every sample has exactly one row of {counts.key!r}, counting its rows of {subject}"
+    return f"each sample owns as many rows of {subject} as {counts.key!r} says"
