@@ -1,7 +1,7 @@
 """A refusal holds the `keep=` lines that fit the batch, and `Keep.FIELDS` is one of their rules."""
 
 import pickle
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import transferable as tr
 from tests.support import offered, same, t, unmarked
-from transferable import Axis, Fields, Keep, Rows, StructureError, take
+from transferable import Axis, Fields, Keep, Rows, StructureError, forms, take
 from transferable._rows.advice import offers
 
 
@@ -241,4 +241,23 @@ def test_as_many_images_as_prompts_need_not_be_one_for_each():
 
 def test_only_a_grid_that_counts_a_field_is_offered_counts_of_its_own():
     batch = {"boxes": boxes([0, 1, 2]), "sizes": torch.full((3, 2), 5), "labels": t(2, 0, 1)}
+    assert offered(take, batch, [0]) == [{"boxes": Keep.LIST}]
+
+
+def test_no_line_makes_samples_of_what_a_class_says_are_fields():
+    two_layers = [column([0, 1], 5).T] * 2
+    assert offered(take, Pyramid(two_layers, ["a", "b"]), [0]) == [{"maps": Axis(1)}]
+    batch = {"all": {"boxes": boxes([0, 1]), "n": t()}}
+    assert offered(take, batch, [0], keep={"all": Keep.FIELDS})[0]["all.boxes"] is Keep.LIST
+
+
+def test_a_line_leaves_out_the_lists_that_a_form_settles(temporary):
+    class Features(dict): ...
+
+    @tr.register_collection(temporary(Features))
+    class Handler(tr.Handler):
+        def form(self, cls):
+            return replace(forms.mapping(cls), rules={"masks": lambda items: Keep.LIST})
+
+    batch = Features(masks=boxes([0, 1]), boxes=boxes([0, 1]))
     assert offered(take, batch, [0]) == [{"boxes": Keep.LIST}]

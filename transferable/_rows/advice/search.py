@@ -142,7 +142,17 @@ class Site:
     def _count(self) -> int | None:
         axis = self.reader.rules.axis
         # A field that is counted already cannot be read apart from its siblings.
-        return None if axis is not None and axis.counts else self._count_under(Mark())
+        return None if axis is not None and axis.counts else self._count_under(self._list_mark)
+
+    @property
+    def _list_mark(self) -> Mark:
+        """What a function among the `rules` of the parent's form says of this list, if anything."""
+        functions = {} if self.parent is None else self.parent.plan.list_rules
+        is_asked = type(self.value) is list and not self.reader.rules.flags & (LIST | FIELDS)
+        if not (is_asked and isinstance(self.key, str) and self.key in functions):
+            return Mark()
+        said = functions[self.key](self.value)
+        return Mark() if said is None else Mark(said.value)
 
     @cached_property
     def _count_as_fields(self) -> int | None:
@@ -184,9 +194,15 @@ class Site:
     @cached_property
     def _may_be_samples(self) -> bool:
         """Items that are unlike, such as images and their labels, are no samples."""
-        if self.items is None or isinstance(self.value, Rows | Fields):
+        if self.items is None or isinstance(self.value, Rows | Fields) or self._is_said_to_be_fields:
             return False
         return self._reading is not Reading.FIELDS or are_alike(judged_items(self.items))
+
+    @property
+    def _is_said_to_be_fields(self) -> bool:
+        """Whether Keep.FIELDS is the rule of this very place, and not of a container above it."""
+        above = 0 if self.parent is None else self.parent.reader.rules.flags
+        return bool(self.reader.rules.flags & ~above & FIELDS)
 
     @cached_property
     def _may_be_constant(self) -> bool:
