@@ -261,3 +261,9 @@ def test_a_line_leaves_out_the_lists_that_a_form_settles(temporary):
 
     batch = Features(masks=boxes([0, 1]), boxes=boxes([0, 1]))
     assert offered(take, batch, [0]) == [{"boxes": Keep.LIST}]
+
+
+def test_no_line_has_hundreds_of_rules():
+    batch = {f"image {n}": boxes([0, 1]) for n in range(200)}
+    assert offered(take, batch, [0]) == []
+    assert tr.batch_size({name: Rows(each) for name, each in batch.items()}) == 2

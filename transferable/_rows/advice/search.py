@@ -28,6 +28,8 @@ from transferable._types.rows import Fields, Rows
 # The bounds of the search: the places that it looks at, the items of a sequence that it takes for
 # fields with rules of their own, the numbers of rows that it tries, and the readings for each.
 _MOST_PLACES, _MOST_FIELDS, _MOST_SIZES, _MOST_READINGS = 2000, 32, 8, 3
+# Nobody pastes a line with more rules, and trying one takes time by the square of their number.
+_MOST_RULES = 64
 # In place of a number of rows: the reader refuses the value.
 _REFUSED = -1
 
@@ -49,7 +51,8 @@ def settlements(batch: object, reader: Reader) -> Iterator[tuple[int, Settlement
     sizes = Counter(size for size in root.sizes() if size > 0)
     for size, _ in sizes.most_common(_MOST_SIZES):
         for settlement in root.settle(size):
-            yield size, settlement
+            if len(settlement) <= _MOST_RULES:
+                yield size, settlement
 
 
 class Site:
