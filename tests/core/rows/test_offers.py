@@ -234,7 +234,9 @@ def test_as_many_images_as_prompts_need_not_be_one_for_each():
     batch["n"] = [2, 0, 1]
     one_for_each, counted = offered(take, batch, [0])
     assert one_for_each == {"pixel_values": Axis(counts="grid")}
-    assert same(take(batch, [0], keep=counted), {"ids": column([0], 9), **patches([0, 1]), "n": [2]})
+    assert same(
+        take(batch, [0], keep=counted), {"ids": column([0], 9), **patches([0, 1]), "n": [2]}
+    )
     with pytest.raises(StructureError, match="3 rows: each row of 'grid' counts its rows of 'pix"):
         take(batch, [0])
 
@@ -246,7 +248,7 @@ def test_only_a_grid_that_counts_a_field_is_offered_counts_of_its_own():
 
 def test_no_line_makes_samples_of_what_a_class_says_are_fields():
     two_layers = [column([0, 1], 5).T] * 2
-    assert offered(take, Pyramid(two_layers, ["a", "b"]), [0]) == [{"maps": Axis(1)}]
+    assert offered(take, Pyramid(two_layers, t()), [0]) == [{"maps": Axis(1)}]
     batch = {"all": {"boxes": boxes([0, 1]), "n": t()}}
     assert offered(take, batch, [0], keep={"all": Keep.FIELDS})[0]["all.boxes"] is Keep.LIST
 

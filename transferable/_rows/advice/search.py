@@ -82,12 +82,7 @@ class Site:
     def settle(self, size: int) -> list[Settlement]:
         """The ways to give this place `size` rows, with the likeliest first."""
         if self._count is None or self._count == size:
-            # Three zipped images of one size pass for fields of three rows, by their channels.
-            if self._lies_in_zipped_tuple and len(self.items or ()) == size:
-                return [(Setting(self, Keep.LIST),), ()]
-            # Two images in one prompt and none in another pass for one image in each.
-            axes = self._counted_by_siblings() if self._is_a_siblings_grid else ()
-            return [(), *((Setting(self, axis),) for axis in axes)]
+            return self._ways_when_it_fits(size)
         found: list[Settlement] = [(Setting(self, rule),) for rule in self._rules_for(size)]
         # Tensors that agree with each other get one rule for their sequence, and not one each.
         if not (self._has_only_tensors and (found or self._count_as_fields != _REFUSED)):
@@ -95,6 +90,15 @@ class Site:
             ways = self._settle_children(size)
             found += [way for way in ways if {setting.rule for setting in way} - covered]
         return sorted(found, key=doubt)[:_MOST_READINGS]
+
+    def _ways_when_it_fits(self, size: int) -> list[Settlement]:
+        """A place that fits needs no rule. Two kinds fit by chance, and may get one as well."""
+        # Three zipped images of one size pass for fields of three rows, by their channels.
+        if self._lies_in_zipped_tuple and len(self.items or ()) == size:
+            return [(Setting(self, Keep.LIST),), ()]
+        # Two images in one prompt and none in another pass for one image in each.
+        axes = self._counted_by_siblings() if self._is_a_siblings_grid else ()
+        return [(), *((Setting(self, axis),) for axis in axes)]
 
     def _rules_for(self, size: int) -> Iterator[Keep | Axis]:
         if self.reader.rules.flags & (WHOLE | AS_IS):
@@ -197,7 +201,11 @@ class Site:
     @cached_property
     def _may_be_samples(self) -> bool:
         """Items that are unlike, such as images and their labels, are no samples."""
-        if self.items is None or isinstance(self.value, Rows | Fields) or self._is_said_to_be_fields:
+        if (
+            self.items is None
+            or isinstance(self.value, Rows | Fields)
+            or self._is_said_to_be_fields
+        ):
             return False
         return self._reading is not Reading.FIELDS or are_alike(judged_items(self.items))
 
