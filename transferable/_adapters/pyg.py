@@ -216,11 +216,15 @@ def _what_graphs_are(items: list[Any]) -> Keep | None:
 
     The subgraphs that a neighbour loader has sampled could be either, and have an `input_id`.
     """
+    from torch_geometric.data import Batch, Data, HeteroData
+
     classes = set(map(type, items)) - {type(None)}
-    if all(hasattr(cls, "num_graphs") for cls in classes):
+    batches = [cls for cls in classes if issubclass(cls, Batch)]
+    if len(batches) == len(classes):
         return Keep.FIELDS
+    are_graphs = not batches and all(issubclass(cls, Data | HeteroData) for cls in classes)
     is_sampled = any("input_id" in store for store in items[0].stores)
-    return None if is_sampled or len(classes) > 1 else Keep.LIST
+    return Keep.LIST if are_graphs and not is_sampled else None
 
 
 def _type_label(key: Hashable) -> str:
