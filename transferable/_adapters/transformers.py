@@ -30,7 +30,14 @@ from .releases import rows_since
 Children = dict[Any, Any]
 
 _COUNTERS = ("cumulative_length", "cumulative_length_linear", "seqlen_offset")
-_AUXILIARY = ("auxiliary_outputs", "auxiliary_logits", "auxiliary_predictions")
+# The endings of the names of a model output's fields that have one item for each layer.
+_BY_LAYER = (
+    "hidden_states",
+    "attentions",
+    "auxiliary_outputs",
+    "auxiliary_logits",
+    "auxiliary_predictions",
+)
 _ENCODER_DECODER_HALVES = ("self_attention_cache", "cross_attention_cache")
 
 
@@ -66,12 +73,9 @@ def _is_model_output(cls: type) -> bool:
 @register_collection(when=_is_model_output)
 class ModelOutputs(Handler[Any]):
     def form(self, cls: type) -> Form:
-        """These fields have one item for each layer of the model, and each has all the rows."""
-        by_layer = [
-            name
-            for name in getattr(cls, "__dataclass_fields__", ())
-            if name in _AUXILIARY or name.endswith("hidden_states")
-        ]
+        """A field with one item for each layer of the model has all the rows in each item."""
+        names = getattr(cls, "__dataclass_fields__", ())
+        by_layer = [name for name in names if name.endswith(_BY_LAYER)]
         return replace(forms.mapping(cls), rules=dict.fromkeys(by_layer, Keep.FIELDS))
 
 
