@@ -129,8 +129,13 @@ def xla(session):
 
 @nox.session(venv_backend=CONDA, python="3.11")
 def vision(session):
-    """Run the torchvision tests on conda-forge's CPU builds, which are made for each other."""
+    """Run the tests that need torchvision, with the newest releases of the census's libraries."""
+    # conda-forge's CPU builds are made for each other, so pip must not replace one of them.
     session.conda_install("pytorch=2.13.*=cpu*", "torchvision=0.28.*=cpu*", channel="conda-forge")
-    install(session, "vision", torch=())
-    files = ("tests/vision/test_torchvision.py", "tests/vision/test_detection.py")
-    session.run("python", "-m", "pytest", "-q", *files)
+    held = Path(session.create_tmp(), "constraints.txt")
+    held.write_text("torch==2.13.*\ntorchvision==0.28.*\n")
+    group = nox.project.dependency_groups(PROJECT, "vision")
+    session.install("--upgrade", "--constraint", str(held), "-e", ".", *group)
+    # Named one by one, since pytest's settings ignore their folder.
+    files = sorted(map(str, Path("tests/vision").glob("test_*.py")))
+    session.run("python", "-m", "pytest", "-q", *files, env={"HF_HUB_OFFLINE": "1"})
