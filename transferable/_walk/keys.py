@@ -2,13 +2,16 @@
 
 A misspelt key would be ignored in silence, so each key must match somewhere in the batch. A key is
 parsed into one or more *patterns*, one for each way to read it: "a.b" may be one name, or two. A
-key that ends in "?" is *optional*, and need not match.
+key that ends in "?" is *optional*, and need not match. Nor need a dotted key that passes through a
+*vacancy*, which is None or an empty list or tuple: "target.boxes" passes if the target is None.
 """
 
 from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
-from functools import lru_cache
-from typing import Any, NamedTuple
+from functools import lru_cache, reduce
+from itertools import chain
+from operator import iadd
+from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
@@ -26,6 +29,8 @@ from transferable._rules.rules import Pattern, Patterns, Rules, advance, at_leng
 
 # The way down to a value: for each container on it, the container's plan and the child's key.
 Way = tuple[tuple[Plan, Hashable], ...]
+# Several ways as a tree: a container's class, and for some of its keys the tree beneath, if any.
+_Ways: TypeAlias = tuple[type, dict[Hashable, "_Ways | None"]]
 
 
 class _Match(NamedTuple):
@@ -33,8 +38,27 @@ class _Match(NamedTuple):
 
     pattern: Pattern
     way: Way
-    # False if the way leads only to a `None` or the like, beneath which the field could lie.
+    # False if the way leads only to a vacancy or the like, beneath which the field could lie.
     is_present: bool = True
+
+
+class _Check:
+    """What `check_keys` keeps from call to call, for one set of rules and one class of batch."""
+
+    __slots__ = ("literal_names", "ways")
+
+    def __init__(self, rules: Rules) -> None:
+        patterns = [each for each in (*rules.keep, *rules.pad) if _is_optional(each)]
+        # The last part of each optional key, with its "?".
+        self.literal_names = {each.path[-1] for each in patterns if _is_literal(each)}
+        # Where the other keys matched in an earlier batch. Batches repeat their structure, so
+        # looking there first saves a search.
+        self.ways: _Ways | None = None
+
+
+@lru_cache(maxsize=256)
+def _check_for(rules: Rules, batch_class: type) -> _Check:
+    return _Check(rules)
 
 
 def check_keys(batch: object, rules: Rules, others: Sequence[object] = ()) -> Rules:
@@ -43,17 +67,16 @@ def check_keys(batch: object, rules: Rules, others: Sequence[object] = ()) -> Ru
     In a join, `others` are all the batches that are joined, and a key may match in any of them.
     Returns the rules to go by, which differ from `rules` only if a field's own name ends in "?".
     """
-    if is_dynamo_compiling():
+    if is_dynamo_compiling() or not (rules.keep or rules.pad):
         return rules
-    has_optional = False
-    for argument, patterns in (("keep", rules.keep), ("pad", rules.pad)):
-        for pattern in patterns:
-            if _is_optional(pattern):
-                has_optional = True
-            elif not _is_where_last_found(pattern.key, batch):
-                _require_match(argument, pattern.key, patterns, others or [batch])
-    if has_optional and (names := _names_with_a_question_mark(batch)):
-        keep, pad = (_prefer_literal(batch, each, names) for each in (rules.keep, rules.pad))
+    check = _check_for(rules, type(batch))  # type: ignore[arg-type]
+    if (ways := check.ways) is None or not _has_ways(batch, ways):
+        batches = others or [batch]
+        places = _require_matches("keep", rules.keep, batches)
+        places += _require_matches("pad", rules.pad, batches)
+        check.ways = _as_tree(type(batch), places) or ways
+    if check.literal_names and _has_any_key(batches := others or [batch], check.literal_names):
+        keep, pad = (_prefer_literal(batches, each) for each in (rules.keep, rules.pad))
         return rules._replace(keep=keep, pad=pad)
     return rules
 
@@ -69,23 +92,66 @@ def refuse_keys_inside(argument: str, obj: object, patterns: Patterns) -> None:
             )
 
 
-def _require_match(
-    argument: str, key: Hashable, patterns: Patterns, batches: Sequence[object]
-) -> None:
-    """Raise unless `key` matches in one of `batches`. Note the place in `_last_found`."""
-    readings = tuple(pattern for pattern in patterns if pattern.key == key)
-    for batch in batches:
-        for _, way, is_present in _matches(batch, readings):
-            keys = [each for _, each in way]
-            # Only a name's place is noted. Whether a position matches depends on the kinds of the
-            # containers too, which the keys do not show.
-            if is_present and isinstance(key, str) and {*map(type, keys)} <= {str, int, Attr}:
-                _last_found(key)[:] = keys
-            return
-    raise StructureError(
-        f"{argument}= has {key!r}, which names no field of the batch. Correct it, or write "
-        f"'{key}?' if the field may be absent."
-    )
+def _require_matches(
+    argument: str, patterns: Patterns, batches: Sequence[object]
+) -> list[Way | None]:
+    """Raise unless each key that is not optional matches in one of `batches`.
+
+    Returns a way for each of those keys, or None for one whose way is no proof for another batch.
+    """
+    missing = {each.key: None for each in patterns if not _is_optional(each)}
+    by_length = {each.key for each in patterns if _depends_on_a_length(each)}
+    places: list[Way | None] = []
+    matches = chain.from_iterable(_matches(batch, patterns) for batch in batches)
+    while missing and (match := next(matches, None)):
+        if (key := match.pattern.key) in missing:
+            del missing[key]
+            places.append(match.way if match.is_present and key not in by_length else None)
+    # A batch that is a vacancy as a whole, such as a skipped one, has nothing to give a rule to.
+    if missing and not all(map(_is_vacancy, batches)):
+        key = next(iter(missing))
+        raise StructureError(
+            f"{argument}= has {key!r}, which names no field of the batch. Correct it, or write "
+            f"'{key}?' if the field may be absent."
+        )
+    return places + [None] * len(missing)
+
+
+def _depends_on_a_length(pattern: Pattern) -> bool:
+    """Whether the pattern has a negative position. A final -1 matches any sequence with an item."""
+    path = pattern.path[:-1] if pattern.path[-1] == -1 else pattern.path
+    return any(isinstance(part, int) and part < 0 for part in path)
+
+
+def _as_tree(batch_class: type, places: list[Way | None]) -> _Ways | None:
+    """The ways as one tree, or None if `_has_ways` could not follow one of them."""
+    top: dict[Hashable, Any] = {None: (batch_class, {})}
+    for way in places:
+        if way is None:
+            return None
+        trees, key = top, None
+        for plan, next_key in way:
+            trees[key] = trees[key] or (plan.cls, {})
+            cls, below = trees[key]
+            # The ways of a join may come from batches that differ in a class.
+            if cls is not plan.cls or plan.is_leaf or type(next_key) not in (str, int, Attr):
+                return None
+            trees, key = below, next_key
+            trees.setdefault(key, None)
+    ways: _Ways = top[None]
+    return ways
+
+
+def _has_ways(obj: object, ways: _Ways) -> bool:
+    """Whether each way is there in `obj`, through containers of the same classes."""
+    cls, trees = ways
+    if type(obj) is not cls:
+        return False
+    children: Any = obj if cls is dict or not trees else plan_of(cls).form.open(obj)[0]
+    for key, below in trees.items():
+        if key not in children or (below and not _has_ways(children[key], below)):
+            return False
+    return True
 
 
 def _is_optional(pattern: Pattern) -> bool:
@@ -97,54 +163,52 @@ def _is_literal(pattern: Pattern) -> bool:
     return str(pattern.path[-1])[-1:] == "?"
 
 
-def _prefer_literal(batch: object, patterns: Patterns, names: set[Hashable]) -> Patterns:
+def _prefer_literal(batches: Sequence[object], patterns: Patterns) -> Patterns:
     """`patterns`, less the other readings of a key that is a field's very name, "?" and all.
 
-    If the batch has a field "ok?", the key "ok?" means that field, and not an optional "ok".
+    If a batch has a field "ok?", the key "ok?" means that field, and not an optional "ok".
     """
-    literal = tuple(each for each in patterns if each.path[-1] in names and _is_literal(each))
-    found = {match.pattern.key for match in _matches(batch, literal) if match.is_present}
-    return tuple(pattern for pattern in patterns if pattern.key not in found or pattern in literal)
+    literal = tuple(filter(_is_literal, patterns))
+    matches = chain.from_iterable(_matches(batch, literal) for batch in batches)
+    found = {match.pattern.key for match in matches if match.is_present}
+    return tuple(each for each in patterns if each.key not in found or _is_literal(each))
+
+
+def _has_any_key(batches: Sequence[object], names: set[str | int]) -> bool:
+    """Whether any container in `batches` has one of `names` as a key.
+
+    Unlike `_matches`, this is quick enough for every call: it takes a level and a class at a time,
+    which keeps the loops in C.
+    """
+    level, seen = batches, dict[int, object]()
+    while level:
+        classes, below = set(map(type, level)), list[object]()
+        for cls in classes:
+            if cls is Tensor or (plan := plan_of(cls)).is_leaf:
+                continue
+            members: list[Any] = [
+                seen.setdefault(id(obj), obj)
+                for obj in level
+                if type(obj) is cls and id(obj) not in seen
+            ]
+            if cls is not list and cls is not tuple:
+                opened = members if cls is dict else [_named(plan, obj) for obj in members]
+                if not names.isdisjoint(chain.from_iterable(opened)):
+                    return True
+                members = [*map(dict.values, opened)]
+            reduce(iadd, members, below)
+        level = below
+    return False
+
+
+def _named(plan: Plan, obj: object) -> dict[Hashable, object]:
+    """The children of `obj` by name, with None in place of each that no rule reaches into."""
+    children = plan.form.open(obj)[0].items()
+    return {name_of(key): None if _is_as_is(plan, name_of(key)) else x for key, x in children}
 
 
 def _children(obj: Any) -> Children:
     return obj if type(obj) is dict else plan_of(type(obj)).form.open(obj)[0]
-
-
-@lru_cache(maxsize=1024)
-def _last_found(name: Hashable) -> list[Hashable]:
-    """The keys that led to `name` last time, in a list that the caller updates.
-
-    Batches repeat their structure, so looking there first saves a search.
-    """
-    return []
-
-
-def _is_where_last_found(name: Hashable, obj: object) -> bool:
-    """Whether the keys that led to `name` in an earlier batch lead somewhere in `obj` too."""
-    keys = _last_found(name).copy()  # Another thread may change the list.
-    for key in keys:
-        children = _children(obj)
-        if key not in children:
-            return False
-        obj = children[key]
-    return bool(keys)
-
-
-def _names_with_a_question_mark(batch: object) -> set[Hashable]:
-    """The keys of a batch that end in "?". Unlike `_matches`, this is quick enough to repeat."""
-    names, seen, pending = set[Hashable](), dict[int, object](), [batch]
-    for obj in pending:
-        if (plan := plan_of(type(obj))).is_leaf or id(obj) in seen:
-            continue
-        seen[id(obj)] = obj
-        if isinstance(obj, list | tuple):  # A long list's items are alike, so two will do.
-            pending += obj[:2]
-            continue
-        children = _children(obj)
-        names.update([key for key in children if type(key) is str and key[-1:] == "?"])
-        pending += [child for key, child in children.items() if not _is_as_is(plan, key)]
-    return names
 
 
 def _is_as_is(plan: Plan, key: Any) -> bool:
@@ -154,16 +218,18 @@ def _is_as_is(plan: Plan, key: Any) -> bool:
 
 def _matches(batch: object, patterns: Patterns) -> Iterator[_Match]:
     """Each place where one of the patterns applies, nearest first."""
-    seen = {(id(batch), patterns): batch}
+    seen, barren = {(id(batch), patterns): batch}, dict[Any, object]()
     pending: deque[tuple[Any, Patterns, Way]] = deque([(batch, patterns, ())] if patterns else [])
     while pending:
         obj, patterns, way = pending.popleft()
         plan = plan_of(type(obj))
         # An object with `own_keep` interprets the keys itself, so any key may be meant for it.
-        if plan.form.own_keep is not None or _is_vacant(obj, way):
-            yield from (_Match(pattern, way, is_present=False) for pattern in patterns)
+        if plan.form.own_keep is not None:
+            yield from (_Match(each, way, is_present=False) for each in patterns)
+        elif _is_vacancy(obj):
+            yield from (_Match(each, way, is_present=False) for each in patterns if each.has_begun)
         if plan.is_leaf:
-            yield from _hidden_matches(obj, patterns, way)
+            yield from _hidden_matches(obj, patterns, way, barren)
             continue
         for key, child, below, matched in _advance_to_children(plan, obj, patterns):
             to_child = (*way, (plan, key))
@@ -171,7 +237,7 @@ def _matches(batch: object, patterns: Patterns) -> Iterator[_Match]:
                 yield _Match(pattern, to_child)
             if not below or type(child) is Tensor or _is_as_is(plan, name_of(key)):
                 continue
-            if child is None or (id(child), below) not in seen:
+            if (id(child), below) not in seen:
                 seen[id(child), below] = child
                 pending.append((child, below, to_child))
 
@@ -199,21 +265,18 @@ def _advance_to_children(
             yield key, child, below_unnamed, ()
 
 
-def _is_vacant(obj: object, way: Way) -> bool:
-    """Whether `obj` is None or an empty list or tuple, where another batch may have fields.
-
-    That does not count beneath a private attribute, such as `_cache`.
-    """
-    is_empty = obj is None or (isinstance(obj, list | tuple) and not obj)
-    return is_empty and not any(type(key) is Attr and key.name[:1] == "_" for _, key in way)
+def _is_vacancy(obj: object) -> bool:
+    return obj is None or (isinstance(obj, list | tuple) and not obj)
 
 
-def _hidden_matches(obj: object, patterns: Patterns, way: Way) -> Iterator[_Match]:
+def _hidden_matches(
+    obj: object, patterns: Patterns, way: Way, barren: dict[Any, object]
+) -> Iterator[_Match]:
     """The matches on the way to each tensor inside `obj`, which is a leaf.
 
     Such a key has an effect: its rule can excuse a tensor that a transfer cannot reach.
     """
-    for steps, _ in search(obj).tensors if _can_hide_fields(type(obj)) else ():
+    for steps, _ in search(obj, (), barren).tensors if _can_hide_fields(type(obj)) else ():
         below = patterns
         for key, _ in steps:
             below, matched = advance(below, None, key)

@@ -19,6 +19,11 @@ def stayed(batch, keep):
     return found
 
 
+@dataclass
+class Sealed:
+    x: Annotated[dict, Keep.AS_IS]
+
+
 def test_one_rule_for_the_whole_batch():
     moved = transfer({"x": t()}, "meta", torch.half, keep=Keep.DTYPE)
     assert (moved["x"].is_meta, moved["x"].dtype) == (True, torch.float)
@@ -93,10 +98,82 @@ def test_a_key_that_matched_an_earlier_batch_is_still_checked():
         transfer({"mask": t()}, "cpu", keep=keep)
 
 
-@pytest.mark.parametrize("vacant", [None, [], (), [None, 1], {"deep": None}])
-@pytest.mark.parametrize("key", ["boxes", "target.boxes"])
-def test_a_field_may_lie_beneath_none_or_an_empty_list(vacant, key):
+@pytest.mark.parametrize(
+    ("key", "earlier", "later"),
+    [
+        ("a.b", {"a": [{"b": t()}]}, {"a": {0: {"b": t()}}}),
+        ("a.-2", {"a": [t(), t()]}, {"a": [t()]}),
+        ("a.-1.b", {"a": [{"b": t()}]}, {"a": [{"b": t()}, {"c": t()}]}),
+        ("y.deep", {"a": Box(0, {"deep": t()})}, {"a": {"deep": t()}}),
+        (1, {"a": [t(), t()]}, {"a": {1: t()}}),
+        ("b", {"a": Frozen({"b": t()}, 0)}, {"a": Sealed({"b": t()})}),
+        ("a.b", {"a": None}, {"a": {"c": t()}}),
+        ("b", None, {"a": t()}),
+    ],
+)
+def test_a_like_place_in_a_later_batch_is_no_match(key, earlier, later):
+    transfer(earlier, "cpu", keep={key: Keep.DEVICE})
+    with pytest.raises(StructureError, match="names no field"):
+        transfer(later, "cpu", keep={key: Keep.DEVICE})
+
+
+@pytest.mark.parametrize("vacant", [None, [], (), [None, 1], [[]]])
+@pytest.mark.parametrize("key", ["target.boxes", "target.0", "target.deep.boxes"])
+def test_a_dotted_key_may_pass_through_none_or_an_empty_list(vacant, key):
     assert stayed({"x": t(), "target": vacant}, {key: Keep.DEVICE}) == []
+
+
+USES_OF_A_KEY = {
+    "keep": lambda batch, key: transfer(batch, torch.bfloat16, keep={key: Keep.DTYPE}),
+    "pad": lambda batch, key: tr.collate([batch, batch], pad={key: 0}),
+    "fields": lambda batch, key: tr.trim(batch, t(1, 1)[None], ["times", key]),
+}
+
+
+@pytest.mark.parametrize("argument", USES_OF_A_KEY)
+@pytest.mark.parametrize("vacant", [None, [], (), {"deep": None}])
+@pytest.mark.parametrize("key", ["time", "other.time", "times.0.x"])
+def test_none_or_an_empty_list_excuses_no_other_key(argument, vacant, key):
+    use, batch = USES_OF_A_KEY[argument], {"times": t(1001.0, 1.0)[None], "loss": vacant}
+    with pytest.raises(StructureError, match=rf"^{argument}= has '{key}'.*'{key}\?'"):
+        use(batch, key)
+    assert use(batch, "times")["times"].max() == 1001
+    assert use(batch, f"{key}?").keys() == batch.keys()
+
+
+def test_a_dotted_key_is_refused_if_its_rest_could_not_lie_at_the_none():
+    with pytest.raises(StructureError, match="names no field"):
+        transfer({"target": {"boxes": t(), "masks": None}}, "cpu", keep={"target.box": Keep.DTYPE})
+    with pytest.raises(StructureError, match="names no field"):
+        transfer({"x": t(), "rest": None}, "cpu", keep={0: Keep.DTYPE})
+
+
+@pytest.mark.parametrize("batch", [None, [], ()])
+def test_a_batch_with_nothing_in_it_passes_any_key(batch):
+    assert transfer(batch, "meta", keep={"x": Keep.DTYPE, 1: Keep.DTYPE}) == batch
+
+
+def test_an_empty_batch_excuses_no_key_in_a_join():
+    with pytest.raises(StructureError, match="'time'"):
+        tr.concat([[], ["a"]], keep={"time": Keep.WHOLE})
+
+
+def test_a_key_matches_in_any_item_of_a_long_list():
+    batch = {"items": [*range(50), None, {"a": t()}, {"late": t()}]}
+    assert stayed(batch, {"late": Keep.DEVICE}) == ["['items'][52]['late']"]
+    assert stayed(batch, {"items.late": Keep.DEVICE}) == ["['items'][52]['late']"]
+
+
+@pytest.mark.parametrize("make", [list, tuple, tr.Rows])
+def test_a_name_with_a_question_mark_counts_in_any_item(make):
+    batch = {"ok": t(), "in": make([{}, {}, {"ok?": t()}])}
+    assert stayed(batch, {"ok?": Keep.DEVICE}) == ["['in'][2]['ok?']"]
+
+
+def test_a_name_with_a_question_mark_counts_in_any_sample():
+    samples = [{"ok": t(), "notes": notes} for notes in ({}, {"ok?": 1})]
+    batch = tr.collate(samples, keep={"notes": Keep.LIST, "ok?": Keep.LIST})
+    assert batch["ok"].shape == (2, 2)
 
 
 def test_a_question_mark_makes_a_key_optional_unless_it_is_part_of_a_name():
