@@ -19,7 +19,8 @@ from transferable._messages.errors import passed
 from transferable._messages.paths import TOP, Link, Path, is_state, join, name_of, path_at
 from transferable._rules.arguments import keeping
 from transferable._rules.keep import AS_IS
-from transferable._rules.rules import NO_RULES, Rules, length_of
+from transferable._rules.patterns import length_of
+from transferable._rules.rules import NO_RULES, Rules
 from transferable._walk.depth import SHALLOW, Depth, deeper
 
 

@@ -20,7 +20,8 @@ from transferable._rules.keep import (
     PadValue,
     mark_of,
 )
-from transferable._rules.rules import NO_RULES, Pattern, Patterns, Rules
+from transferable._rules.patterns import Pattern, Patterns
+from transferable._rules.rules import NO_RULES, Rules
 
 Padding: TypeAlias = float | Pad | Mapping[Any, float | Pad]
 

@@ -25,7 +25,8 @@ from transferable._messages.errors import StructureError
 from transferable._messages.formatting import instance_of
 from transferable._messages.paths import Attr, name_of
 from transferable._rules.keep import AS_IS
-from transferable._rules.rules import Pattern, Patterns, Rules, advance, at_length, length_of
+from transferable._rules.patterns import Pattern, Patterns, advance, at_length, length_of
+from transferable._rules.rules import Rules
 
 # The way down to a value: for each container on it, the container's plan and the child's key.
 Way = tuple[tuple[Plan, Hashable], ...]

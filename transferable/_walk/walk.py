@@ -28,7 +28,8 @@ from transferable._dispatch.storage import Keys, Positions, Slots
 from transferable._messages.errors import locate
 from transferable._messages.paths import Attr, is_state
 from transferable._rules.keep import AS_IS
-from transferable._rules.rules import NO_RULES, Rules, length_of
+from transferable._rules.patterns import length_of
+from transferable._rules.rules import NO_RULES, Rules
 from transferable._walk.depth import Depth
 
 Step: TypeAlias = Callable[..., Any]
