@@ -63,7 +63,12 @@ def main():
     data += [*rows.several_dimensions(), *rows.on_disk(), *files.cold_reads(), *files.saving()]
     data += [*sequences.unpadding(), *sequences.aligning(), *sequences.partitioning()]
     data += [*ppo.one_update()]
-    data += [*collectives.gathering(), *scaling.growth(), *scaling.fixed_costs()]
+    data += [
+        *collectives.gathering(),
+        *scaling.growth(),
+        *scaling.many_keys(),
+        *scaling.fixed_costs(),
+    ]
     from tests.benchmarks import chart, engine, walks
 
     data = [*engine.rules(), *engine.carried_objects(), *engine.other_walks(), *data]

@@ -1,13 +1,14 @@
 """Time and memory as batches grow, and the fixed costs."""
 
 import compileall
+import itertools
 import statistics
 
 import torch
 
-from tests.benchmarks.timing import peak_bytes, race, table
+from tests.benchmarks.timing import peak_bytes, race, table, time_per_call
 from tests.support import ROOT, run_code
-from transferable import DeviceDtypeModuleMixin, apply, transfer
+from transferable import DeviceDtypeModuleMixin, Keep, apply, collate, transfer, trim
 
 
 def growth():
@@ -26,6 +27,35 @@ def growth():
         rows.append([f"{count:,}", *cells])
     yield "## Time and peak extra memory for each leaf"
     yield table(["leaves", *jobs], rows)
+
+
+def _calls_with_keys(count, prefix):
+    """Calls that give a key to each of `count` fields. A new `prefix` makes them first calls."""
+    x, names = torch.ones(1, 2), [f"{prefix}{n}" for n in range(count)]
+    flat, nested = dict.fromkeys(names, x), {name: {"x": x} for name in names}
+    keep, dotted = dict.fromkeys(names, Keep.DTYPE), {f"{name}.x": Keep.DTYPE for name in names}
+    pad = {name: n for n, name in enumerate(names)}
+    return {
+        "`transfer`, with `keep=`": lambda: transfer(flat, "cpu", keep=keep),
+        "`transfer`, with dotted keys": lambda: transfer(nested, "cpu", keep=dotted),
+        "`collate`, with a `pad=` value for each": lambda: collate([flat, flat], pad=pad),
+        "`trim`, with `fields=`": lambda: trim(flat, x, names),
+    }
+
+
+def many_keys():
+    prefixes, rows = (f"field{n}_" for n in itertools.count()), {}
+    for count in (200, 2_000):
+        for name in _calls_with_keys(0, ""):
+            *timed, traced = [_calls_with_keys(count, next(prefixes))[name] for _ in range(4)]
+            first = min(time_per_call(call, 1) for call in timed)
+            later = race({name: timed[-1]}, rounds=5)[name]
+            rows.setdefault(name, [name]).append(
+                f"{first / count * 1e6:.0f} µs, {peak_bytes(traced) / count:,.0f} B; "
+                f"{later / count * 1e6:.1f} µs"
+            )
+    yield "## Cost for each key: time and peak memory of a first call; time of a later call"
+    yield table(["call", "200 keys", "2,000 keys"], rows.values())
 
 
 def fixed_costs():

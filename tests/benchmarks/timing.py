@@ -17,7 +17,8 @@ def race(candidates, rounds=ROUNDS):
     """
     calls = {name: _calls_per_slice(run) for name, run in candidates.items()}
     laps = [
-        {name: _time(run, calls[name]) for name, run in candidates.items()} for _ in range(rounds)
+        {name: time_per_call(run, calls[name]) for name, run in candidates.items()}
+        for _ in range(rounds)
     ]
     paces = [statistics.geometric_mean(lap.values()) for lap in laps]
     scales = [statistics.median(paces) / pace for pace in paces]
@@ -29,10 +30,10 @@ def race(candidates, rounds=ROUNDS):
 
 def _calls_per_slice(run):
     run()
-    return max(1, round(SLICE_SECONDS / _time(run, 3)))
+    return max(1, round(SLICE_SECONDS / time_per_call(run, 3)))
 
 
-def _time(run, calls):
+def time_per_call(run, calls):
     gc.disable()
     try:
         start = time.perf_counter()

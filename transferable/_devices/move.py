@@ -11,7 +11,7 @@
 """
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from types import MethodType
 from typing import Any, NamedTuple, TypeAlias
 
@@ -37,7 +37,8 @@ from transferable._dispatch.search import may_hide_tensors
 from transferable._inspect.unreached import Lookout, is_unknown
 from transferable._messages.errors import TransferableError, locate
 from transferable._rules.arguments import keeping
-from transferable._rules.keep import AS_IS, DEVICE, DTYPE, Keep
+from transferable._rules.keep import AS_IS, DEVICE, DTYPE, Keep, Mark
+from transferable._rules.patterns import has_value, members_of
 from transferable._rules.rules import Rules
 from transferable._types.likeness import still_fields
 from transferable._walk.depth import Depth
@@ -238,7 +239,7 @@ class Move(Walk[Order]):
 
     def _under_own_keep(self, plan: Plan, own_keep: Callable[..., Any]) -> Step:
         """The step for a class whose instances bring Keep rules along, as a `Packed` does."""
-        given = {entry.key: Keep(entry.value.flags) for entry in self.rules.keep}
+        given = {entry.key: Keep(entry.value.flags) for entry in members_of(self.rules.keep)}
 
         def step(obj: object, run: BoundMover, depth: Depth) -> object:
             walk = self.under(keeping(self.rules, own_keep(obj, given)))
@@ -266,6 +267,10 @@ class Move(Walk[Order]):
             return walk.derived_step(type(moved))(moved, walk.bound(run.__self__), depth)
 
         return step
+
+
+def _has_flags(flags: int, mark: Mark) -> bool:
+    return bool(mark.flags & flags)
 
 
 class _Rehearsal(Move):
@@ -300,10 +305,9 @@ class _Rehearsal(Move):
         if done_by_object != asked:
             rest = self.under(self.rules._replace(flags=self.rules.flags | done_by_object))
             checks.append(rest.derived_step(plan.cls))
-        if unreachable := tuple(
-            entry for entry in self.rules.keep if entry.value.flags & (done_by_object | AS_IS)
-        ):
-            checks.append(lambda obj, *_: refuse_keys_inside("keep", obj, unreachable))
+        keep, is_ignored = self.rules.keep, partial(_has_flags, done_by_object | AS_IS)
+        if has_value(keep, is_ignored):
+            checks.append(lambda obj, *_: refuse_keys_inside("keep", obj, keep, is_ignored))
         if is_training_state(plan.cls):
             checks.append(lambda obj, run, depth: run.__self__.setdefault(_MET_OPTIMIZER))
         if own_to is not None and own_to.takes & done_by_object & DTYPE:

@@ -23,7 +23,8 @@ from transferable._messages.formatting import plural, size_text
 from transferable._messages.paths import item_label
 from transferable._rows.operations import batch_size
 from transferable._rules.arguments import rules_for
-from transferable._rules.keep import AS_IS, DEVICE, DTYPE, Keep, KeepRules, Rule
+from transferable._rules.keep import AS_IS, DEVICE, DTYPE, Keep, KeepRules, Mark, Rule
+from transferable._rules.patterns import has_value, members_of
 from transferable._rules.rules import NO_RULES, Rules
 from transferable._tree.apply import Leaves, Map, leaves
 from transferable._tree.nodes import NEXT_LEAF
@@ -121,8 +122,9 @@ def pack(batch: T, *, keep: KeepRules | None = None) -> Packed[T]:
     beside = [by_place.pop(~index) for index in range(len(found.flags))]
     buffers, grouping = fuse(list(by_place.values()))
     # A name holds at any depth, so it may yet match inside a value that travels beside.
-    positions = {entry.key for entry in walk.rules.keep if entry.is_position}
-    flags = {e.key: e.value.flags & walk.obeys for e in walk.rules.keep if e.key not in positions}
+    patterns = members_of(walk.rules.keep)
+    positions = {entry.key for entry in patterns if entry.is_position}
+    flags = {e.key: e.value.flags & walk.obeys for e in patterns if e.key not in positions}
     if beside:
         flags.update(zip(_keys_of_beside(structure, found.places), found.flags, strict=True))
     given = dict(keep) if isinstance(keep, Mapping) else keep
@@ -191,8 +193,12 @@ class _Movables(Flatten):
         flags, node = self.rules.flags, (NEXT_LEAF,)
         # A position, or the rest of a dotted key, has its meaning only at this place in the batch.
         # A later transfer of the `Packed` could not apply such a key inside a value beside.
-        local = [entry for entry in self.rules.keep if entry.has_begun or entry.is_position]
-        unreachable = tuple(entry for entry in local if entry.value.flags & self.obeys)
+        local = tuple(group for group in self.rules.keep if group.has_begun or group.is_position)
+
+        def is_for_transfer(mark: Mark) -> int:
+            return mark.flags & self.obeys
+
+        has_local_rules = has_value(local, is_for_transfer)
 
         def step(leaf: Any, found: _FoundLeaves, depth: Depth) -> object:
             found.append(leaf)
@@ -206,8 +212,8 @@ class _Movables(Flatten):
             ):
                 place = found.place_by_id.setdefault(id(leaf), len(found.place_by_id))
             else:
-                if unreachable:
-                    refuse_keys_inside("keep", leaf, unreachable)
+                if has_local_rules:
+                    refuse_keys_inside("keep", leaf, local, is_for_transfer)
                 place = ~len(found.flags)
                 found.flags.append(flags)
             found.places.append(place)

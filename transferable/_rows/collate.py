@@ -50,8 +50,10 @@ from transferable._rules.keep import (
     ROW_STATE,
     WHOLE,
     KeepRules,
+    Mark,
 )
-from transferable._rules.rules import NO_RULES
+from transferable._rules.patterns import has_value
+from transferable._rules.rules import NO_RULES, Rules
 from transferable._tree.equality import check_frames
 from transferable._types.rows import Rows
 from transferable._walk.depth import Depth
@@ -232,8 +234,12 @@ class _Collate(RowWalk):
         loop = zipping(plan, lanes, pair)
         if plan.has_unknown_frame:
             loop = partial(_with_like_frames, plan, loop)
-        axes = [walk.rules.axis for walk in lanes.routes.values()]
-        needs_siblings = plan.form.row_state or any(axis and axis.counts for axis in axes)
+        may_count = (
+            _is_counted(self.rules)
+            or any(map(_is_counted, plan.rules.values()))
+            or has_value(self.rules.keep, _is_counted)
+        )
+        needs_siblings = plan.form.row_state or (lanes.routes and may_count)
         return partial(self._with_siblings, plan, loop) if needs_siblings else loop
 
     def _with_siblings(
@@ -332,6 +338,10 @@ _PLAIN = _Collate.of(None)
 
 def _collates_by_concat(operations: Mapping[str, object]) -> bool:
     return "concat" in operations and is_batch_of_one(operations)
+
+
+def _is_counted(rules: Rules | Mark) -> bool:
+    return rules.axis is not None and rules.axis.counts is not None
 
 
 def _with_like_frames(plan: Plan, loop: Step, first: object, values: Values, *rest: Any) -> object:

@@ -178,7 +178,7 @@ def _has_rule_for_fields(items: Sequence[Any], rules: Rules) -> bool:
         return most_held(items) == A_COLUMN and holds_data(items)
     if not rules.keep:
         return False
-    return any(entry.is_position for entry in rules.keep) and most_held(items) == A_COLUMN
+    return any(group.is_position for group in rules.keep) and most_held(items) == A_COLUMN
 
 
 def _looks_zipped(items: Sequence[Any], *, is_outermost: bool) -> bool:

@@ -20,7 +20,7 @@ from transferable._rules.keep import (
     PadValue,
     mark_of,
 )
-from transferable._rules.patterns import Pattern, Patterns
+from transferable._rules.patterns import Pattern, Patterns, grouped
 from transferable._rules.rules import NO_RULES, Rules
 
 Padding: TypeAlias = float | Pad | Mapping[Any, float | Pad]
@@ -117,4 +117,5 @@ def _patterns(given: object, parse: Any) -> Patterns | None:
             if isinstance(name, str) and ("." in name or name != key):
                 path = [int(k) if k.removeprefix("-").isdecimal() else k for k in name.split(".")]
                 dotted += [] if path == [name] else [Pattern(key, value, tuple(path))]
-    return (*plain, *dotted)
+    ranked = enumerate([*plain, *dotted])
+    return grouped([Pattern(each.key, each.value, each.path, False, rank) for rank, each in ranked])

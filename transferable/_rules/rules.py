@@ -24,7 +24,7 @@ from transferable._rules.keep import (
     takes_size_of,
     with_layout_of,
 )
-from transferable._rules.patterns import Parent, Patterns, advance, at_length, is_negative
+from transferable._rules.patterns import Parent, Patterns, advance, at_length
 
 
 class Rules(NamedTuple):
@@ -43,12 +43,6 @@ class Rules(NamedTuple):
     @property
     def dim(self) -> int:
         return 0 if self.axis is None else self.axis.dim
-
-    def special_keys(self, plan: Parent) -> list[str | int]:
-        """The names and positions at which a child of `plan` can have rules of its own."""
-        heads = [pattern.path[0] for pattern in (*self.keep, *self.pad)]
-        as_text = [str(head) for head in heads if isinstance(head, int)]
-        return [*plan.rules, *heads, *as_text, *plan.item_names]
 
     def below(self, plan: Parent | None, key: Hashable) -> "Rules":
         """The rules for the child `key`. `plan` is None inside an object that no walk enters.
@@ -88,7 +82,7 @@ class Rules(NamedTuple):
         return Rules(self.keep, self.pad, self.flags & flags, axis, fill, self.in_state)
 
     def has_negative_positions(self) -> bool:
-        return any([is_negative(pattern) for pattern in (*self.keep, *self.pad)])  # noqa: C419
+        return any([group.has_negative_heads for group in self.keep + self.pad])  # noqa: C419
 
     def at_length(self, length: int) -> "Rules":
         """The same rules for a sequence of that length, with no negative positions."""

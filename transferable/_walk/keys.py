@@ -7,7 +7,7 @@ key that ends in "?" is *optional*, and need not match. Nor need a dotted key th
 """
 
 from collections import deque
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import lru_cache, reduce
 from itertools import chain
 from operator import iadd
@@ -25,7 +25,16 @@ from transferable._messages.errors import StructureError
 from transferable._messages.formatting import instance_of
 from transferable._messages.paths import Attr, name_of
 from transferable._rules.keep import AS_IS
-from transferable._rules.patterns import Pattern, Patterns, advance, at_length, length_of
+from transferable._rules.patterns import (
+    Pattern,
+    Patterns,
+    advance,
+    at_length,
+    grouped,
+    has_head,
+    length_of,
+    members_of,
+)
 from transferable._rules.rules import Rules
 
 # The way down to a value: for each container on it, the container's plan and the child's key.
@@ -49,7 +58,7 @@ class _Check:
     __slots__ = ("literal_names", "ways")
 
     def __init__(self, rules: Rules) -> None:
-        patterns = [each for each in (*rules.keep, *rules.pad) if _is_optional(each)]
+        patterns = [each for each in members_of(rules.keep + rules.pad) if _is_optional(each)]
         # The last part of each optional key, with its "?".
         self.literal_names = {each.path[-1] for each in patterns if _is_literal(each)}
         # Where the other keys matched in an earlier batch. Batches repeat their structure, so
@@ -82,10 +91,15 @@ def check_keys(batch: object, rules: Rules, others: Sequence[object] = ()) -> Ru
     return rules
 
 
-def refuse_keys_inside(argument: str, obj: object, patterns: Patterns) -> None:
-    """Refuse a key that names a field of `obj`, whose own method or handler ignores rules."""
+def refuse_keys_inside(
+    argument: str,
+    obj: object,
+    patterns: Patterns,
+    is_ignored: Callable[[Any], object] = lambda rule: True,
+) -> None:
+    """Refuse a key that names a field of `obj`, whose own method or handler ignores its rule."""
     for pattern, way, is_present in _matches(obj, patterns):
-        if is_present and way:
+        if is_present and way and is_ignored(pattern.value):
             raise StructureError(
                 f"{argument}= has {pattern.key!r}, which names a field of "
                 f"{instance_of(type(obj))}. Rules do not reach into it, since it does this "
@@ -100,8 +114,9 @@ def _require_matches(
 
     Returns a way for each of those keys, or None for one whose way is no proof for another batch.
     """
-    missing = {each.key: None for each in patterns if not _is_optional(each)}
-    by_length = {each.key for each in patterns if _depends_on_a_length(each)}
+    members = sorted(members_of(patterns), key=lambda each: each.rank)
+    missing = {each.key: None for each in members if not _is_optional(each)}
+    by_length = {each.key for each in members if _depends_on_a_length(each)}
     places: list[Way | None] = []
     matches = chain.from_iterable(_matches(batch, patterns) for batch in batches)
     while missing and (match := next(matches, None)):
@@ -169,10 +184,11 @@ def _prefer_literal(batches: Sequence[object], patterns: Patterns) -> Patterns:
 
     If a batch has a field "ok?", the key "ok?" means that field, and not an optional "ok".
     """
-    literal = tuple(filter(_is_literal, patterns))
+    members = members_of(patterns)
+    literal = grouped([each for each in members if _is_literal(each)])
     matches = chain.from_iterable(_matches(batch, literal) for batch in batches)
     found = {match.pattern.key for match in matches if match.is_present}
-    return tuple(each for each in patterns if each.key not in found or _is_literal(each))
+    return grouped([each for each in members if each.key not in found or _is_literal(each)])
 
 
 def _has_any_key(batches: Sequence[object], names: set[str | int]) -> bool:
@@ -224,11 +240,8 @@ def _matches(batch: object, patterns: Patterns) -> Iterator[_Match]:
     while pending:
         obj, patterns, way = pending.popleft()
         plan = plan_of(type(obj))
-        # An object with `own_keep` interprets the keys itself, so any key may be meant for it.
-        if plan.form.own_keep is not None:
-            yield from (_Match(each, way, is_present=False) for each in patterns)
-        elif _is_vacancy(obj):
-            yield from (_Match(each, way, is_present=False) for each in patterns if each.has_begun)
+        for pattern in members_of(_excused_at(plan, obj, patterns)):
+            yield _Match(pattern, way, is_present=False)
         if plan.is_leaf:
             yield from _hidden_matches(obj, patterns, way, barren)
             continue
@@ -247,7 +260,7 @@ def _advance_to_children(
     plan: Plan, obj: object, patterns: Patterns
 ) -> Iterator[tuple[Hashable, object, Patterns, Sequence[Pattern]]]:
     """Each key and child of `obj`, the patterns for beneath that child, and those that match it."""
-    has_positions = any(pattern.is_position for pattern in patterns)
+    has_positions = any(group.is_position for group in patterns)
     if (
         not has_positions
         and isinstance(plan.storage, Positions)
@@ -258,12 +271,18 @@ def _advance_to_children(
     if plan.kind & SEQUENCE:
         patterns = at_length(patterns, length_of(children))
     below_unnamed = advance(patterns, plan, None)[0]
-    heads = {pattern.path[0] for pattern in patterns}
     for key, child in children.items():
-        if has_positions or name_of(key) in heads:
+        if has_positions or has_head(patterns, name_of(key)):
             yield key, child, *advance(patterns, plan, key)
         else:
             yield key, child, below_unnamed, ()
+
+
+def _excused_at(plan: Plan, obj: object, patterns: Patterns) -> Patterns:
+    """The patterns that may be meant for `obj`, though it shows no such field."""
+    if plan.form.own_keep is not None:  # Such an object interprets the keys itself.
+        return patterns
+    return tuple(group for group in patterns if group.has_begun) if _is_vacancy(obj) else ()
 
 
 def _is_vacancy(obj: object) -> bool:

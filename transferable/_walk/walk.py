@@ -14,7 +14,7 @@
 
 from collections.abc import Callable, Hashable
 from functools import lru_cache, wraps
-from typing import Any, Generic, NamedTuple, ParamSpec, Self, TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, ParamSpec, Protocol, Self, TypeAlias, TypeVar
 from weakref import WeakSet
 
 from torch import Tensor
@@ -28,13 +28,15 @@ from transferable._dispatch.storage import Keys, Positions, Slots
 from transferable._messages.errors import locate
 from transferable._messages.paths import Attr, is_state
 from transferable._rules.keep import AS_IS
-from transferable._rules.patterns import length_of
+from transferable._rules.patterns import Patterns, has_head, heads_of, length_of
 from transferable._rules.rules import NO_RULES, Rules
 from transferable._walk.depth import Depth
 
 Step: TypeAlias = Callable[..., Any]
 Setting = TypeVar("Setting", bound=Hashable)
 
+# With more patterns than this, a class's routes are made on demand.
+_MANY_PATTERNS = 32
 # The shared walks, whose steps must be forgotten when the plans are.
 _shared_walks: WeakSet["Walk[Any]"] = WeakSet()
 
@@ -42,6 +44,14 @@ _shared_walks: WeakSet["Walk[Any]"] = WeakSet()
 def leave(obj: object, run: object, depth: object, _: object = None) -> object:
     """The step that changes nothing, in a map or in a zip."""
     return obj
+
+
+class Routes(Protocol):
+    """The keys that have rules of their own, each with the walk for those rules."""
+
+    def __contains__(self, key: Hashable, /) -> bool: ...
+
+    def get(self, key: Hashable, rest: Any, /) -> Any: ...
 
 
 class Lanes(NamedTuple):
@@ -52,8 +62,8 @@ class Lanes(NamedTuple):
 
     # `(key, child)` -> the child's step.
     find_step: Callable[[Hashable, object], Step]
-    # The keys that have rules of their own, each with the walk for those rules.
-    routes: dict[Hashable, Any]
+    # False if no key has a route.
+    routes: Routes
     # The class of the leaves whose step is just to call `run`, which a loop then does itself.
     usual: type | None
     # The step for a class, if it has been made. Right for a field or item that is not in `routes`.
@@ -126,8 +136,8 @@ class Walk(Generic[Setting]):
         return step is leave
 
     def special_keys(self, plan: Plan) -> list[str | int]:
-        """The keys for which `rules_below` may differ from what it gives for any other child."""
-        return self.rules.special_keys(plan)
+        """The keys, besides those that patterns name, for which `rules_below` may be unusual."""
+        return [*plan.rules, *plan.item_names]
 
     def rules_below(self, plan: Plan, key: Hashable) -> Rules:
         """The rules for the child `key`. None stands for any key that is not special."""
@@ -161,12 +171,12 @@ class Walk(Generic[Setting]):
     def lanes(self, plan: Plan) -> Lanes:
         """The lanes for the children of the class that has `plan`."""
         rest = self.under(self.rules_below(plan, None))  # The walk for children with no route.
-        routes = self._routes(plan, rest.rules)
+        routes = self._routes(plan, rest)
 
         def find_step(key: Hashable, child: object) -> Step:
             if type(key) is not str and (type(key) is Attr or is_state(key)):
                 return self._step_for_attribute(plan, key, child)
-            walk = routes.get(key, rest)
+            walk: Self = routes.get(key, rest)
             return walk.steps.get(type(child)) or walk.step(type(child))
 
         usual = None if routes or is_dynamo_compiling() else rest.usual()
@@ -176,12 +186,21 @@ class Walk(Generic[Setting]):
             usual = None
         return Lanes(find_step, routes, usual, rest.steps.get, set() if routes else rest.skipped)
 
-    def _routes(self, plan: Plan, usual_rules: Rules) -> dict[Hashable, "Walk[Setting]"]:
-        """The walk for each key whose rules differ from `usual_rules`."""
+    def _routes(self, plan: Plan, rest: Self) -> Routes:
+        """The walk for each key whose rules differ from those of `rest`."""
+        patterns = self.rules.keep + self.rules.pad
+        if isinstance(plan.storage, Positions) and not plan.storage.names:
+            patterns = tuple([group for group in patterns if group.is_position])
+        count = sum([len(group.members) for group in patterns])
+        if count > _MANY_PATTERNS and not is_dynamo_compiling():
+            return _RoutesOnDemand(self, plan, rest, patterns)
+        return self._all_routes(plan, rest, [*self.special_keys(plan), *heads_of(patterns)])
+
+    def _all_routes(self, plan: Plan, rest: Self, keys: list[str | int]) -> Routes:
         routes: dict[Hashable, Walk[Setting]] = {}
-        for name in self.special_keys(plan):
+        for name in keys:
             below = self.under(self.rules_below(plan, name))
-            if below.rules != usual_rules:
+            if below.rules != rest.rules:
                 routes[name] = below
         if isinstance(plan.storage, Positions):
             # A sequence has no names but those of its items, and its loop asks by position.
@@ -219,17 +238,50 @@ class Walk(Generic[Setting]):
         )
 
 
+class _RoutesOnDemand:
+    """Routes that are each made when a child first has that key.
+
+    Each of a thousand keys may lead to a walk of its own, as "a.x" and "b.x" do. If every walk made
+    a route for every key, that would be a million routes.
+    """
+
+    def __init__(self, walk: Walk[Any], plan: Plan, rest: Walk[Any], patterns: Patterns) -> None:
+        self._walk, self._plan, self._patterns = walk, plan, patterns
+        self._special_keys = set(walk.special_keys(plan))
+        # The loop of a named tuple asks by position.
+        self._names = dict[Hashable, str](enumerate(plan.item_names))
+        self._by_key: dict[Hashable, Walk[Any]] = {}
+        # Not the cache of shared walks, from which so many would push out the walk above them.
+        self._by_rules = {walk.rules: walk, rest.rules: rest}
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._by_key or key in self._special_keys or has_head(self._patterns, key)
+
+    def get(self, key: Hashable, rest: Walk[Any]) -> Walk[Any]:
+        if (known := self._by_key.get(key)) is not None:
+            return known
+        if (name := self._names.get(key, key)) not in self:
+            return rest
+        walk = self._walk
+        rules = walk.rules_below(self._plan, name).limited_to(walk.obeys)
+        if rules not in self._by_rules:
+            self._by_rules[rules] = _new_walk(type(walk), walk.setting, rules)
+        return self._by_key.setdefault(key, self._by_rules[rules])
+
+
 def call(obj: object, run: Callable[[Any], object], depth: Depth) -> object:
     """The step for a leaf of the `usual` class."""
     return run(obj)
 
 
-@lru_cache(maxsize=512)
-def _shared_walk(cls: type[Walk[Any]], setting: Hashable, rules: Rules) -> Any:
+def _new_walk(cls: type[Walk[Any]], setting: Hashable, rules: Rules) -> Any:
     walk = cls(setting, rules)
     with registry.lock:
         _shared_walks.add(walk)
     return walk
+
+
+_shared_walk = lru_cache(maxsize=512)(_new_walk)
 
 
 def _forget_steps() -> None:

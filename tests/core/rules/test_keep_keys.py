@@ -11,8 +11,19 @@ from tests.samples import Box, Frozen, Point
 from tests.support import t
 from transferable import Axis, Keep, Pad, StructureError, transfer
 
+# So many keys that the routes for them are made on demand.
+MANY = {f"{head}?": Keep.DEVICE for n in range(100, 140) for head in (n, f"absent{n}")}
+
 
 def stayed(batch, keep):
+    """The paths of the tensors that `keep` spares, which many more keys must not change."""
+    paths = stayed_under(batch, keep)
+    if isinstance(keep, dict):
+        assert stayed_under(batch, {**keep, **MANY}) == paths
+    return paths
+
+
+def stayed_under(batch, keep):
     moved = transfer(batch, "meta", keep=keep)
     found = []
     tr.apply_with_path(lambda path, x: x.is_meta or found.append(str(path)), moved)
@@ -264,3 +275,22 @@ def test_a_rule_for_rows_does_not_reach_into_a_type_with_its_own():
     with pytest.raises(StructureError, match=r"At batch\['policy'\]: pad= has 'loc'"):
         tr.collate([batch], pad={"loc": 0})
     assert tr.batch_size(tr.take(batch, [0], keep={"loc": Keep.DTYPE})) == 1
+
+
+@pytest.mark.parametrize("more", [{}, dict.fromkeys(MANY, 5)])
+def test_of_keys_for_one_field_a_dotted_one_wins_and_otherwise_the_last(more):
+    samples = [{"a": Point(t(1), t(1))}, {"a": Point(t(1, 1), t(1, 1))}]
+    for pad, fill in [({"y": 7, 1: 8}, 8), ({1: 8, "y": 7}, 7), ({"a.y": 9, "y": 7, 1: 8}, 9)]:
+        batch = tr.collate(samples, pad={"x": 0, **pad, **more})
+        assert (batch["a"].x[0, 1], batch["a"].y[0, 1]) == (0, fill)
+
+
+def test_annotations_and_later_registrations_hold_among_many_keys(temporary):
+    cls = temporary(type("Late", (Box,), {}))
+    batch = {"a": Sealed(t()), "b": {"box": cls(t(1), 0)}}
+    keep = {**MANY, "b": Keep.DEVICE}
+    moved = transfer(batch, "meta", torch.half, keep=keep)
+    assert (moved["a"].x.is_cpu, moved["b"]["box"]) == (True, batch["b"]["box"])
+    tr.register_attributes(cls)
+    batch["b"]["box"].y = t()
+    assert transfer(batch, "meta", torch.half, keep=keep)["b"]["box"].y.dtype == torch.half

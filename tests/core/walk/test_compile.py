@@ -26,6 +26,9 @@ TRACEABLE = [
     *(["OrderedDict"] if torch.__version__ < "2.14" else []),
 ]
 
+# In eager code, the routes for so many keys are made on demand.
+MANY_KEYS = {"0.x": Keep.DTYPE, **{f"absent{n}?": Keep.DTYPE for n in range(17)}}
+
 
 def compiled(function, fullgraph=TRACES_WHOLE):
     torch.compiler.reset()
@@ -84,6 +87,10 @@ class Own:
     [
         lambda b: transfer(b, torch.half),
         lambda b: transfer(b, torch.half, keep={"0.x": Keep.AS_IS, 1: Keep.DTYPE}),
+        lambda b: transfer(
+            b, torch.half, keep={"0.x": Keep.DTYPE, "x": Keep.DTYPE, -1: Keep.AS_IS}
+        ),
+        lambda b: transfer(b, torch.half, keep=MANY_KEYS),
         lambda b: b[0].to(torch.half),
         lambda b: tr.detach(b),
         lambda b: tr.apply_to_collection(b, torch.Tensor, torch.add, 1),

@@ -1,10 +1,12 @@
 """A result shares no bookkeeping with its input, and cost grows in step with the input."""
 
 import gc
+import itertools
 import sys
 import weakref
 from collections.abc import Mapping
 from dataclasses import make_dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -184,3 +186,40 @@ def test_keys_that_matched_before_are_not_searched_for():
         return calls_in(lambda: check_keys(batch, rules))
 
     assert cost(100) == cost(1)
+
+
+def named(count, value):
+    """A dict with names that no earlier call has seen."""
+    return {f"{prefix}_{n}": value for prefix in [next(PREFIXES)] for n in range(count)}
+
+
+def each_key(batch, rule, form="{}"):
+    return {form.format(name): rule for name in batch}
+
+
+PREFIXES, ROW = itertools.count(), torch.ones(1, 2)
+KEYED_CALLS = {
+    "keep": (ROW, lambda b: tr.transfer(b, "cpu", keep=each_key(b, tr.Keep.DEVICE), strict=True)),
+    "optional": (ROW, lambda b: tr.transfer(b, "cpu", keep=each_key(b, tr.Keep.DEVICE, "{}?"))),
+    "dotted": ({"x": ROW}, lambda b: tr.pack(b, keep=each_key(b, tr.Keep.DEVICE, "{}.x"))),
+    "one head": (ROW, lambda b: tr.take({"a": b}, [0], keep=each_key(b, tr.Axis(1), "a.{}"))),
+    "lists": (["a"], lambda b: tr.batch_size(b, keep=each_key(b, tr.Keep.LIST))),
+    "record": (ROW, lambda b: tr.pack(SimpleNamespace(**b), keep=each_key(b, tr.Keep.DTYPE))),
+    "positions": (
+        ROW,
+        lambda b: tr.pack([*b.values()], keep=dict.fromkeys(range(len(b)), tr.Keep.DTYPE)),
+    ),
+    "pad": ({"x": ROW}, lambda b: tr.collate([b, b], pad={key: n for n, key in enumerate(b)})),
+    "fields": (ROW, lambda b: tr.trim(b, ROW, list(b))),
+}
+
+
+@pytest.mark.parametrize(("value", "use"), KEYED_CALLS.values(), ids=KEYED_CALLS)
+def test_cost_grows_in_step_with_the_keys(value, use):
+    def costs(count):
+        batch = named(count, value)
+        return [calls_in(lambda: use(batch)) for _ in range(2)]
+
+    # 1,200 keys are more than any cache has room for.
+    for few, many in zip(costs(120), costs(1200), strict=True):
+        assert many < 11 * few

@@ -16,7 +16,8 @@ from transferable._dispatch.cache import plan_of
 from transferable._dispatch.registry import BATCHING
 from transferable._messages.errors import StructureError
 from transferable._rows.places import Top
-from transferable._rules.keep import AS_IS, FIELDS, LIST, WHOLE
+from transferable._rules.keep import AS_IS, FIELDS, LIST, WHOLE, Mark
+from transferable._rules.patterns import has_value
 from transferable._rules.rules import Rules
 from transferable._walk.keys import refuse_keys_inside
 
@@ -53,12 +54,14 @@ class Call(NamedTuple):
     def _refuse_lost_rules(self) -> None:
         """An own operation knows nothing of a key in `keep=` or `pad=` that names its field."""
         keep, pad = self.rules.keep, self.rules.pad
-        if for_rows := tuple(
-            x for x in keep if x.value.axis or x.value.flags & (WHOLE | LIST | FIELDS | AS_IS)
-        ):
-            refuse_keys_inside("keep", self.obj, for_rows)
+        if keep and has_value(keep, _is_for_rows):
+            refuse_keys_inside("keep", self.obj, keep, _is_for_rows)
         if pad and not plan_of(type(self.obj)).children_have_rows:
             refuse_keys_inside("pad", self.obj, pad)
+
+
+def _is_for_rows(mark: Mark) -> bool:
+    return bool(mark.axis or mark.flags & (WHOLE | LIST | FIELDS | AS_IS))
 
 
 _current: ContextVar[Call | None] = ContextVar("transferable", default=None)
