@@ -60,6 +60,16 @@ def load_pickled_storage(file: BinaryIO, pickle_module: object) -> Any:
     return torch.serialization._legacy_load(file, None, pickle_module, encoding="utf-8")  # type: ignore[no-untyped-call]
 
 
+def is_in_dispatch_mode() -> bool:
+    """Whether a mode, such as FakeTensorMode, decides what this thread's operations return."""
+    return bool(torch._C._len_torch_dispatch_stack())
+
+
+def is_backward_partial() -> bool:
+    """Whether the running backward pass has `inputs`, as that of `autograd.grad` has."""
+    return not torch.autograd._is_checkpoint_valid()  # type: ignore[no-untyped-call]
+
+
 def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 

@@ -5,6 +5,7 @@ import pickle
 
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 
 from tests.support import t
 from transferable import _private_torch as private
@@ -81,3 +82,18 @@ def test_default_safe_globals():
 def test_load_pickled_storage():
     _, (data,) = torch.tensor([1, 2], dtype=torch.uint8).__reduce_ex__(4)[1][0].__reduce__()
     assert private.load_pickled_storage(io.BytesIO(data), pickle).untyped().tolist() == [1, 2]
+
+
+def test_is_in_dispatch_mode():
+    with FakeTensorMode():
+        assert private.is_in_dispatch_mode()
+    assert not private.is_in_dispatch_mode()
+
+
+def test_is_backward_partial():
+    x, seen = t(1.0).requires_grad_(), []
+    for run in (torch.Tensor.backward, lambda loss: torch.autograd.grad(loss, x)):
+        loss = x * 2
+        loss.register_hook(lambda grad: seen.append(private.is_backward_partial()))
+        run(loss)
+    assert seen == [False, True]

@@ -18,6 +18,7 @@ from torch.autograd.function import once_differentiable
 from transferable._distributed.world import SUM, World
 from transferable._loading.buffers import fuse, is_dense, unfuse
 from transferable._messages.errors import StructureError, TransferableError, at
+from transferable._private_torch import is_backward_partial
 from transferable._tree.structure import Structure, paths_of_leaves
 
 
@@ -177,7 +178,7 @@ class _SumOverRanks(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         way: _WayBack = ctx.way
-        if way.rank_with_stand_in is not None and _is_backward_partial():
+        if way.rank_with_stand_in is not None and is_backward_partial():
             raise TransferableError(
                 f"rank {way.rank_with_stand_in} did not compute all the tensors that it sent with "
                 "sync_grads, so autograd.grad and backward(inputs=) would leave it out of the sum "
@@ -188,8 +189,3 @@ class _SumOverRanks(torch.autograd.Function):
         totals = [way.world.all_reduce(buffer.div_(way.divisor), SUM) for buffer in buffers]
         mine = unfuse(totals, grouping)[way.start :]
         return None, None, None, *map(Tensor.to, mine, ctx.devices)
-
-
-def _is_backward_partial() -> bool:
-    """Whether the running backward pass is partial. torch has no public way to ask."""
-    return not torch.autograd._is_checkpoint_valid()  # type: ignore[no-untyped-call]
