@@ -52,6 +52,7 @@ def test_a_list_of_graphs_of_any_classes_holds_samples(second):
     graphs = [graph(), second, graph()]
     assert tr.batch_size(graphs) == 3
     assert tr.take(graphs, 1) is second
+    assert tr.batch_size([second, graph()]) == 2
 
 
 def test_a_list_of_batches_holds_fields_unless_it_is_rows():

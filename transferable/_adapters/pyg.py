@@ -223,7 +223,8 @@ def _what_graphs_are(items: list[Any]) -> Keep | None:
     if len(batches) == len(classes):
         return Keep.FIELDS
     are_graphs = not batches and all(issubclass(cls, Data | HeteroData) for cls in classes)
-    is_sampled = any("input_id" in store for store in items[0].stores)
+    first = next(item for item in items if item is not None)
+    is_sampled = any("input_id" in store for store in first.stores)
     return Keep.LIST if are_graphs and not is_sampled else None
 
 

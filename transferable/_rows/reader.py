@@ -107,7 +107,8 @@ class Reader(RowWalk):
         """The step for a plain list, which follows its items' `list_rule` if they have one."""
 
         def step(items: list[Any], *rest: Any) -> None:
-            rule = plan_of(type(items[0])).form.list_rule if items else None
+            first = next((item for item in items if item is not None), None)
+            rule = plan_of(type(first)).form.list_rule
             (by_rule if rule is None else self._as_said(rule(items), by_rule))(items, *rest)
 
         return step
