@@ -234,10 +234,10 @@ def test_a_pageable_source_may_be_refilled_at_once(device):
 @pytest.mark.parametrize("outside", [2, -3])
 @pytest.mark.parametrize("last", [t(), ["a", "b"]], ids=["tensor", "list"])
 def test_an_index_that_is_read_is_checked(device, outside, last):
-    buffer, index = [t(), last.clone() if torch.is_tensor(last) else list(last)], t(0, outside)
+    buffer, index = {"x": t(), "last": tr.transfer(last, copy=True)}, t(0, outside)
     with pytest.raises(IndexError, match=f"index {outside} is out of range"):
-        tr.put(buffer, index.to(device), [t(8.0, 9.0), last])
-    assert same(buffer, [t(), last])
+        tr.put(buffer, index.to(device), {"x": t(8.0, 9.0), "last": last})
+    assert same(buffer, {"x": t(), "last": last})
 
 
 @pytest.fixture

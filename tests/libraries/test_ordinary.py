@@ -39,6 +39,8 @@ DOUBLINGS = {
     "drop none": lambda b: tr.apply_to_collection(b, Tensor, doubled, include_none=False),
     "drop-in zip": lambda b: tr.apply_to_collections(b, b, Tensor, torch.add),
 }
+# The fields of these batches that hold plain numbers, which `all_reduce` asks about.
+NUMBERS = ["is_initialized?"]
 COPIES = {
     "detach": tr.detach,
     "copy": lambda b: tr.transfer(b, copy=True),
@@ -49,7 +51,7 @@ COPIES = {
     "map": lambda b: ops.map(b, lambda key, child: child),
     "zip": lambda b: ops.zip(b, [b], lambda key, child, other: other),
     "all_gather": lambda b: distributed.all_gather(b)[0],
-    "all_reduce": lambda b: distributed.all_reduce(b, keep=tr.Keep.WHOLE),
+    "all_reduce": lambda b: distributed.all_reduce(b, keep=dict.fromkeys(NUMBERS, tr.Keep.WHOLE)),
     "broadcast": distributed.broadcast,
 }
 
