@@ -3,6 +3,7 @@
 import operator
 import reprlib
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from math import prod
 from typing import Any, TypeVar
 
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from transferable._messages.errors import StructureError
 from transferable._rows.advice.offers import offer_readings
-from transferable._rows.collate import listed
+from transferable._rows.collate import collate, listed
 from transferable._rows.data import is_number
 from transferable._rows.indexing.grid import Choice
 from transferable._rows.indexing.index import Shape, as_index
@@ -45,8 +46,17 @@ def stack(batches: Iterable[T], dim: int = 0, *, keep: KeepRules | None = None) 
         stacked: T = reader.read(given[0], Top()).stack(given, dim)
     except StructureError as error:
         offer_readings(error, given, keep)
+        _suggest_collate(error, given, keep)
         raise
     return stacked
+
+
+def _suggest_collate(error: StructureError, given: Sequence[Any], keep: KeepRules | None) -> None:
+    """`torch.stack` joins samples, so a user may well expect that of `stack`."""
+    with suppress(StructureError):
+        collate(given, keep=keep)
+        hint = "If these are single samples, and not batches, use collate."
+        error.args = (f"{error.args[0]}\n{hint}",)
 
 
 @entry_point

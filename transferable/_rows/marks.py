@@ -7,7 +7,7 @@ from transferable._dispatch.cache import plan_of
 from transferable._dispatch.storage import Positions
 from transferable._rows.contents import holds_data, items_of
 from transferable._rows.rule import Reading, reading_of
-from transferable._rules.keep import DECLARED
+from transferable._rules.keep import BESIDE_ITEMS, DECLARED, PRIVATE
 from transferable._rules.rules import NO_RULES, Rules
 from transferable._types.rows import Fields, Rows
 
@@ -16,6 +16,8 @@ def marked(value: Any, meant: Reading, rules: Rules, *, is_outermost: bool) -> A
     """A result, as `Rows` or `Fields` if it would not be read as `meant` without `keep=`."""
     if meant is Reading.ITEMS and rules.flags & DECLARED:  # The next call sees an annotation too.
         return value
+    if meant is Reading.ITEMS and rules.flags & (PRIVATE | BESIDE_ITEMS):
+        return _converted(value, Rows)  # In such an attribute, a plain list is a constant.
     without_keep = NO_RULES if rules.axis is None else Rules(axis=rules.axis)
     if reading_of(value, without_keep, is_outermost=is_outermost) is meant:
         return value

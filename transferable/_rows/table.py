@@ -13,18 +13,21 @@ from torch.compiler import is_dynamo_compiling
 
 from transferable._dispatch.form import SEQUENCE, Children
 from transferable._messages.errors import StructureError, show
+from transferable._messages.formatting import plural
 from transferable._rows.columns.column import Column, Memory
 from transferable._rows.contents import as_read
 from transferable._rows.indexing.grid import Choice
 from transferable._rows.indexing.index import Cuts, Picks, Shape, Span
+from transferable._rows.joining.pairing import paired_children
 from transferable._rows.places import Branch, ComputedMapping, Counts, Place, Top, Twins
 from transferable._rows.rule import Reading
 from transferable._rows.unclear import unclear
+from transferable._rows.writing.parts import is_of_a_part, note_part
 from transferable._rows.writing.writes import Writes
 from transferable._tree.apply import leaves
 from transferable._tree.equality import check_frames
 from transferable._types.rows import Rows
-from transferable._walk.pairing import columns, different_kinds, opposites
+from transferable._walk.pairing import different_kinds, opposites
 
 R = TypeVar("R")
 
@@ -83,16 +86,21 @@ class Table:
     def require(self, rows: int, reason: str) -> None:
         """Refuse a column that lacks that many rows. `reason` says where the number is from."""
         for column in self.columns:
-            if column.count not in (None, rows):
-                raise column.refusal(f"this has {column.count} rows, but {reason}")
+            if column.count is not None and column.count != rows:
+                raise column.refusal(f"this has {plural(column.count, 'row')}, but {reason}")
 
     def take(self, picks: Picks) -> Any:
         if len(picks.shape) > 1:
             self._check_dimensions()
-        return self.build(self._each(lambda column: column.take(picks)), is_sample=not picks.shape)
+        taken = self._each(lambda column: column.take(picks))
+        if self.has_lists and picks.is_basic and picks.shape:
+            self._note_parts([[value] for value in taken])
+        return self.build(taken, is_sample=not picks.shape)
 
     def split(self, cuts: Cuts) -> list[Any]:
         parts = self._each(lambda column: column.split(cuts))
+        if self.has_lists:
+            self._note_parts(parts)
         return self._build_each(parts, len(cuts.sizes), is_sample=False)
 
     def unbind(self, total: int) -> list[Any]:
@@ -102,6 +110,8 @@ class Table:
     def put(self, picks: Picks, batch: object, writes: Writes) -> None:
         if len(picks.shape) > 1:
             self._check_dimensions()
+        if self.has_lists:
+            self._refuse_part()
         twins = self._pair(batch, _children_opposite)
         try:
             for column in self.columns:
@@ -139,7 +149,10 @@ class Table:
             return self.take(Span(0, old[0], 1, old[0]))
         if len(old) == 1:
             self._check_dimensions()
-        return self.build(self._each(lambda column: column.reshape(old, new)), is_sample=not new)
+        reshaped = self._each(lambda column: column.reshape(old, new))
+        if self.has_lists:
+            self._note_parts([[value] for value in reshaped])
+        return self.build(reshaped, is_sample=not new)
 
     def where(self, choice: Choice, other: object) -> Any:
         twins = self._pair(other, _children_opposite)
@@ -150,6 +163,9 @@ class Table:
 
     def allocate(self, shape: Shape, memory: Memory) -> Any:
         return self.build(self._each(lambda column: column.allocate(shape, memory)))
+
+    def padding(self, count: int) -> Any:
+        return self.build(self._each(lambda column: column.padding(count)))
 
     def build(self, values: Sequence[Any], *, is_sample: bool = False) -> Any:
         """A batch of this layout, with a value for each column."""
@@ -188,6 +204,20 @@ class Table:
             place(branch, new)
         return list(batches)
 
+    def _note_parts(self, views: Sequence[Sequence[Any]]) -> None:
+        """Remember the parts of a cut by one of their tensors. `views` has each column's parts."""
+        pairs = zip(self.columns, views, strict=True)
+        for view in next((parts for column, parts in pairs if column.has_dimensions), ()):
+            note_part(view)
+
+    def _refuse_part(self) -> None:
+        for column in self.columns:
+            if column.has_dimensions and is_of_a_part(column.value):
+                raise column.refusal(
+                    "this is a view of another batch, whose lists would not get the new rows with "
+                    "it. Write to that batch, or to a copy: transfer(part, copy=True)."
+                )
+
     def _each(self, do: Callable[[Column], R]) -> list[R]:
         """The result for each column. An error gets the path of the column that raised it."""
         results = []
@@ -212,7 +242,7 @@ class Table:
 
     def _check_dimensions(self) -> None:
         for column in self.columns:
-            if not column.has_dimensions:
+            if not column.has_dimensions or column.rules.axis is not None:
                 _blaming(column, column.check_dimensions)
 
     def _checked(self, batches: Sequence[Any]) -> tuple[list[Twins], list[Counts], Counts]:
@@ -276,7 +306,7 @@ def _columns_opposite(branch: Branch, others: Sequence[Any]) -> Twins:
         others = list(map(as_read, others))
     elif branch.plan.has_unknown_frame:
         check_frames(branch.plan, branch.value, others)
-    return columns(branch.plan, branch.children, others, by_attribute=True)
+    return paired_children("batch", branch.plan, branch.children, others)
 
 
 def _check_fields(branch: Branch, others: Sequence[Any], sizes: Counts) -> None:
@@ -298,7 +328,8 @@ def _disagreement(
     first: Place, rows: object, other: Place, other_rows: object, where: str = ""
 ) -> StructureError:
     problem = (
-        f"the batch size is unclear{where}: {show(first.path())} has {rows} rows and "
+        f"the batch size is unclear{where}: {show(first.path())} has {rows} "
+        f"{'row' if rows == 1 else 'rows'} and "
         f"{show(other.path())} has {other_rows}."
     )
     cure = (

@@ -131,7 +131,8 @@ def different_kinds(cls: type, other: object) -> StructureError:
         present = type(other) if other is not None else cls
         return StructureError(
             f"one batch has {instance_of(present)} where another has None. Fill the field in "
-            "all of them or in none, or for collate mark it Keep.LIST."
+            "all of them or in none. In collate and concat, a key such as pad={'score?': 0} fills "
+            "it, and in collate Keep.LIST keeps each None."
         )
     is_mixed = {cls.__name__, type(other).__name__} == {"Tensor", "ndarray"}
     cure = "Call to_torch on the batch that has arrays." if is_mixed else _SAME_STRUCTURE

@@ -75,6 +75,15 @@ class Column(Place):
             f"a number cannot stand in for {instance_of(type(self.value))}. Pass a whole batch."
         )
 
+    def padding(self, count: int) -> Any:
+        """`count` rows that stand for a batch which lacks this field. A constant stays itself."""
+        if self.count is not None:
+            raise StructureError(
+                f"no padding can stand in for {instance_of(type(self.value))}. Give the field to "
+                "every sample, or mark it Keep.LIST."
+            )
+        return self.value
+
     def allocate(self, shape: Shape, memory: "Memory") -> Any:
         """A blank value with those batch dimensions, in each of which this one has one row."""
         raise StructureError(

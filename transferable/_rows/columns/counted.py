@@ -23,7 +23,7 @@ from transferable._rows.joining.numbers import as_tensor
 from transferable._rows.places import Branch, Counts, Top, Twins
 from transferable._rows.table import Read, join_batches
 from transferable._rows.writing.writes import Writes
-from transferable._rules.keep import PADDED, Axis
+from transferable._rules.keep import SIZED_FOR_ALL, Axis
 from transferable._rules.rules import Rules
 from transferable._walk.depth import Depth
 from transferable._walk.pairing import different_kinds
@@ -33,7 +33,7 @@ def within_counts(rules: Rules) -> Rules:
     """The rules inside a counted field. `counts=""` says that its rows are counted already."""
     fill = rules.fill
     # A bare size is meant for a sample's first dimension, which here holds the counted rows.
-    if fill is not None and fill.dim is None and not rules.flags & PADDED:
+    if fill is not None and fill.dim is None and rules.flags & SIZED_FOR_ALL:
         fill = replace(fill, multiple_of=1, length=None)
     return rules._replace(axis=Axis(rules.dim, counts=""), fill=fill)
 
@@ -78,7 +78,7 @@ def counts_in(siblings: Mapping[Any, Any], name: str, *, is_one_row: bool = Fals
         if is_integer and counts.ndim <= 2 and counts.min() >= 0:
             return counts.prod(1) if counts.ndim == 2 else counts.reshape(-1)
     raise StructureError(
-        f"the field {name!r} must hold one count of rows, or one grid, for each sample, but holds "
+        f"the field {name!r} must hold one count, or one grid, for each sample, but holds "
         f"{reprlib.repr(value)}. If a sample has several, give that field an Axis(counts=...) too."
     )
 

@@ -16,7 +16,7 @@ from transferable._rows.data import kind_of
 from transferable._rows.indexing.grid import Choice
 from transferable._rows.indexing.index import INDEXABLE, Picks, Shape, along, indexable
 from transferable._rows.joining.dtypes import number_like, promoted
-from transferable._rows.joining.padding import Padder
+from transferable._rows.joining.padding import Padder, check_fits
 from transferable._rows.joining.shapes import check_shapes, row_count
 from transferable._rows.places import Branch, Counts, Twins
 from transferable._rows.writing.tensors import wrong_shape
@@ -105,7 +105,7 @@ class Dense(Column):
         if new.shape != shape and (picks.count or kind.element_count(new)):
             raise wrong_shape(shape, new.shape, self.dim, picks)
         if picks.count:
-            writes.add_array(target, along(self.dim, *picks.index_for(kind), ...), new, picks)
+            writes.add_array(target, self.dim, picks, new)
 
     def new_rows(self, picks: Picks, source: Any) -> Any:
         """A copy of what a `put` was given, as a value of this column's kind and dtype."""
@@ -131,6 +131,23 @@ class Dense(Column):
         kind = kind_of(self.value)
         return kind.from_tensor(filled(choice, kind.as_tensor(self.value), number, self.dim))
 
+    def padding(self, count: int) -> Any:
+        kind, fill = kind_of(self.value), self.rules.fill
+        if fill is None or not (kind.is_dense(self.value) and kind.is_numeric(self.value)):
+            return super().padding(count)
+        tensor = kind.as_tensor(self.value)
+        check_fits(fill.value, tensor.dtype)
+        return kind.from_tensor(tensor.new_full(self._shape_with((count,), 1), fill.value))
+
+    def check_dimensions(self) -> None:
+        if not self.has_dimensions:
+            super().check_dimensions()
+        if self.rules.dim < 0:
+            raise StructureError(
+                f"Axis({self.rules.dim}) counts from the end, so a second batch dimension would "
+                "move the rows. Give it an Axis that counts from the start."
+            )
+
     def allocate(self, shape: Shape, memory: Memory) -> Any:
         return memory.tensor(self, self._shape_with(shape, len(shape)))
 
@@ -139,7 +156,7 @@ class Dense(Column):
         if len(shape) < ndim:
             raise StructureError(
                 f"this has the shape {list(self.value.shape)}, so it lacks {ndim} batch "
-                "dimensions. Give it them, or mark it Keep.WHOLE."
+                "dimensions. Give it them. Only if it is a constant, mark it Keep.WHOLE."
             )
         return shape
 

@@ -79,8 +79,15 @@ class Items(Column):
         writes.others.append(partial(assign_items, target, picks.positions(), new, sizes[1:]))
 
     def where(self, choice: Choice, twins: Twins) -> Any:
-        both = [flat_items(x, choice.shape, like=self.value) for x in (self.value, twins[self.key])]
+        return self.choose(choice, self.value, twins[self.key])
+
+    def choose(self, choice: Choice, first: Any, second: Any) -> Any:
+        """`where` between two lists like this one, of which either may be None."""
+        both = [flat_items(each, choice.shape, like=self.value) for each in (first, second)]
         return self._nested(choice.picks().of_items([*both[0], *both[1]]), choice.shape)
+
+    def padding(self, count: int) -> Any:
+        return self._holding([None] * count)
 
     def allocate(self, shape: Shape, memory: Memory) -> Any:
         memory.require_ram(self)

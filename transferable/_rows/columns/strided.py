@@ -136,7 +136,7 @@ def check_classes(tensors: Sequence[Tensor]) -> None:
         if _joins_itself(cls):
             raise StructureError(
                 f"{instance_of(type(tensors[0]))} cannot be joined with {instance_of(cls)}. Give "
-                "them one class, or mark the field Keep.LIST."
+                "them one class, or keep the samples in a Keep.LIST field."
             )
 
 

@@ -19,9 +19,9 @@ from transferable._rows.places import Counts, Twins
 from transferable._rows.rule import Reading, reading_of
 from transferable._rows.writing.refill import Refill
 from transferable._rows.writing.writes import Writes
-from transferable._rules.keep import AS_IS, PRIVATE, WHOLE
+from transferable._rules.keep import AS_IS, AS_IS_BY_CLASS, PRIVATE, WHOLE
 from transferable._rules.rules import Rules
-from transferable._tree.equality import same_constant
+from transferable._tree.equality import has_meaningful_equality, same_constant, same_value
 from transferable._walk.pairing import different_kinds
 
 
@@ -43,8 +43,8 @@ class Whole(Column):
     def join(self, twins: Twins, counts: Counts) -> Any:
         value = self.checked()
         if self._is_unseen():
-            return value
-        if (items := self._items_opposite(twins)) is not None:
+            return carried_along(twins[self.key], self.rules)
+        if (items := self._items_opposite(twins[self.key])) is not None:
             return items.join(twins, items.counts(twins))
         if not self.rules.flags & WHOLE and is_data(value):
             return column_class_of(value).stacked_losses(twins[self.key])
@@ -52,17 +52,31 @@ class Whole(Column):
 
     def put(self, picks: Picks, twins: Twins, writes: Writes) -> None:
         source = twins[self.key]
-        if not self._is_unseen():
-            refuse_hidden_tensors(self.value, self.rules)
-            if picks.count and source is not self.value:
-                Refill(writes, may_differ=picks.covers_all()).add(self.value, source)
+        refuse_hidden_tensors(self.value, self.rules)
+        if not picks.count or source is self.value:
+            return
+        if self._is_unseen():
+            carried_along([self.value, source], self.rules)
+        else:
+            Refill(writes, may_differ=picks.covers_all()).add(self.value, source)
 
     def stack(self, twins: Twins, dim: int) -> Any:
-        items = None if self._is_unseen() else self._items_opposite(twins)
-        return self.join(twins, None) if items is None else items.stack(twins, dim)
+        items = self._items_opposite(twins[self.key])
+        if items is not None:
+            return items.stack(twins, dim)
+        if dim and is_data(self.value) and not self.rules.flags & (WHOLE | AS_IS | PRIVATE):
+            raise StructureError(
+                f"this has no dimension, so it cannot have the new one in place {dim}. Give it a "
+                "value for each row, or stack it apart from the rest."
+            )
+        return self.join(twins, None)
 
     def where(self, choice: Choice, twins: Twins) -> Any:
-        return self.checked() if self._is_unseen() else agreed([self.checked(), twins[self.key]])
+        value, other = self.checked(), twins[self.key]
+        if self._is_unseen():
+            return carried_along([value, other], self.rules)
+        items = self._items_opposite([other])
+        return agreed([value, other]) if items is None else items.choose(choice, value, other)
 
     def fill(self, choice: Choice, number: complex) -> Any:
         return self.checked()
@@ -77,16 +91,16 @@ class Whole(Column):
         """The value, unless it could be out of step with the new rows."""
         return refuse_hidden_tensors(self.value, self.rules)
 
-    def _items_opposite(self, twins: Twins) -> Items | None:
+    def _items_opposite(self, others: Sequence[Any]) -> Items | None:
         """Opposite None, another batch's list of samples. `collate` makes a list of Nones None."""
-        if self.value is None and not self.rules.flags & WHOLE:
-            for other in twins[self.key]:
+        if self.value is None and not self.rules.flags & (WHOLE | AS_IS):
+            for other in others:
                 if reading_of(other, self.rules, is_outermost=self.is_outermost) is Reading.ITEMS:
                     return Items(other, self.parent, self.key, self.rules)
         return None
 
     def _is_unseen(self) -> bool:
-        """Whether the value is passed on with no copy and no comparison, as under Keep.AS_IS."""
+        """Whether the value is private or under Keep.AS_IS, and so is never copied or written."""
         return bool(self.rules.flags & (AS_IS | PRIVATE)) and not self.rules.flags & WHOLE
 
 
@@ -112,13 +126,37 @@ def agreed(values: Sequence[Any]) -> Any:
         if (first is None) != (other is None):
             raise different_kinds(type(first), other)
         if not same_constant(first, other):
-            for_a_loss = " To stack a loss, make it a 0-dim tensor." * isinstance(first, float)
-            raise StructureError(
-                f"the values differ: {reprlib.repr(first)} against {reprlib.repr(other)}. Give "
-                "the field one value for each sample, or mark it Keep.AS_IS to take the first."
-                f"{for_a_loss}"
-            )
+            raise _different_values(first, other)
     return with_own_data(first)
+
+
+def carried_along(values: Sequence[Any], rules: Rules) -> Any:
+    """The first value of a private attribute or a Keep.AS_IS field, which stands for the others.
+
+    Only `keep=` in the call itself says that values which differ may be dropped.
+    """
+    first, is_declared = values[0], rules.flags & AS_IS_BY_CLASS
+    if not is_declared and (rules.flags & AS_IS or callable(first)):
+        return first
+    for other in values:
+        # A private object without `==`, such as a lock, is a tool and no sample's data.
+        if not same_value(first, other, loosely=not is_declared, may_wait=False):
+            raise _different_values(first, other)
+    return first
+
+
+def _different_values(first: object, other: object) -> StructureError:
+    message = (
+        f"the values differ: {reprlib.repr(first)} against {reprlib.repr(other)}, and the result "
+        "could keep only one. Give the field one value for each sample: in collate, mark it "
+        "Keep.LIST in place of any other rule, and in a batch, make it Rows."
+    )
+    if isinstance(first, float):
+        message += " To stack a loss, make it a 0-dim tensor."
+    if plan_of(type(first)).is_leaf and not has_meaningful_equality(first):
+        name = type(first).__qualname__
+        message += f" Each {name} equals only itself, so a constant must be one shared object."
+    return StructureError(message)
 
 
 def refuse_hidden_tensors(value: Any, rules: Rules) -> Any:
@@ -131,6 +169,7 @@ def refuse_hidden_tensors(value: Any, rules: Rules) -> Any:
         raise StructureError(
             f"{instance_of(type(value))} holds tensors, but has no known structure to split or "
             "join. If each has a row for each sample, call register_attributes. If not, give it a "
-            "Handler with `batch_size`, `take` and `concat`, or mark it Keep.WHOLE or Keep.LIST."
+            "Handler with `batch_size`, `take` and `concat`. If it is one sample's, mark it "
+            "Keep.LIST, and only if it is a constant, Keep.WHOLE."
         )
     return value

@@ -1,8 +1,10 @@
 """The kind of Python's numbers, and turning numbers and lists of them into tensors."""
 
 import array
-from collections.abc import Collection, Sequence
+import reprlib
+from collections.abc import Collection, Iterator, Sequence
 from itertools import chain
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from transferable._dispatch.cache import plan_of
 from transferable._dispatch.leaf_kind import LeafKind, register_kind
 from transferable._messages.errors import StructureError
 from transferable._rows.data import is_number
+from transferable._rows.joining.dtypes import is_inexact
 from transferable._walk.pairing import different_kinds
 
 # From the narrowest to the widest. A Python float is a float64, whatever torch's default is.
@@ -62,12 +65,40 @@ def from_numbers(values: Any, classes: Collection[type]) -> Tensor:
     try:
         if len(classes) == 1 and (dtype := _DTYPES.get(next(iter(classes)))):
             return torch.tensor(values, dtype=dtype)
-        return _kind_for_all(classes).tensor_of(values, classes)
+        tensor = _kind_for_all(classes).tensor_of(values, classes)
     except (TypeError, ValueError, RuntimeError, OverflowError) as problem:
+        for number in _integers_in(values):
+            if not -(2**63) <= number < 2**63:
+                raise _too_large(number, "does not fit int64") from None
         raise StructureError(
             f"these numbers make no tensor: {problem}. Make the inner lists of a sample equally "
             "long, or mark the field Keep.LIST to keep them as they are."
         ) from None
+    if len(classes) > 1 and is_inexact(tensor.dtype):
+        _refuse_rounded(values, tensor.dtype)
+    return tensor
+
+
+def _refuse_rounded(values: Any, dtype: torch.dtype) -> None:
+    exact_up_to = 2 / torch.finfo(dtype).eps
+    for number in _integers_in(values):
+        if abs(number) > exact_up_to and torch.tensor(float(number), dtype=dtype).item() != number:
+            raise _too_large(number, "would be rounded beside the floats")
+
+
+def _integers_in(values: Any) -> Iterator[int]:
+    if isinstance(values, list | tuple):
+        for value in values:
+            yield from _integers_in(value)
+    elif isinstance(values, Integral):
+        yield int(values)
+
+
+def _too_large(number: int, fate: str) -> StructureError:
+    return StructureError(
+        f"the number {reprlib.repr(number)} {fate}. Make the values strings, or mark the field "
+        "Keep.LIST to keep them as they are."
+    )
 
 
 def _kind_for_all(classes: Collection[type]) -> NumberKind:

@@ -36,10 +36,14 @@ def check_shapes(values: Sequence[Any], rows_dim: int | None, rules: Rules) -> N
         if other.ndim != first.ndim:
             raise StructureError(
                 f"{brief(first)} and {brief(other)} differ in their number of dimensions. "
-                "Reshape them, pass pad= if one is empty, or mark the field Keep.LIST."
+                f"Reshape them, pass pad= if one is empty, or {_as_a_list(rows_dim)}."
             ) from None
     if rules.fill is None and not getattr(first, "is_nested", False):
         _refuse_ragged(values, rows_dim, rules)
+
+
+def _as_a_list(rows_dim: int | None) -> str:
+    return "mark the field Keep.LIST" if rows_dim is None else "make the field Rows"
 
 
 def _refuse_ragged(values: Sequence[Any], rows_dim: int | None, rules: Rules) -> None:
@@ -47,7 +51,7 @@ def _refuse_ragged(values: Sequence[Any], rows_dim: int | None, rules: Rules) ->
     for other in values:
         if _sample_shape(other, rows_dim) != _sample_shape(first, rows_dim):
             add = "Add this field to pad=" if rules.pad else "Pass pad= for this field"
-            lists = "mark the field Keep.LIST" if rows_dim is None else "make the field Rows"
+            lists = _as_a_list(rows_dim)
             raise StructureError(
                 f"the samples are ragged: {brief(first)} against {brief(other)}. {add}, or "
                 f"{lists} to hold them in a list."

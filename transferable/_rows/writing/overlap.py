@@ -3,7 +3,8 @@
 It goes by address, since an array and the tensors made from it have storages of their own.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import combinations
 from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
@@ -32,6 +33,15 @@ class Region(NamedTuple):
         low, high = sum(min(each, 0) for each in reaches), sum(max(each, 0) for each in reaches)
         is_empty = any(size == 0 for _, size in self.steps)
         return (self.start, self.start) if is_empty else (self.start + low, self.start + high + 1)
+
+    def overlaps_itself(self) -> bool:
+        """Whether two elements may lie in one place, as after `expand` or `unfold`."""
+        reach = 1  # The bytes that the dimensions with shorter strides span.
+        for stride, size in sorted((abs(stride), size) for stride, size in self.steps if size != 1):
+            if stride < reach:
+                return all(size for _, size in self.steps)
+            reach += stride * (size - 1)
+        return False
 
     def meets(self, other: "Region") -> bool:
         """Whether they share a byte. Interleaved regions, such as two matrix columns, do not."""
@@ -66,6 +76,39 @@ def any_overlap(extents: list[Extent]) -> bool:
             return True
         end = stop
     return False
+
+
+def near_pairs(regions: Mapping[int, Region]) -> Iterator[tuple[int, int]]:
+    """The keys of each two regions that may meet, the lower key first.
+
+    The columns of one matrix all lie within its extent. So where regions repeat with one stride,
+    they are compared by their places within that period, and the time stays near linear.
+    """
+    for cluster in _clusters({key: region.extent() for key, region in regions.items()}):
+        for group in _clusters(_within_period({key: regions[key] for key in cluster})):
+            yield from combinations(sorted(group), 2)
+
+
+def _clusters(extents: Mapping[int, Extent]) -> list[list[int]]:
+    """The keys, in groups whose extents overlap in a chain. Those that stand alone are left out."""
+    groups: list[list[int]] = []
+    end = 0
+    for key in sorted(extents, key=extents.__getitem__):
+        start, stop = extents[key]
+        if not groups or start >= end:
+            groups.append([])
+        groups[-1].append(key)
+        end = max(end, stop)
+    return [group for group in groups if len(group) > 1]
+
+
+def _within_period(regions: Mapping[int, Region]) -> dict[int, Extent]:
+    """The extent of each region's first row, if all rows of all regions repeat without crossing."""
+    firsts = {key: Region(each.start, each.steps[1:]).extent() for key, each in regions.items()}
+    periods = {each.steps[0][0] for each in regions.values()}
+    span = max(stop for _, stop in firsts.values()) - min(start for start, _ in firsts.values())
+    is_periodic = len(periods) == 1 and span <= abs(periods.pop())
+    return firsts if is_periodic else {key: each.extent() for key, each in regions.items()}
 
 
 def _adds_up(distance: int, terms: Sequence[tuple[int, int, int]]) -> bool:

@@ -67,7 +67,7 @@ class Refill:
     def _add_array(self, target: Any, source: Any) -> None:
         kind, has_its_shape = kind_of(target), target.shape == getattr(source, "shape", None)
         if self.may_differ and has_its_shape and kind.is_writable(target):
-            self.writes.add_array(target, ..., kind.fitted(source, target), None)
+            self.writes.add_array(target, 0, None, kind.fitted(source, target))
         elif self.has_rows and is_array(source) and not has_its_shape:
             raise _cannot_resize(target, source)
         else:
@@ -111,5 +111,5 @@ def _differs(target: object, source: object) -> StructureError:
         return different_kinds(type(target), source)
     return StructureError(
         "the buffer has one value here for all its rows, and the new rows have another. Give it "
-        "one for each sample, as collate does, or mark the field Keep.AS_IS to leave it alone."
+        "one for each sample, as collate does."
     )

@@ -11,7 +11,10 @@ from transferable._private_torch import is_view
 from transferable._rows.indexing.index import INDEXABLE, Picks, indexable
 from transferable._rows.joining.dtypes import tensor_like
 from transferable._rows.joining.numbers import as_tensor
+from transferable._rows.writing.overlap import Region
 from transferable._tree.apply import leaves
+
+OVERLAPS_ITSELF = "is expanded or unfolded, so that its elements share their memory. Copy it first"
 
 
 def is_plain_write(target: Tensor, source: Any) -> bool:
@@ -42,8 +45,8 @@ def prepared(source: Any, target: Tensor) -> Tensor:
 def _why_not_writable(target: Tensor, source: Tensor) -> str | None:
     if target.layout is not strided or target.is_quantized:
         return "is sparse or quantized"
-    if not target.is_contiguous() and 0 in target.stride():
-        return "is expanded, so that its rows share their memory"
+    if not target.is_contiguous() and Region.of(target).overlaps_itself():
+        return OVERLAPS_ITSELF
     if target.is_inference() and not torch.is_inference_mode_enabled():
         return "was made in inference mode"
     if (target.requires_grad or source.requires_grad) and torch.is_grad_enabled():

@@ -3,7 +3,7 @@
 A "target" is a value of the buffer, and its "source" is what the caller gave for it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeAlias
@@ -13,17 +13,24 @@ from torch import Tensor
 
 from transferable._messages.errors import StructureError
 from transferable._private_torch import copy_all
-from transferable._rows.indexing.index import Picks
-from transferable._rows.writing.overlap import Extent, Region, any_overlap, extent_of
+from transferable._rows.data import kind_of
+from transferable._rows.indexing.index import Picks, along
+from transferable._rows.writing.overlap import Extent, Region, any_overlap, extent_of, near_pairs
 from transferable._rows.writing.read_only import READ_ONLY, complaint_finder
-from transferable._rows.writing.tensors import is_plain_write, prepared, scatter, wrong_shape
+from transferable._rows.writing.tensors import (
+    OVERLAPS_ITSELF,
+    is_plain_write,
+    prepared,
+    scatter,
+    wrong_shape,
+)
 from transferable._tree.equality import same_value
 from transferable._types.layout import layout_of
 
 Write: TypeAlias = Callable[[], object]
-# A target, its source, and the picks unless all of the target is written.
-_Claim: TypeAlias = tuple[Any, Any, Picks | None]
-# A claim on a tensor, then the dimension of its rows, and whether `is_plain_write` holds.
+# A target, its source, the picks unless all of the target is written, and the dimension of rows.
+_Claim: TypeAlias = tuple[Any, Any, Picks | None, int]
+# A write into a tensor that is made by a call of its own: a claim, and whether it is a plain write.
 _Scatter: TypeAlias = tuple[Tensor, Tensor, Any, int, bool]
 
 
@@ -59,7 +66,7 @@ class Writes:
         else:
             source = prepared(source, target)
             self._extents += extent_of(target), extent_of(source)
-        self._claims_on_data.append((self.place, (target, source, picks)))
+        self._claims_on_data.append((self.place, (target, source, picks, dim)))
 
         view = target if picks is None else picks.view_of(target, dim)
         if view is None:
@@ -74,15 +81,18 @@ class Writes:
         else:
             self._scatters.append((view, source, None, dim, False))
 
-    def add_array(self, target: Any, index: Any, new: Any, picks: Picks | None) -> None:
-        """`target[index] = new`, where `new` has been checked, and has memory of its own."""
-        self._extents.append(Region.of(target).extent())
-        self._claims_on_data.append((self.place, (target, new, picks)))
-        self.others.append(partial(target.__setitem__, index, new))
+    def add_array(self, target: Any, dim: int, picks: Picks | None, new: Any) -> None:
+        """Write into an array. `new` has been checked, and has memory of its own."""
+        region = Region.of(target)
+        if region.overlaps_itself():
+            raise StructureError(f"this array cannot be written in place: it {OVERLAPS_ITSELF}.")
+        self._extents.append(region.extent())
+        self._claims_on_data.append((self.place, (target, new, picks, dim)))
+        self.others.append(partial(_write_array, target, dim, picks, new))
 
     def claim(self, target: object, source: object, picks: Picks) -> None:
         """Note a write into what is no tensor or array. A buffer may hold it in two fields."""
-        claim = (target, source, picks)
+        claim = (target, source, picks, 0)
         if (earlier := self._claims_on_objects.setdefault(id(target), claim)) is not claim:
             _check_same_write(earlier, claim)
 
@@ -118,7 +128,7 @@ class Writes:
         self._scatters = [(each[0], each[1].clone(), *each[2:]) for each in self._scatters]
 
     def _scatter_all(self, index: Picks) -> None:
-        # Of two writes to one row, torch lets the last win only on one thread of the host.
+        # If an index repeats a row, torch lets the last write win only on a single-threaded CPU.
         is_in_order = type(index) is Picks and index.is_on_host and torch.get_num_threads() == 1
         for target, source, picks, dim, is_plain in self._scatters:
             if picks is None:
@@ -134,7 +144,7 @@ class Writes:
         Such an input may show the very file that a target lies in, at another address.
         """
         find = complaint_finder()
-        for place, (target, _, _) in self._claims_on_data:
+        for place, (target, *_) in self._claims_on_data:
             if (complaint := find(Region.of(target).start)) is not None:
                 error = StructureError(complaint)
                 place.blame(error, to_the_batch=True)
@@ -143,23 +153,37 @@ class Writes:
 
     def _check_shared_memory(self) -> None:
         """Two fields of the buffer may be one tensor, but may not overlap in part."""
-        seen: list[tuple[Region, _Claim]] = []
-        for place, claim in self._claims_on_data:
-            region = Region.of(target := claim[0])
+        claims = self._claims_on_data
+        regions = [Region.of(claim[0]) for _, claim in claims]
+        for earlier, later in _suspects([claim[0] for _, claim in claims], regions):
+            place, claim = claims[later]
             try:
-                for other, earlier in seen:
-                    # A tensor on the meta device, or a wrapper of others, has no address.
-                    if earlier[0] is target or (region.start and region == other):
-                        _check_same_write(earlier, claim)
-                    elif region.start and region.meets(other):
-                        raise StructureError(
-                            "this shares memory with another field of the buffer, so one write "
-                            "would undo the other. Give each field a copy of its own."
-                        )
+                if claims[earlier][1][0] is claim[0] or regions[earlier] == regions[later]:
+                    _check_same_write(claims[earlier][1], claim)
+                elif regions[earlier].meets(regions[later]):
+                    raise StructureError(
+                        "this shares memory with another field of the buffer, so one write would "
+                        "undo the other. Give each field a copy of its own."
+                    )
             except StructureError as error:
                 place.blame(error, to_the_batch=True)
                 raise
-            seen.append((region, claim))
+
+
+def _suspects(targets: list[Any], regions: list[Region]) -> Iterator[tuple[int, int]]:
+    """The pairs of targets, by their numbers, that are one object or may share a byte."""
+    firsts: dict[int, int] = {}
+    for at, target in enumerate(targets):
+        if (first := firsts.setdefault(id(target), at)) != at:
+            yield first, at
+    # A tensor on the meta device, or a wrapper of others, has no address.
+    yield from near_pairs({at: regions[at] for at in firsts.values() if regions[at].start})
+
+
+def _write_array(target: Any, dim: int, picks: Picks | None, new: Any) -> None:
+    # The index is made only now, from the copy that `commit` takes if it lies in the buffer.
+    index = () if picks is None else picks.index_for(kind_of(target))
+    target[along(dim, *index, ...)] = new
 
 
 def _check_scatter(target: Tensor, source: Tensor, dim: int, picks: Picks) -> None:
@@ -168,16 +192,16 @@ def _check_scatter(target: Tensor, source: Tensor, dim: int, picks: Picks) -> No
     if shape != list(source.shape):
         raise wrong_shape(shape, source.shape, dim, picks)
     if not picks.is_on_host:
-        picks.on(target.device)  # For a target on the host, this checks the index's range.
+        picks.on(target.device)  # Bringing it to a host target checks its range, before any write.
 
 
 def _check_same_write(first: _Claim, second: _Claim) -> None:
     """Two fields that hold one object must get the same values in the same rows."""
-    (_, source, rows), (_, other, other_rows) = first, second
+    (_, source, rows, dim), (_, other, other_rows, other_dim) = first, second
     is_in_step = rows is other_rows or (
         rows and other_rows and list(rows.positions()) == list(other_rows.positions())
     )
-    if not (is_in_step and same_value(source, other)):
+    if not (is_in_step and dim == other_dim and same_value(source, other)):
         raise StructureError(
             "the buffer holds this in two fields, and the batch has different values for them. "
             "Give each field a copy of its own."
