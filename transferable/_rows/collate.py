@@ -18,6 +18,7 @@ from transferable._dispatch.plan import Plan
 from transferable._messages.errors import StructureError
 from transferable._messages.formatting import instance_of
 from transferable._private_torch import COLLATE_FUNCTIONS
+from transferable._rows.absent import allows_absence, with_absent_fields
 from transferable._rows.columns.counted import (
     counting_fields,
     edges_by_sample,
@@ -27,11 +28,12 @@ from transferable._rows.columns.counted import (
 from transferable._rows.columns.items import checked_items, stacked_rows
 from transferable._rows.columns.own_calls import Call, enclosing, is_batch_of_one
 from transferable._rows.columns.row_state import joined_row_state
-from transferable._rows.columns.whole import agreed, refuse_hidden_tensors
+from transferable._rows.columns.whole import agreed, carried_along, refuse_hidden_tensors
 from transferable._rows.contents import as_read, is_computed_mapping, items_of
 from transferable._rows.data import is_data, is_numeric, map_data
 from transferable._rows.joining.children import evened_out
 from transferable._rows.joining.numbers import as_tensor, from_numbers, int_tensors, number_classes
+from transferable._rows.joining.pairing import paired_children
 from transferable._rows.marks import is_one_value, marked
 from transferable._rows.places import Top
 from transferable._rows.reader import Reader
@@ -58,7 +60,7 @@ from transferable._tree.equality import check_frames
 from transferable._types.rows import Rows
 from transferable._walk.depth import Depth
 from transferable._walk.keys import check_keys
-from transferable._walk.pairing import columns, different_kinds
+from transferable._walk.pairing import different_kinds
 from transferable._walk.walk import Step, entry_point, leave
 from transferable._walk.zip_loops import zipping
 
@@ -67,11 +69,13 @@ Values: TypeAlias = Sequence[Any]
 
 # Walks take these for leaves, but in a sample each is a list of numbers.
 _LISTS_OF_NUMBERS = (Size, range, array.array)
-# torch's own entries in `default_collate_fn_map`. If it has more, a user has added one.
-_STOCK_FUNCTIONS = sum(
-    getattr(each, "__module__", "").startswith("torch.") for each in COLLATE_FUNCTIONS.values()
-)
-# No function in `default_collate_fn_map` is asked for these, which saves a check for each field.
+# torch's own entries in `default_collate_fn_map`. If it has any others, a user has added them.
+_STOCK_FUNCTIONS = [
+    each
+    for each in COLLATE_FUNCTIONS.values()
+    if getattr(each, "__module__", "").startswith("torch.")
+]
+# As ordinary fields, these are never looked up in that map, which saves a check for each.
 _COMMONEST = (Tensor, dict, list, tuple, str, int, float)
 _NARROW_INTEGERS = {torch.int8, torch.uint8, torch.int16, torch.int32}
 
@@ -89,14 +93,39 @@ def collate(
     Args:
         samples: One or more samples of the same structure.
         pad: What to fill ragged tensors with: a number or a :class:`Pad`, by key as for `keep`, or
-            bare for the fields that have no annotation.
+            bare for the fields that have no annotation. The key ``...`` means all other fields. A
+            field whose key ends in ``?`` may be absent or ``None`` in some samples, and is filled.
         keep: Rules, as for :func:`transfer`.
     """
     values = samples if type(samples) is list and samples else listed(samples, "collate", "samples")
-    first, walk = values[0], _PLAIN
+    walk = _PLAIN
     if keep is not None or pad is not None or is_dynamo_compiling():
-        walk = _Collate.of(None, check_keys(first, rules_for(keep, pad), values))
-    return walk.walk(first, values, Stacking(first))
+        walk = _Collate.of(None, check_keys(values[0], rules_for(keep, pad), values))
+        if allows_absence(walk.rules):
+            values = with_absent_fields(values, walk.rules, _sample_of_padding)
+    try:
+        return walk.walk(values[0], values, Stacking(values[0]))
+    except StructureError:
+        _refuse_missing_sample(values)
+        raise
+
+
+def _refuse_missing_sample(samples: Values) -> None:
+    at = next((at for at, sample in enumerate(samples) if sample is None), None)
+    if at is not None:
+        raise StructureError(
+            f"sample {at} is None, as a dataset may return for one that it cannot read. Leave it "
+            "out: collate([sample for sample in samples if sample is not None])."
+        ) from None
+
+
+def _sample_of_padding(present: Values, rules: Rules, number: int) -> object:
+    """What a sample that lacks a field gets in its place, given the other samples' values."""
+    first, reader = present[0], Reader.of(None, rules)
+    batch = _Collate.of(None, rules).step(type(first))(first, present, Stacking(first), 1)
+    (sample,) = reader.read(reader.read(batch, Top(1)).padding(1), Top(1)).unbind(1)
+    # An empty tensor is padded to fit the others, and has no length to differ from its neighbours'.
+    return map_data(lambda data: data[:0] if data.ndim else data, sample)
 
 
 def derived_collate(obj: object, others: Sequence[Any]) -> Any:
@@ -132,8 +161,10 @@ class _Collate(RowWalk):
     def choose(self, plan: Plan) -> Step:
         """A rule comes first, then the type's own operations, and then its kind or structure."""
         rules = self.rules
+        if rules.flags & AS_IS:
+            return lambda first, values, *_: carried_along(values, rules)
         # Row state is joined by its container, which knows how the fields beside it are padded.
-        if rules.flags & AS_IS or (rules.flags & ROW_STATE and not rules.flags & WHOLE):
+        if rules.flags & ROW_STATE and not rules.flags & WHOLE:
             return leave
         if rules.flags & WHOLE:
             return lambda first, values, *_: agreed(values)
@@ -151,8 +182,10 @@ class _Collate(RowWalk):
 
         def checked(first: object, values: Values, run: Stacking, depth: Depth) -> object:
             if self.is_carried_along(first):
-                return first if self.rules.flags & PRIVATE else agreed(values)
-            if len(COLLATE_FUNCTIONS) > _STOCK_FUNCTIONS and (function := _added_to_torch(plan)):
+                is_private = self.rules.flags & PRIVATE
+                return carried_along(values, self.rules) if is_private else agreed(values)
+            is_stock = [*COLLATE_FUNCTIONS.values()] == _STOCK_FUNCTIONS
+            if not is_stock and (function := _added_to_torch(plan)):
                 return function(list(values), collate_fn_map=COLLATE_FUNCTIONS)
             return step(first, values, run, depth)
 
@@ -230,7 +263,7 @@ class _Collate(RowWalk):
     def _fields(self, plan: Plan) -> Step:
         """The step that collates each child of a container, and builds one around the results."""
         lanes = self.lanes(plan)
-        pair = _columns_of_lists if plan.kind == SEQUENCE else partial(columns, by_attribute=True)
+        pair = _columns_of_lists if plan.kind == SEQUENCE else partial(paired_children, "sample")
         loop = zipping(plan, lanes, pair)
         if plan.has_unknown_frame:
             loop = partial(_with_like_frames, plan, loop)
@@ -351,7 +384,7 @@ def _with_like_frames(plan: Plan, loop: Step, first: object, values: Values, *re
 
 def _columns_of_lists(plan: Plan, children: Children, values: Values) -> Mapping[Any, Values]:
     try:
-        return columns(plan, children, values, by_attribute=True)
+        return paired_children("sample", plan, children, values)
     except StructureError:
         lengths = {len(items) for items in map(items_of, values) if items is not None}
         if len(lengths) < 2:

@@ -1,12 +1,14 @@
 """The public functions of a batch's rows. Each reads the batch into a table, and asks that."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from transferable._messages.errors import StructureError
+from transferable._rows.absent import allows_absence, with_absent_fields
 from transferable._rows.advice.offers import offer_readings
 from transferable._rows.collate import collate, listed
 from transferable._rows.indexing.grid import picks_in
@@ -17,6 +19,7 @@ from transferable._rows.table import Table, join_batches
 from transferable._rows.writing.writes import Writes
 from transferable._rules.arguments import Padding, rules_for
 from transferable._rules.keep import KeepRules
+from transferable._rules.rules import Rules
 from transferable._walk.keys import check_keys
 from transferable._walk.walk import entry_point
 
@@ -154,8 +157,20 @@ def concat(batches: Iterable[T], *, pad: Padding | None = None, keep: KeepRules 
     given = listed(batches, "concat", "batches")
     reader = reader_for(given, keep, pad)
     try:
+        if allows_absence(reader.rules):
+            given = with_absent_fields(
+                given, reader.rules, partial(_rows_of_padding, given, reader)
+            )
         joined: T = join_batches(given, reader.read, Top())[0]
     except StructureError as error:
         offer_readings(error, given, keep)
         raise
     return joined
+
+
+def _rows_of_padding(
+    batches: Sequence[Any], reader: Reader, present: Sequence[Any], rules: Rules, number: int
+) -> Any:
+    """What the batch of that `number` gets in place of a field, given the others' values."""
+    size = reader.read(batches[number], Top()).size()
+    return Reader.of(None, rules).read(present[0], Top(1)).padding(size)

@@ -82,10 +82,14 @@ def test_it_agrees_with_padding_each_sample(shapes, side, multiple_of, length, d
 
     expected, keep = torch.stack(list(map(padded, samples)), axis), Axis(axis)
     batches = [sample.unsqueeze(axis) for sample in samples]
-    assert same(collate(samples, pad=pad, keep=keep), expected)
-    assert same(collate([sample.numpy() for sample in samples], pad=pad, keep=keep), expected)
-    assert same(concat(batches, pad=pad, keep=keep), expected)
-    assert same(concat([each.numpy() for each in batches], pad=pad, keep=keep), expected.numpy())
+
+    def joined(join, values):
+        return join([{"x": value} for value in values], pad={"x": pad}, keep=keep)["x"]
+
+    assert same(joined(collate, samples), expected)
+    assert same(joined(collate, [sample.numpy() for sample in samples]), expected)
+    assert same(joined(concat, batches), expected)
+    assert same(joined(concat, [each.numpy() for each in batches]), expected.numpy())
 
 
 @pytest.mark.parametrize(

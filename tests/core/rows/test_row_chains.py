@@ -131,7 +131,8 @@ def check_chain(rng, batch_of, make):
         elif step == "split":
             cut = rng.randint(0, size)
             parts = tr.split(batch, [cut, size - cut])
-            batch, ids = rng.choice([*zip(parts, (ids[:cut], ids[cut:]), strict=True)])
+            part, ids = rng.choice([*zip(parts, (ids[:cut], ids[cut:]), strict=True)])
+            batch = tr.transfer(part, copy=True)  # A later put must not write into a view.
         elif step == "concat":
             more = some_ids(LARGEST - size)
             batch, ids = tr.concat([batch, of(more)]), ids + more

@@ -247,7 +247,7 @@ def test_values_of_the_whole_batch_must_be_equal(join):
         return {"x": t(), "rate": rate}
 
     for one, other in ((16000, 44100), (t(1.0), t(2.0)), ([1], [2])):
-        with pytest.raises(StructureError, match=r"\['rate'\]: the values differ.*Keep.AS_IS"):
+        with pytest.raises(StructureError, match=r"\['rate'\]: the values differ.*Keep.LIST"):
             join([rated(one), rated(other)], keep={"rate": Keep.WHOLE})
         assert join([rated(one), rated(other)], keep={"rate": Keep.AS_IS})["rate"] is one
     for one in (t(float("nan")), t().to("meta"), np.array([np.nan])):
@@ -269,9 +269,9 @@ def with_attributes(obj, **attributes):
 
 
 def test_a_records_public_attributes_are_fields():
-    samples = [with_attributes(Plain(t(), 1), path=name, _cache=name) for name in "ab"]
+    samples = [with_attributes(Plain(t(), 1), path=name, _root="/") for name in "ab"]
     batch = collate(samples)
-    assert (batch.path, batch._cache) == (["a", "b"], "a")
+    assert (batch.path, batch._root) == (["a", "b"], "/")
     assert take(batch, [1, 0]).path == concat(split(batch, 1)[::-1]).path == ["b", "a"]
     tr.put(batch, 0, samples[1])
     assert batch.path == ["b", "b"]

@@ -14,9 +14,10 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from transferable._messages.errors import StructureError
+from transferable._private_torch import is_in_dispatch_mode
 from transferable._rows.joining.dtypes import holds_number, promoted
 from transferable._rows.joining.shapes import check_shapes
-from transferable._rules.keep import PADDED, Pad
+from transferable._rules.keep import FILLS_ALL, PADDED, SIZED_FOR_ALL, Pad
 from transferable._rules.rules import Rules
 
 Sizes: TypeAlias = Sequence[int]
@@ -30,7 +31,15 @@ _SHORT = 4096
 _LONG = 1 << 17
 # The key by which a call's memo notes that a bare value has reached a field.
 _BARE_VALUE = "bare value"
-_BY_FIELD = "Give a value for each field, as in pad={'labels': -100, 'attention_mask': 0}."
+# The key under which it notes the lengths, in each sample, of the fields that a bare size reaches.
+_BARE_SIZE = "bare size"
+_SIZE_BY_FIELD = (
+    "Name the fields that it is for, as in pad={'input_ids': Pad(0, multiple_of=8), ...: 0}."
+)
+_BY_FIELD = (
+    "Give a value for each field, as in pad={'labels': -100, 'attention_mask': 0}. If it is meant "
+    "for all, give it under the key ..., as in pad={...: -100}."
+)
 
 
 class Padder:
@@ -62,10 +71,12 @@ class Padder:
         self.goal = list(map(max, zip(*shapes, strict=True)))
 
         sample_dims, is_bare = self._sample_dims(), not rules.flags & PADDED
-        if pad.value and sample_dims and is_bare:
+        if pad.value and sample_dims and not rules.flags & (PADDED | FILLS_ALL):
             claim_bare_value(pad.value, memo, _BY_FIELD)
         if pad.dim is not None or pad.length is not None or pad.multiple_of > 1:
-            self._size(sample_dims, is_bare=is_bare)
+            sized = self._size(sample_dims, is_bare=is_bare or bool(rules.flags & SIZED_FOR_ALL))
+            if sized and rules.flags & SIZED_FOR_ALL:
+                self._claim_bare_size(sized, sample_dims, memo)
         self.is_needed = any(list(shape) != self._goal_for(shape) for shape in shapes)
         if self.is_needed:
             check_fits(pad.value, tensors[0].dtype)
@@ -108,8 +119,8 @@ class Padder:
             del dims[self.rows_dim % len(dims)]
         return dims
 
-    def _size(self, sample_dims: list[int], *, is_bare: bool) -> None:
-        """Bring the goal to the Pad's `length` and `multiple_of`."""
+    def _size(self, sample_dims: list[int], *, is_bare: bool) -> list[int]:
+        """Bring the goal to the Pad's `length` and `multiple_of`, and return those dimensions."""
         pad, rank = self.pad, len(sample_dims)
         named = pad.dim if isinstance(pad.dim, tuple) else (pad.dim or 0,)
         sized = [sample_dims[dim] for dim in named if -rank <= dim < rank]
@@ -122,6 +133,26 @@ class Padder:
             self._refuse_ragged_outside(sized, sample_dims)
         for dim in set(sized):
             self.goal[dim] = _padded_size(self.goal[dim], pad)
+        return sized
+
+    def _claim_bare_size(self, sized: list[int], sample_dims: list[int], memo: Any) -> None:
+        """A size that names no field is meant for the sequences, and not for channels or labels."""
+        full = {at: shape for at, shape in enumerate(self.shapes) if 0 not in shape}
+        ragged = [dim for dim in sample_dims if len({x[dim] for x in full.values()}) > 1]
+        is_elsewhere = ragged and sized[0] not in ragged
+        if self.pad.dim is None and (len(sample_dims) > 2 or is_elsewhere):
+            raise StructureError(
+                "a size for all fields would lengthen this one's first dimension, which may hold "
+                f"its channels. {_SIZE_BY_FIELD} Or give the Pad a dim."
+            )
+        claimed = memo.setdefault(_BARE_SIZE, {})
+        for at, shape in full.items():
+            lengths = [shape[dim] for dim in sized]
+            if (other := claimed.setdefault(at, lengths)) != lengths:
+                raise StructureError(
+                    f"a size for all fields would lengthen this one, which has {lengths} where "
+                    f"another has {other} in the same sample. {_SIZE_BY_FIELD}"
+                )
 
     def _refuse_ragged_outside(self, sized: list[int], sample_dims: list[int]) -> None:
         for at, dim in enumerate(sample_dims):
@@ -174,7 +205,8 @@ class Padder:
         """For each gap, that many rows of padding."""
         first, size, trailing = self.tensors[0], prod(self.goal), self.goal[1:]
         is_plain = type(first) is Tensor and first.is_cpu and not is_dynamo_compiling()
-        if is_plain and 0 < size <= _SHORT:
+        # Under a mode such as FakeTensorMode, what is made must not outlive the call.
+        if is_plain and 0 < size <= _SHORT and not is_in_dispatch_mode():
             value = self.pad.value
             return list(map(_short_fillings(value, repr(value), first.dtype, *trailing), gaps))
         widest = [max(gaps), *trailing]
