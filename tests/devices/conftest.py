@@ -56,8 +56,8 @@ else:
 
     collect_ignore = ["test_counts.py", "test_xla.py"]
     if not torch.accelerator.is_available():
-        collect_ignore.extend(["test_accelerator.py", "test_sequences.py"])
-        collect_ignore.extend(["test_every_function.py", "test_training.py"])
+        collect_ignore.extend(["test_accelerator.py", "test_sequences.py", "test_describe.py"])
+        collect_ignore.extend(["test_every_function.py", "test_dtypes.py", "test_training.py"])
     if not torch.accelerator.is_available() or torch.backends.mps.is_available():
         collect_ignore.append("test_ordering.py")
     if not torch.cuda.is_available():

@@ -7,11 +7,8 @@ import pytest
 import torch
 
 import transferable as tr
-from tests.devices.conftest import IS_SIMULATED, IS_XLA
+from tests.devices.conftest import IS_SIMULATED
 from tests.support import t
-
-if not (IS_XLA or torch.accelerator.is_available()):
-    pytest.skip("needs an accelerator", allow_module_level=True)
 
 
 def detections():
