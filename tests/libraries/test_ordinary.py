@@ -40,7 +40,7 @@ DOUBLINGS = {
     "drop-in zip": lambda b: tr.apply_to_collections(b, b, Tensor, torch.add),
 }
 # The fields of these batches that hold plain numbers, which `all_reduce` asks about.
-NUMBERS = ["is_initialized?"]
+NUMBERS = ["is_initialized?", "offloading?"]
 COPIES = {
     "detach": tr.detach,
     "copy": lambda b: tr.transfer(b, copy=True),
