@@ -12,7 +12,7 @@ from typing import Annotated, Any, ForwardRef, Literal, get_args, get_origin
 from typing_extensions import Format, get_annotations, is_typeddict
 
 from transferable._messages.errors import RegistrationError
-from transferable._rules.deferred import evaluate, is_alias
+from transferable._rules.deferred import evaluate, is_alias, refuse_stand_in
 from transferable._rules.keep import PADDED, Axis, Keep, Mark, Pad, check_one_reading, mark_of
 
 
@@ -93,6 +93,7 @@ def _mark_in(metadata: object, owner: type) -> Mark:
     """The rule in one item of an `Annotated`'s metadata. Other metadata gives an empty mark."""
     if isinstance(metadata, ForwardRef):  # Python 3.14 makes one of what it could not evaluate.
         metadata = evaluate(metadata, owner)
+    refuse_stand_in(metadata)
     if metadata is Keep or metadata is Axis or metadata is Pad:
         raise ValueError("that is the class. Write a rule, such as Keep.DEVICE, Axis(1) or Pad(0).")
     return Mark(PADDED, pad=metadata) if isinstance(metadata, Pad) else mark_of(metadata) or Mark()

@@ -10,9 +10,10 @@ import re
 import sys
 from collections.abc import Callable
 from types import FunctionType, GenericAlias
-from typing import Any, ForwardRef
+from typing import Any, ForwardRef, get_args
 
 _NAMES_A_RULE = re.compile(r"\b(Keep|Axis|Pad)\b")
+_CURE = "Define or import its names at the top level of its module, outside `if TYPE_CHECKING`."
 
 # Evaluates an annotation, given some names to use besides those of its module.
 _Evaluator = Callable[[dict[str, Any]], object]
@@ -41,10 +42,14 @@ def evaluate(annotation: Any, owner: type) -> object:
         if not _NAMES_A_RULE.search(f"{annotation} {problem}"):
             return Any
         spelling = getattr(annotation, "__forward_arg__", annotation)
-        raise ValueError(
-            f"{spelling!r} does not resolve ({problem}). Import its names at the top level of "
-            "its module, outside `if TYPE_CHECKING`."
-        ) from problem
+        raise ValueError(f"{spelling!r} does not resolve ({problem}). {_CURE}") from problem
+
+
+def refuse_stand_in(metadata: object) -> None:
+    """Raise if an item of an `Annotated`'s metadata has a missing name, and so could be a rule."""
+    for part in (metadata, *get_args(metadata)):  # `|` makes a union of stand-ins.
+        if isinstance(part, _StandIn):
+            raise ValueError(f"{part!r} is not defined, and could be a rule. {_CURE}")
 
 
 def _text_evaluator(annotation: str | ForwardRef, owner: type) -> _Evaluator:
@@ -91,13 +96,16 @@ class _StandIn(type):
         if name.startswith("_"):
             raise AttributeError(name)
         cls._refuse_rule()
-        return _StandIn(name, (), {})
+        return _StandIn(f"{cls.__name__}.{name}", (), {})
 
     def __call__(cls, *arguments: object, **options: object) -> type:
         cls._refuse_rule()
         return cls
 
+    def __repr__(cls) -> str:
+        return f"the name {cls.__name__.partition('.')[0]!r}"
+
     def _refuse_rule(cls) -> None:
         """Raise if this stands in for a rule's class: `Keep.DTYPE` or `Axis(1)` would be lost."""
-        if _NAMES_A_RULE.fullmatch(cls.__name__):
-            raise NameError(f"name {cls.__name__!r} is not defined")
+        if _NAMES_A_RULE.search(cls.__name__):
+            raise NameError(f"for {cls.__name__}, {cls!r} is not defined")

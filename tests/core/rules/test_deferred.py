@@ -17,6 +17,8 @@ IMPORTS = {
     "Keep": "from transferable import Keep",
     "Axis": "from transferable import Axis",
     "tr": "import transferable as tr",
+    "K": "from transferable import Keep as K",
+    "EXACT": "EXACT = transferable.Keep.DTYPE",
 }
 # Each way of putting an annotation off, and the oldest Python that has it.
 SPELLINGS = {
@@ -62,7 +64,6 @@ def cast(request, monkeypatch):
         ("Sequence[Annotated[torch.Tensor | None, tr.Keep.DTYPE, []]] | None", "torch"),
         ("Sequence[Annotated[Tensor, Keep.DTYPE, []]]", "Sequence"),
         ("Sequence[Exact]", "Sequence"),
-        ("Annotated[Tensor, Keep.DTYPE, torch.Size([2])]", "torch"),
     ],
 )
 def test_a_rule_is_obeyed_without_the_names_around_it(cast, annotation, missing):
@@ -76,12 +77,16 @@ def test_a_rule_is_obeyed_without_the_names_around_it(cast, annotation, missing)
         ("Annotated[Tensor, Keep.DTYPE | Keep.DEVICE]", "Keep"),
         ("Annotated[Tensor, tr.Keep.DTYPE]", "tr"),
         ("Annotated[Tensor, Keep.DTYPE, Axis(1)]", "Axis"),
+        ("Annotated[Tensor, K.DTYPE]", "K"),
+        ("Sequence[Annotated[Tensor, K.DTYPE | K.DEVICE]]", "K"),
+        ("Annotated[Tensor, EXACT]", "EXACT"),
     ],
 )
 def test_a_rule_whose_own_name_is_missing_is_refused_until_it_is_imported(
     cast, annotation, missing
 ):
-    with pytest.raises(RegistrationError, match=r"Batch\.x.*outside `if TYPE_CHECKING`"):
+    message = rf"Batch\.x.*name '{missing}' is not defined.*outside `if TYPE_CHECKING`"
+    with pytest.raises(RegistrationError, match=message):
         cast(annotation, missing)
     assert cast(annotation, None) == torch.float
 
