@@ -177,7 +177,11 @@ def test_a_user_who_may_not_write_or_read(open_folder):
         file = open_folder / "mine" / "batch.safetensors"
         save(OLD, file)
         file.parent.chmod(0o555)
-        with pytest.raises(PermissionError):
+        with pytest.raises(PermissionError, match="mine'"):
+            save("new", file)
+        file.parent.chmod(0o755)
+        file.chmod(0o444)
+        with pytest.raises(PermissionError, match=r"batch\.safetensors"):
             save("new", file)
         assert same(load(file), OLD)
         file.chmod(0)

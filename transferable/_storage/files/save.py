@@ -1,5 +1,6 @@
 """`save`."""
 
+import errno
 import os
 import shutil
 import tempfile
@@ -63,6 +64,9 @@ def _replacing(target: Path) -> Iterator[Path]:
     if target.exists() and not target.is_file():  # To rename over /dev/null would remove it.
         raise OSError(f"{str(target)!r} is a folder or a device. Give save the path of a file.")
     target.parent.mkdir(parents=True, exist_ok=True)
+    for place in (target.parent, target):  # A rename would replace even a file that is protected.
+        if place.exists() and not os.access(place, os.W_OK):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(place))
     # A folder, so that safetensors' own temporary file lies in it too, should the process die.
     with tempfile.TemporaryDirectory(".draft", ".transferable-", target.parent) as folder:
         draft, new_file = Path(folder, "draft"), Path(folder, "new")
