@@ -102,14 +102,20 @@ def as_lists(value):
     return tr.apply(lambda items: list(map(as_lists, items)), value, on=classes, exclude=Point)
 
 
-def check_chain(rng, batch_of, make):
-    def some_ids(most):
-        return [rng.randrange(12) for _ in range(rng.randint(0, most))]
+def some_ids(rng, most):
+    return [rng.randrange(12) for _ in range(rng.randint(0, most))]
 
+
+def replaced(ids, index, new):
+    written = {at % len(ids): n for at, n in zip(index, new, strict=True)}
+    return [written.get(at, n) for at, n in enumerate(ids)]
+
+
+def check_chain(rng, batch_of, make):
     def of(ids):
         return batch_of(ids) if ids else tr.take(batch_of([0]), [])
 
-    ids = some_ids(LARGEST)
+    ids = some_ids(rng, LARGEST)
     batch = of(ids)
     for _ in range(8):
         step = rng.choice(["take", "mask", "put", "put one", "split", "concat", "pack", "pickle"])
@@ -121,20 +127,20 @@ def check_chain(rng, batch_of, make):
         elif step == "mask":
             mask = torch.tensor([rng.random() < 0.7 for _ in ids], dtype=torch.bool)
             batch, ids = tr.take(batch, mask), [n for n, on in zip(ids, mask, strict=True) if on]
-        elif step in ("put", "put one"):
-            if step == "put":
-                tr.put(batch, index, of(new))
+        elif step == "put":
+            tr.put(batch, index, of(new))
+            ids = replaced(ids, index, new)
+        elif step == "put one":
             for at, n in zip(index, new, strict=True):
-                if step == "put one":
-                    tr.put(batch, at, make(n))
-                ids[at] = n
+                tr.put(batch, at, make(n))
+            ids = replaced(ids, index, new)
         elif step == "split":
             cut = rng.randint(0, size)
             parts = tr.split(batch, [cut, size - cut])
             part, ids = rng.choice([*zip(parts, (ids[:cut], ids[cut:]), strict=True)])
             batch = tr.transfer(part, copy=True)  # A later put must not write into a view.
         elif step == "concat":
-            more = some_ids(LARGEST - size)
+            more = some_ids(rng, LARGEST - size)
             batch, ids = tr.concat([batch, of(more)]), ids + more
         else:
             batch = tr.pack(batch).unpack() if step == "pack" else pickle.loads(pickle.dumps(batch))
