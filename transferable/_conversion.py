@@ -76,7 +76,7 @@ class _ToArrays(Map):
     def enter(self, plan: Plan) -> Step:
         if plan.cls is list:
             return partial(_keeping_fields, super().enter(plan))
-        if not (plan.form.needs_tensors or plan.is_opaque):
+        if not (plan.form.needs_tensors or plan.is_its_own_frame):
             return super().enter(plan)
         loop = folding(plan, self.lanes(plan), lambda results, frame: (results, frame))
 
@@ -133,7 +133,9 @@ def to_torch(
     if not copy:
         return transfer(tensors, device, dtype) if has_target else tensors
     # The tensors still lie in the arrays' memory, so a move or a cast is their only copy.
-    order = Order(target_for(device, dtype, False), is_partial=not has_target, refuses=has_target)
+    order = Order(
+        target_for(device, dtype, False), is_partial=not has_target, refuses_strays=has_target
+    )
     return DataCopy.of(order).move(tensors, {})
 
 

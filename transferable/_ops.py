@@ -138,7 +138,7 @@ def _transfer_of(plan: Plan) -> Callable[[Any, Target], Any]:
     """The `transfer` of this very plan, which an override may replace before it is called."""
 
     def transfer(obj: object, target: Target) -> object:
-        walk = Move.of(Order(target_for(*target), refuses=True))
+        walk = Move.of(Order(target_for(*target), refuses_strays=True))
         return walk.run(walk.choose(plan), obj, {})
 
     return transfer if plan.own_to else plan.operations.get("transfer", transfer)

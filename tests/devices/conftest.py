@@ -15,9 +15,9 @@ IS_SIMULATED, IS_XLA = CHOSEN == "simulated", CHOSEN == "xla"
 
 if IS_SIMULATED:
     from tests.devices import scheduling, simulated
-    from transferable._devices.accelerator import CHECKS_INDICES
+    from transferable._devices.accelerator import DEVICES_THAT_CHECK_INDICES
 
-    CHECKS_INDICES.add(simulated.NAME)  # The simulator checks indices, as CUDA does.
+    DEVICES_THAT_CHECK_INDICES.add(simulated.NAME)  # The simulator checks indices, as CUDA does.
     collect_ignore = ["test_launch.py", "test_cuda.py", "test_xla.py"]
 
     @pytest.fixture(autouse=True)

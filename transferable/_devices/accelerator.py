@@ -18,7 +18,7 @@ _WITHOUT_INDEX = ("cpu", "meta")
 _ACCELERATORS = ("cuda", "mps", "xpu")
 # The kinds of device on which a row index that is out of range does no silent harm. CUDA fails on
 # such an index, and meta has no values. XLA gives other rows or NaN, and MPS writes out of bounds.
-CHECKS_INDICES = {"cuda", "meta"}
+DEVICES_THAT_CHECK_INDICES = {"cuda", "meta"}
 # Targets use this one object for the host, which makes it quick to recognise.
 HOST = torch.device("cpu")
 

@@ -72,7 +72,7 @@ class DataCopy(Copy):
         """The step that copies an object and then moves the copy, which may change in place."""
         move, own_to = Move.of(self.setting, self.rules), plan.own_to
         # A module or an optimizer is copied straight to the host, since its device may be full.
-        has_shipped_transfer = "transfer" in plan.operations and not plan.is_users_choice
+        has_shipped_transfer = "transfer" in plan.operations and not plan.user_decides_moves
         copy_order = Order(
             Target(HOST if has_shipped_transfer and self.target.device is HOST else None)
         )

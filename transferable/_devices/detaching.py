@@ -1,6 +1,6 @@
 """`detach`, which cuts a batch from the autograd graph.
 
-A *stray* here is a tensor that requires grad, inside an object that no walk enters. A `Lookout`
+A *stray* here is a tensor that requires grad, inside an object that no walk enters. A `StrayFinder`
 searches for strays.
 """
 
@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from transferable._dispatch.own_to import Bodies
 from transferable._dispatch.plan import Plan
-from transferable._inspect.unreached import Lookout, is_unknown
+from transferable._inspect.unreached import StrayFinder, is_unknown
 from transferable._rules.rules import Rules
 from transferable._tree.apply import Map
 from transferable._walk.depth import Depth
@@ -50,11 +50,11 @@ class _Detach(Map):
     def __init__(self, setting: Any, rules: Rules) -> None:
         super().__init__(setting, rules)
         fate = "it would stay in the autograd graph"
-        self._lookout = Lookout(lambda tensor, _: not tensor.requires_grad, fate, rules)
+        self._stray_finder = StrayFinder(lambda tensor, _: not tensor.requires_grad, fate, rules)
 
     def derive(self, plan: Plan) -> Step:
         # A module or an optimizer is no result of a computation, and must go on training.
-        is_trained = "transfer" in plan.operations and not plan.is_users_choice
+        is_trained = "transfer" in plan.operations and not plan.user_decides_moves
         if not is_unknown(plan) or is_trained:
             return super().derive(plan)
         is_array = plan.is_array and not is_dynamo_compiling()
@@ -64,9 +64,9 @@ class _Detach(Map):
             if is_array and plan.is_plain_array(obj):
                 return obj
             if not has_method or (depth == 0 and Bodies(plan.cls, "detach").is_running_on(obj)):
-                self._lookout.check(obj, plan, run.cleared, depth)
+                self._stray_finder.check(obj, plan, run.cleared, depth)
             # A file has a `detach` too, so the method is called only if there is a stray.
-            elif self._lookout.stray_in(obj, plan, run.cleared):
+            elif self._stray_finder.stray_in(obj, plan, run.cleared):
                 return obj if (detached := obj.detach()) is None else detached
             return obj
 
@@ -76,7 +76,7 @@ class _Detach(Map):
         """The step for an undeclared attribute, which is entered only if it holds a stray."""
 
         def step(obj: object, run: Any, depth: Depth) -> object:
-            is_attached = self._lookout.stray_in(obj, None, run.cleared)
+            is_attached = self._stray_finder.stray_in(obj, None, run.cleared)
             return self.step(type(obj))(obj, run, depth) if is_attached else obj
 
         return step

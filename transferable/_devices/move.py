@@ -34,7 +34,7 @@ from transferable._dispatch.form import Target
 from transferable._dispatch.own_to import OwnTo
 from transferable._dispatch.plan import Plan
 from transferable._dispatch.search import may_hide_tensors
-from transferable._inspect.unreached import Lookout, is_unknown
+from transferable._inspect.unreached import StrayFinder, is_unknown
 from transferable._messages.errors import TransferableError, locate
 from transferable._rules.arguments import keeping
 from transferable._rules.keep import AS_IS, DEVICE, DTYPE, Keep, Mark
@@ -61,13 +61,14 @@ class Order(NamedTuple):
     """What a transfer was asked to do. Calls with equal orders and rules share one walk."""
 
     target: Target
-    # Whether the caller asked for `non_blocking`. A target for the host never says so itself.
+    # Whether the caller asked for `non_blocking`. A `Target` for the host never has it set, since
+    # an object's own `.to` must not return before its copy has arrived.
     may_overlap: bool = False
     # Whether this is only part of what the user asked for, such as the cast that is left after an
     # object's own `.to`. If so, an own `.to` is not called when it would receive nothing.
     is_partial: bool = False
     # Whether a stray is an error. If not, unknown objects are passed on as they are.
-    refuses: bool = False
+    refuses_strays: bool = False
     # Whether the caller checks the result, and names every tensor that did not arrive.
     is_strict: bool = False
 
@@ -103,8 +104,8 @@ class Move(Walk[Order]):
         self.has_full_target = not rules.flags & (DEVICE | DTYPE)
         self.mover = mover_for(self.target, may_overlap=order.may_overlap)
         # A strict transfer waits until its end, and then names all the strays together.
-        self.refuses_at_once = order.refuses and not order.is_strict
-        self._lookout = Lookout(
+        self.refuses_at_once = order.refuses_strays and not order.is_strict
+        self._stray_finder = StrayFinder(
             lambda tensor, flags: has_arrived(order.target, tensor, flags),
             "it would stay as it is",
             rules,
@@ -181,7 +182,7 @@ class Move(Walk[Order]):
         """The step for an object that has its own `.to`, or a registered transfer."""
         own_to, derived = plan.own_to, self.derive(plan)
         move = derived if own_to is None else self._by_own_to(own_to)
-        rehearses = self.setting.refuses and not is_dynamo_compiling()
+        rehearses = self.setting.refuses_strays and not is_dynamo_compiling()
         has_checks = rehearses and self._rehearsal.step(plan.cls) is not leave
 
         def step(obj: object, run: BoundMover, depth: Depth) -> object:
@@ -201,7 +202,7 @@ class Move(Walk[Order]):
         change = change_flags(self.target.device, self.target.dtype)
 
         def once(obj: object, run: BoundMover, depth: Depth) -> object:
-            memo, key = run.__self__, id(obj) + change
+            memo, key = run.__self__, id(obj) + change  # An id's low bits are free for the flags.
             if key not in memo:
                 memo[key] = (obj, step(obj, run, depth))
             return memo[key][1]
@@ -214,12 +215,12 @@ class Move(Walk[Order]):
 
     def _at_other_leaf(self, plan: Plan) -> Step:
         """The step for a leaf that is not moved, such as a string or an unknown object."""
-        step = leave if plan.moves_itself or plan.is_users_choice else self.passing_on(plan.cls)
+        step = leave if plan.moves_itself or plan.user_decides_moves else self.passing_on(plan.cls)
         is_array = plan.is_array and not is_dynamo_compiling()
 
         def checked(obj: Any, run: BoundMover, depth: Depth) -> object:
             if not (is_array and plan.is_plain_array(obj)):
-                self._lookout.check(obj, plan, run.__self__.setdefault(_CLEARED, {}), depth)
+                self._stray_finder.check(obj, plan, run.__self__.setdefault(_CLEARED, {}), depth)
             return step(obj, run, depth)
 
         return checked if self.refuses_at_once and is_unknown(plan) else step
@@ -233,7 +234,9 @@ class Move(Walk[Order]):
         # A list of values that every walk passes over, such as ids, needs no search.
         if is_searched and type(obj) is list and not is_dynamo_compiling():
             is_searched = any(self.step(cls) is not leave for cls in set(map(type, obj)))
-        if is_searched and self._lookout.stray_in(obj, None, run.__self__.setdefault(_CLEARED, {})):
+        if is_searched and self._stray_finder.stray_in(
+            obj, None, run.__self__.setdefault(_CLEARED, {})
+        ):
             return self.step(type(obj))(obj, run, depth)
         return self.passing_on(type(obj))(obj, run, depth)
 
@@ -254,7 +257,8 @@ class Move(Walk[Order]):
         after `to(self, device)`, the walk still does the cast.
         """
         target, rest = self.target, target_without(self.target, own_to.takes)
-        is_called = (self.has_full_target and not self.setting.is_partial) or rest != target
+        takes_a_part = rest != target
+        is_called = (self.has_full_target and not self.setting.is_partial) or takes_a_part
 
         def step(obj: object, run: BoundMover, depth: Depth) -> object:
             moved = own_to.call(obj, target) if is_called else obj

@@ -76,7 +76,7 @@ def _is_exempt(spot: Spot) -> bool:
     plan = spot.plan
     if spot.rules.flags & AS_IS:
         return True
-    decides_for_itself = plan.is_users_choice or (plan.is_sealed and plan.moves_itself)
+    decides_for_itself = plan.user_decides_moves or (plan.is_registered_leaf and plan.moves_itself)
     return decides_for_itself and plan.own_to is None
 
 

@@ -143,7 +143,7 @@ def move_for(
 ) -> Move:
     """The walk for the arguments of `transfer`."""
     target = target_for(device, dtype, non_blocking)
-    order = Order(target, bool(non_blocking), refuses=True, is_strict=bool(strict))
+    order = Order(target, bool(non_blocking), refuses_strays=True, is_strict=bool(strict))
     return (DeepCopy if copy else Move).of(order).under(rules_for(keep))
 
 

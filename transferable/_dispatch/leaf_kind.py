@@ -1,6 +1,6 @@
 """The kinds of leaf that carry a batch's data: tensors, arrays and numbers.
 
-A form says how a container comes apart. A kind says the like for a leaf: how it is collated, cut,
+A container has a form, which says how it comes apart. A leaf has a kind, which says how it is cut,
 joined and copied. The plan of a class names its kind, so no operation tests for a library's types.
 """
 

@@ -37,7 +37,7 @@ class Plan(Resolution):
         self.storage = storage_of(self.form)
         self.is_leaf = self.form is LEAF
         # False for a subclass of Tensor that has a form, or that a user has taken charge of.
-        self.is_tensor = issubclass(cls, Tensor) and self.is_leaf and not self.is_users_choice
+        self.is_tensor = issubclass(cls, Tensor) and self.is_leaf and not self.user_decides_moves
         self.leaf_kind = self._pop_leaf_kind()
         # Data is a tensor or an array. An array is NumPy's, or another library's that has a kind.
         self.is_data = self.leaf_kind is not None and self.leaf_kind.has_shape
@@ -51,7 +51,7 @@ class Plan(Resolution):
             self.is_tensor or self.own_to is not None or (self.moves_itself and self.is_leaf)
         )
         # Whether the frame may hold anything, since its layout is not that of a shipped form.
-        self.has_unknown_frame = self.is_opaque or any(
+        self.has_unknown_frame = self.is_its_own_frame or any(
             "form" in source.operations and not source.shipped for source in sources
         )
         self.rules = self._field_rules()
@@ -84,17 +84,17 @@ class Plan(Resolution):
         return {name: rule for name, rule in self.form.rules.items() if callable(rule)}
 
     @property
-    def is_opaque(self) -> bool:
+    def is_its_own_frame(self) -> bool:
         """Whether `map`, `children` or `rebuild` describes the class, rather than a form.
 
         The frame of an instance is then the instance itself.
         """
-        return not self.is_leaf and self.form is not self.declared
+        return not self.is_leaf and self.form is not self.declared_form
 
     @property
     def token(self) -> ClassToken:
         """What stands for the class in a pickle."""
-        return (self.declared and self.declared.stored_as) or self.cls
+        return (self.declared_form and self.declared_form.stored_as) or self.cls
 
     @property
     def children_have_rows(self) -> bool:
@@ -114,7 +114,7 @@ class Plan(Resolution):
     @property
     def may_follow_target(self) -> bool:
         """Whether `follows_target` can be true of any instance."""
-        return bool(self.form.on_transfer or self.form.own_keep or self.is_opaque)
+        return bool(self.form.on_transfer or self.form.own_keep or self.is_its_own_frame)
 
     def follows_target(self, obj: object) -> bool:
         """Whether rebuilding `obj` depends on a transfer's target or rules, beyond its children.
@@ -124,7 +124,7 @@ class Plan(Resolution):
         if self.form.on_transfer is not None or self.form.own_keep is not None:
             return True
         spy = _TargetSpy()
-        if self.is_opaque:
+        if self.is_its_own_frame:
             self.primitives.map(obj, spy)
         return spy.was_asked
 

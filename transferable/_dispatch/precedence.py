@@ -96,14 +96,14 @@ class Resolution:
         self.cls = cls
         self.form = LEAF
         # The nearest form that a handler returned, even if a nearer `map` or half overrides it.
-        self.declared: Form | None = None
+        self.declared_form: Form | None = None
         self.primitives = derive.NO_PRIMITIVES
         # By name: all registered operations but `form` and the halves, and the own methods.
         self.operations: dict[str, Any] = {}
         # Whether the class is a leaf by registration, rather than for being unknown.
-        self.is_sealed = False
+        self.is_registered_leaf = False
         # Whether a user's `register_leaf` or `transfer` decides which of the class's tensors move.
-        self.is_users_choice = False
+        self.user_decides_moves = False
 
         self._holds_tensors = holds_tensors
         # By base and name. Halves that were registered one at a time for one base form a pair.
@@ -138,20 +138,20 @@ class Resolution:
                 f"transferable.forms.Form, not {form!r}."
             )
         form = form if source.shipped else derive.with_checks(form, self.cls)
-        self.form, self.is_sealed = form, form is LEAF
+        self.form, self.is_registered_leaf = form, form is LEAF
         if form is LEAF:
             self.primitives = derive.NO_PRIMITIVES
             self._drop(*registry.BATCHING)
         else:
-            self.declared, self.primitives = form, derive.from_form(form, self._holds_tensors)
+            self.declared_form, self.primitives = form, derive.from_form(form, self._holds_tensors)
 
     def _use_primitives(self, primitives: derive.Primitives) -> None:
         """Replace how the class opens and closes, and keep all else that its form says."""
         kinds = {Kind.MAPPING: Mapping, Kind.SEQUENCE: Sequence, Kind.RECORD: object}
         kind = next(kind for kind, base in kinds.items() if issubclass(self.cls, base))
-        like = self.declared or Form(kind, LEAF.open, LEAF.close)
+        like = self.declared_form or Form(kind, LEAF.open, LEAF.close)
         self.form = derive.to_form(primitives, like)
-        self.primitives, self.is_sealed = primitives, False
+        self.primitives, self.is_registered_leaf = primitives, False
 
     def _primitives_from(self, source: Source) -> derive.Primitives:
         """`children`, `rebuild` and `map`: those that `source` gives, and the rest derived."""
@@ -184,13 +184,13 @@ class Resolution:
             and (is_family or source.base is not self._transfer_base)
         ):
             self._drop("transfer")
-            self.is_users_choice = self.is_sealed and not source.shipped
+            self.user_decides_moves = self.is_registered_leaf and not source.shipped
             self._family_outranks_methods = (
                 is_family and "form" in given and self.form.outranks_methods
             )
         if "transfer" in given:
             self._drop("to")
-            self.is_users_choice = not source.shipped
+            self.user_decides_moves = not source.shipped
             self._transfer_base = None if source.shipped else source.base
             self._family_outranks_methods = is_family
 

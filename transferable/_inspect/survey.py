@@ -85,7 +85,7 @@ class Survey:
 
     def hidden_in(self, spot: Spot) -> list[Spot]:
         """A new spot for each hidden tensor in the value of `spot`."""
-        obj, plan, declared = spot.value, spot.plan, spot.plan.declared
+        obj, plan, declared = spot.value, spot.plan, spot.plan.declared_form
         # A transparent form lists all that is meant to move, so only what it lists is searched.
         listing = declared if declared and declared.is_transparent and not plan.own_to else None
         if listing is plan.form or spot.is_tensor or spot.rules.flags & AS_IS:
@@ -104,7 +104,7 @@ class Survey:
     def _spot(self, obj: Any, rules: Rules, link: Link, depth: Depth) -> Spot | None:
         """The spot of `obj`, or None if `ignores` leaves nothing of interest in `obj`."""
         plan, ignores = plan_of(type(obj)), self.ignores
-        is_trusted = self.trusts_transfers and plan.is_users_choice
+        is_trusted = self.trusts_transfers and plan.user_decides_moves
         if plan.is_leaf or rules.flags & AS_IS or is_trusted:
             return Spot(obj, plan, rules, link, [])
         # A list of numbers or strings, such as token ids, is passed over without a loop.

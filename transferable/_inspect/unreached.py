@@ -25,7 +25,7 @@ from transferable._rules.rules import NO_RULES, Rules
 from transferable._walk.depth import Depth
 
 # The objects that one call need not search again. `search` notes those with no tensor by id, and a
-# lookout those with no stray by `(id, lookout)`. Each call starts with an empty dict.
+# stray_finder those with no stray by `(id, stray_finder)`. Each call starts with an empty dict.
 Cleared: TypeAlias = dict[Any, Any]
 
 # The classes that make their items on demand, so that a search cannot see the items.
@@ -34,7 +34,7 @@ LAZY_SOURCES = (Iterator, DataLoader)
 
 def is_unknown(plan: Plan) -> bool:
     """Whether a class is a leaf that could hide tensors, and the user did not declare it one."""
-    is_declared = plan.is_users_choice and not plan.moves_itself
+    is_declared = plan.user_decides_moves and not plan.moves_itself
     if not plan.is_leaf or is_declared or issubclass(plan.cls, Tensor):
         return False
     if is_dynamo_compiling():
@@ -42,7 +42,7 @@ def is_unknown(plan: Plan) -> bool:
     return is_searchable(plan.cls) or issubclass(plan.cls, LAZY_SOURCES)
 
 
-class Lookout:
+class StrayFinder:
     """Searches unknown objects for the strays of one operation.
 
     `may_stay(tensor, keep_flags)` says whether the operation can leave a tensor as it is.
@@ -96,7 +96,7 @@ def refuse_unreached(
     rules: Rules = NO_RULES,
     may_stay: Callable[[Tensor, int], bool] = lambda tensor, flags: False,
 ) -> None:
-    """Refuse any stray in `batch`, for an operation whose own walk has no `Lookout`.
+    """Refuse any stray in `batch`, for an operation whose own walk has no `StrayFinder`.
 
     By default, every tensor in an unknown object is a stray.
     """
@@ -104,9 +104,9 @@ def refuse_unreached(
     spots = Survey(ignores=lambda tensor: True).spots(batch, rules)
     for spot in {(id(each.value), each.rules): each for each in spots}.values():
         if is_unknown(spot.plan):
-            lookout, is_inside = Lookout(may_stay, fate, spot.rules), spot.link is not TOP
+            stray_finder, is_inside = StrayFinder(may_stay, fate, spot.rules), spot.link is not TOP
             try:
-                lookout.check(spot.value, spot.plan, cleared, int(is_inside))
+                stray_finder.check(spot.value, spot.plan, cleared, int(is_inside))
             except LeftBehindError as error:
                 error.path = join(spot.path, error.path)
                 raise
@@ -114,7 +114,7 @@ def refuse_unreached(
 
 def remedy_for(plan: Plan) -> str:
     """What to do about the tensors inside an unknown class."""
-    if plan.cls.__module__ in ("builtins", "numpy") or plan.is_sealed:
+    if plan.cls.__module__ in ("builtins", "numpy") or plan.is_registered_leaf:
         return "Hold the tensors in a list or a dict, or mark the field Keep.AS_IS."
     name = plan.cls.__qualname__
     remedy = (
@@ -141,6 +141,6 @@ def _tensor_attributes(obj: Any) -> list[tuple[Steps, Tensor]]:
             for key, item in items
             for steps, tensor in _tensor_attributes(item)
         ]
-    is_plain = plan.is_leaf and not plan.is_sealed and plan.cls.__dictoffset__ != 0
+    is_plain = plan.is_leaf and not plan.is_registered_leaf and plan.cls.__dictoffset__ != 0
     attributes = obj.__dict__.items() if is_plain else ()
     return [(((key, field_label(key)),), x) for key, x in attributes if isinstance(x, Tensor)]

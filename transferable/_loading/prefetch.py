@@ -179,7 +179,7 @@ class _Route:
         # Workers send each batch in new memory. Any other source may reuse its own.
         self._may_refill = not (isinstance(source, DataLoader) and source.num_workers)
         self._rules = rules_for(keep)
-        self._order = Order(target, may_overlap=True, refuses=True)
+        self._order = Order(target, may_overlap=True, refuses_strays=True)
 
     @entry_point
     def start(self, batch: Any) -> _Flight:

@@ -44,8 +44,8 @@ from transferable._rows.table import join_batches
 from transferable._rules.arguments import Padding, rules_for
 from transferable._rules.keep import (
     AS_IS,
-    DECLARED,
     LIST,
+    LIST_BY_CLASS,
     PAD_FLAGS,
     PADDED,
     PRIVATE,
@@ -163,7 +163,8 @@ class _Collate(RowWalk):
         rules = self.rules
         if rules.flags & AS_IS:
             return lambda first, values, *_: carried_along(values, rules)
-        # Row state is joined by its container, which knows how the fields beside it are padded.
+        # Row state is a form's hidden list with an item for each row, such as a tokenizer's
+        # offsets. Its container joins it, knowing how the fields beside it are padded.
         if rules.flags & ROW_STATE and not rules.flags & WHOLE:
             return leave
         if rules.flags & WHOLE:
@@ -171,7 +172,7 @@ class _Collate(RowWalk):
         if rules.axis is not None and rules.axis.counts:
             return partial(self._counted, rules.axis.counts)
         if rules.flags & LIST:
-            return self._listed
+            return self._under_keep_list
         is_own = "collate" in plan.operations or _collates_by_concat(plan.operations)
         step = self._own(plan) if is_own else self.derive(plan)
         has_only_pads = not rules.flags & ~PAD_FLAGS
@@ -197,7 +198,7 @@ class _Collate(RowWalk):
         if not plan.is_leaf:
             return self._container(plan)
         if issubclass(plan.cls, _LISTS_OF_NUMBERS):
-            return lambda first, values, *rest: self._one_value(first, [*map(list, values)], *rest)
+            return lambda first, values, *rest: self._from_lists(first, [*map(list, values)], *rest)
         return self._plain
 
     def _by_kind(self, kind: LeafKind) -> Step:
@@ -227,17 +228,19 @@ class _Collate(RowWalk):
                 raise different_kinds(plan.cls, None)
         return None if all(value is None for value in values) else self._gathered(values, depth)
 
-    def _listed(self, first: object, values: Values, run: Stacking, depth: Depth) -> object:
-        """The step under Keep.LIST."""
-        # With None or `[]` among them, these values do not show how another batch's would be read.
+    def _under_keep_list(
+        self, first: object, values: Values, run: Stacking, depth: Depth
+    ) -> object:
+        # A list with None or `[]` may be read as samples, where the same field of a fuller batch
+        # would be refused. `Rows` gives both batches one class.
         has_gaps = any(x is None or (type(x) in (list, tuple, dict) and not x) for x in values)
-        is_declared = self.rules.flags & DECLARED
+        is_declared = self.rules.flags & LIST_BY_CLASS
         return Rows(values) if has_gaps and not is_declared else self._gathered(values, depth)
 
     def _gathered(self, values: Values, depth: Depth) -> object:
         return marked(list(values), Reading.ITEMS, self.rules, is_outermost=depth == 0)
 
-    def _one_value(self, first: object, lists: Values, run: Stacking, depth: Depth) -> object:
+    def _from_lists(self, first: object, lists: Values, run: Stacking, depth: Depth) -> object:
         """Lists that hold no data become one tensor if they are all numbers, and else a list."""
         found = list(map(number_classes, lists))
         if None in found or not (any(map(len, lists)) or self.rules.flags & PADDED):
@@ -310,21 +313,21 @@ class _Collate(RowWalk):
             if plan.cls is list and (tokens := int_tensors(values)) is not None:
                 return run.stack(tokens, self.rules)
             if is_one_value(values, is_outermost=depth == 0):
-                return self._lists(plan, values, run, depth)
+                return self._from_sequences(plan, values, run, depth)
         if countOf(map(type, values), plan.cls) < len(values) and any(map(is_data, values)):
             return run.stack(values, self.rules)  # Some samples have a list, and others a tensor.
         batch = fields(first, values, run, depth)
         return marked(batch, Reading.FIELDS, self.rules, is_outermost=depth == 0)
 
-    def _lists(self, plan: Plan, values: Values, run: Stacking, depth: Depth) -> object:
-        """`_one_value`, for sequences of any class."""
+    def _from_sequences(self, plan: Plan, values: Values, run: Stacking, depth: Depth) -> object:
+        """`_from_lists`, for sequences of any class."""
         if countOf(map(type, values), list) == len(values):
-            return self._one_value(values[0], values, run, depth)
+            return self._from_lists(values[0], values, run, depth)
         lists = list(map(items_of, values))
         if None in lists or plan.cls.__dictoffset__:  # A tensor would lose its attributes.
             return self._plain(values[0], values, run, depth)
         is_numbers = all(number_classes(each or ()) is not None for each in lists)
-        return self._one_value(values[0], lists if is_numbers else values, run, depth)
+        return self._from_lists(values[0], lists if is_numbers else values, run, depth)
 
     def _own(self, plan: Plan) -> Step:
         """The step for a type with its own `collate`, or whose samples its own `concat` joins."""

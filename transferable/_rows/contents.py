@@ -23,7 +23,8 @@ from transferable._types.likeness import JUDGED, judged_items
 from transferable._types.rows import Rows
 
 TEXT = (str, bytes, UserString)
-# What a value can hold that has rows, from the least to the most telling.
+# What a value may hold, in rising order of how surely it has rows: nothing with a length, a plain
+# list, an array, or a *column*, which is a tensor with a dimension, a tuple of strings or `Rows`.
 NO_ROWS, A_LIST, AN_ARRAY, A_COLUMN = range(4)
 # Most searches end above this depth, and need not pay for noticing a cycle.
 _CYCLES_FROM = 4
@@ -70,7 +71,7 @@ def has_rows(value: object) -> bool:
 
 
 def most_held(values: Sequence[Any]) -> int:
-    """The most telling thing among `values`, at any depth: `A_COLUMN`, for example."""
+    """The highest of `NO_ROWS` to `A_COLUMN` that `values` hold, at any depth."""
     if values and type(values[0]) is Tensor and values[0].ndim:  # It saves starting the search.
         return A_COLUMN
     most = NO_ROWS
@@ -125,7 +126,7 @@ def _judged_children(value: object) -> Any:
 
 def computes_its_items(collection: Any, plan: Plan) -> bool:
     """Whether a collection hands out items that it does not hold, as an open `.npz` file does."""
-    if plan.is_opaque or not (hasattr(collection, "__len__") and len(collection)):
+    if plan.is_its_own_frame or not (hasattr(collection, "__len__") and len(collection)):
         return False
     return all(type(key) is Attr for key in plan.form.open(collection)[0])
 

@@ -7,14 +7,16 @@ from transferable._dispatch.cache import plan_of
 from transferable._dispatch.storage import Positions
 from transferable._rows.contents import holds_data, items_of
 from transferable._rows.rule import Reading, reading_of
-from transferable._rules.keep import BESIDE_ITEMS, DECLARED, PRIVATE
+from transferable._rules.keep import BESIDE_ITEMS, LIST_BY_CLASS, PRIVATE
 from transferable._rules.rules import NO_RULES, Rules
 from transferable._types.rows import Fields, Rows
 
 
 def marked(value: Any, meant: Reading, rules: Rules, *, is_outermost: bool) -> Any:
     """A result, as `Rows` or `Fields` if it would not be read as `meant` without `keep=`."""
-    if meant is Reading.ITEMS and rules.flags & DECLARED:  # The next call sees an annotation too.
+    if (
+        meant is Reading.ITEMS and rules.flags & LIST_BY_CLASS
+    ):  # The next call sees an annotation too.
         return value
     if meant is Reading.ITEMS and rules.flags & (PRIVATE | BESIDE_ITEMS):
         return _converted(value, Rows)  # In such an attribute, a plain list is a constant.
@@ -51,7 +53,7 @@ def _are_numbers(items: Sequence[Any]) -> bool:
 def _converted(sequence: Any, cls: type) -> Any:
     """A sequence that has attributes stays as it is, since it would lose them."""
     plan, items = plan_of(type(sequence)), items_of(sequence)
-    if items is None or plan.is_opaque:
+    if items is None or plan.is_its_own_frame:
         return sequence
     is_bare = isinstance(plan.storage, Positions) or len(plan.form.open(sequence)[0]) == len(items)
     return cls(items) if is_bare else sequence

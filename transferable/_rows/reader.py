@@ -29,9 +29,9 @@ from transferable._rows.table import Table
 from transferable._rules.keep import (
     AS_IS,
     BESIDE_ITEMS,
-    DECLARED,
     FIELDS,
     LIST,
+    LIST_BY_CLASS,
     PRIVATE,
     ROW_STATE,
     UNDECLARED,
@@ -93,6 +93,7 @@ class Reader(RowWalk):
             elif reading is not Reading.FIELDS:
                 raise refusal(value, reading)
             elif is_computed_mapping(value, plan):
+                # It is read as a dict, whose branch then learns to rebuild the mapping's own class.
                 first = len(table.branches)
                 self.step(dict)(dict(value), parent, key, table, depth)
                 table.branches[first].__class__ = ComputedMapping
@@ -100,24 +101,24 @@ class Reader(RowWalk):
                 enter(value, parent, key, table, depth)
 
         if plan.cls is list and not rules.flags & (LIST | FIELDS):
-            return self._as_its_items_say(step)
+            return self._following_list_rule(step)
         return enter if plan.cls is dict else step
 
-    def _as_its_items_say(self, by_rule: Step) -> Step:
+    def _following_list_rule(self, by_rule: Step) -> Step:
         """The step for a plain list, which follows its items' `list_rule` if they have one."""
 
         def step(items: list[Any], *rest: Any) -> None:
             first = next((item for item in items if item is not None), None)
             rule = plan_of(type(first)).form.list_rule
-            (by_rule if rule is None else self._as_said(rule(items), by_rule))(items, *rest)
+            (by_rule if rule is None else self._step_for_rule(rule(items), by_rule))(items, *rest)
 
         return step
 
-    def _as_said(self, said: Keep | None, otherwise: Step) -> Step:
+    def _step_for_rule(self, said: Keep | None, otherwise: Step) -> Step:
         """The step for a plain list of which an adapter has said something, or nothing."""
         if said is None or self.rules.flags & (LIST | FIELDS):
             return otherwise
-        flags = self.rules.flags | said.value | (DECLARED if said is Keep.LIST else 0)
+        flags = self.rules.flags | said.value | (LIST_BY_CLASS if said is Keep.LIST else 0)
         return self.under(self.rules._replace(flags=flags)).step(list)
 
     def _finder(self, plan: Plan, find: Callable[[Hashable, Any], Step]) -> Any:
@@ -128,7 +129,7 @@ class Reader(RowWalk):
             if type(child) is not list or type(key) is not str or key not in plan.list_rules:
                 return step
             below = self.under(self.rules_below(plan, key))
-            return below._as_said(plan.list_rules[key](child), step)
+            return below._step_for_rule(plan.list_rules[key](child), step)
 
         return find_with_rules if plan.list_rules else find
 

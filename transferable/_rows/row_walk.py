@@ -13,9 +13,9 @@ from transferable._rules.keep import (
     AS_IS,
     AS_IS_BY_CLASS,
     BESIDE_ITEMS,
-    DECLARED,
     FIELDS,
     LIST,
+    LIST_BY_CLASS,
     PAD_FLAGS,
     PRIVATE,
     ROW_STATE,
@@ -31,7 +31,7 @@ from transferable._walk.walk import Step, Walk
 class RowWalk(Walk[None]):
     """A walk that sets a flag on each attribute that is no declared field, to say what it is."""
 
-    obeys = AS_IS | AS_IS_BY_CLASS | WHOLE | LIST | DECLARED | FIELDS | PAD_FLAGS
+    obeys = AS_IS | AS_IS_BY_CLASS | WHOLE | LIST | LIST_BY_CLASS | FIELDS | PAD_FLAGS
     obeys |= PRIVATE | UNDECLARED | BESIDE_ITEMS | ROW_STATE
 
     def special_keys(self, plan: Plan) -> list[str | int]:

@@ -137,7 +137,7 @@ def _reading_of_tuple(judged: Sequence[Any], *, is_outermost: bool) -> Reading:
 
 
 def _reading_of_list(judged: Sequence[Any], rules: Rules, *, is_outermost: bool) -> Reading:
-    """A list holds samples, except that unlike data, such as `[images, labels]`, are fields."""
+    """A list holds samples, unless its data differ in kind, as in `[images, labels]`."""
     held = most_held(judged)
     if held >= AN_ARRAY and not are_alike(judged):
         return Reading.FIELDS
@@ -159,7 +159,7 @@ def _is_images_and_labels(value: Any) -> bool:
 
 def _could_have_rows(value: object, plan: Plan) -> bool:
     """Whether an unknown object has a shape, or a length and items, as an HDF5 dataset has."""
-    if plan.cls in PLAIN or plan.is_users_choice or isinstance(value, _SINGLE_VALUES):
+    if plan.cls in PLAIN or plan.user_decides_moves or isinstance(value, _SINGLE_VALUES):
         return False
     shape = getattr(value, "shape", None)
     if isinstance(shape, tuple):

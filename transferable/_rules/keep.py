@@ -110,9 +110,9 @@ class Keep(enum.Flag):
 
 @dataclass(frozen=True)
 class Axis:
-    """A rule for where the samples of a field lie. It is written like a :class:`Keep`.
+    """A rule for where the samples of a field lie, given in an annotation or in `keep=`.
 
-    It covers everything beneath its field, and the nearest one wins.
+    It covers everything beneath its field, down to any field that has an `Axis` of its own.
 
     Attributes:
         dim: The dimension that has the rows.
@@ -140,7 +140,7 @@ KeepRules: TypeAlias = Rule | Mapping[Any, Rule]
 DEVICE, DTYPE, AS_IS, WHOLE, LIST, FIELDS = (rule.value for rule in Keep)
 # The flags below are private, and share an int with those of Keep.
 # Set with LIST if the rule is the class's own, so that later calls know it without `keep=`.
-DECLARED = 4096
+LIST_BY_CLASS = 4096
 # Set with AS_IS if the rule is the class's own. Unlike `keep=` in the call, such a rule does not
 # say that a join may drop the values that differ from the first.
 AS_IS_BY_CLASS = 8192
@@ -177,7 +177,7 @@ class Mark(NamedTuple):
 
         Where two flags conflict, as LIST and FIELDS do, this mark's wins.
         """
-        outranked = LIST | DECLARED if self.flags & FIELDS else 0
+        outranked = LIST | LIST_BY_CLASS if self.flags & FIELDS else 0
         outranked |= FIELDS if self.flags & LIST else 0
         outranked |= AS_IS_BY_CLASS if self.flags & AS_IS else 0
         flags = self.flags | (outer.flags & ~outranked)

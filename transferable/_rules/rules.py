@@ -11,8 +11,8 @@ from transferable._messages.paths import is_state, name_of
 from transferable._rules.keep import (
     AS_IS,
     AS_IS_BY_CLASS,
-    DECLARED,
     LIST,
+    LIST_BY_CLASS,
     PAD_IS_GIVEN,
     PADDED,
     SIZED_FOR_ALL,
@@ -72,7 +72,7 @@ class Rules(NamedTuple):
             if general is None or not takes_size_of(general, fill):
                 outer = outer._replace(flags=outer.flags & ~SIZED_FOR_ALL)
             fill = fill if general is None else with_layout_of(general, fill)
-        flags |= (DECLARED if flags & LIST else 0) | (AS_IS_BY_CLASS if flags & AS_IS else 0)
+        flags |= (LIST_BY_CLASS if flags & LIST else 0) | (AS_IS_BY_CLASS if flags & AS_IS else 0)
         return Mark(flags, axis, fill).over(outer)
 
     def limited_to(self, flags: int) -> "Rules":

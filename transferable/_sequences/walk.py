@@ -8,7 +8,7 @@ from torch import Tensor
 
 from transferable._dispatch.form import Children
 from transferable._dispatch.plan import Plan
-from transferable._inspect.unreached import Cleared, Lookout, is_unknown
+from transferable._inspect.unreached import Cleared, StrayFinder, is_unknown
 from transferable._messages.errors import StructureError
 from transferable._messages.formatting import instance_of
 from transferable._messages.paths import name_of
@@ -81,10 +81,10 @@ class _Tokens(Walk[int]):
 
     def _unknown(self, plan: Plan) -> Step:
         """The step that refuses an unknown object if it hides a tensor that is selected."""
-        lookout = Lookout(self._is_spared, "it would keep its shape", self.rules)
+        stray_finder = StrayFinder(self._is_spared, "it would keep its shape", self.rules)
 
         def unknown(obj: object, run: _Run, depth: Depth) -> object:
-            lookout.check(obj, plan, run.cleared, depth)
+            stray_finder.check(obj, plan, run.cleared, depth)
             return obj
 
         return unknown

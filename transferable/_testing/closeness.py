@@ -151,12 +151,12 @@ def _besides_children(obj: object) -> object:
     A transparent form's frame is left out, since it only says how to put the children back.
     """
     plan = plan_of(type(obj))
-    if plan.declared is None or plan.is_leaf:
-        return Layout(plan.cls).read(obj) if plan.is_opaque else None
-    parts, frame = plan.declared.open(obj)
-    if not plan.is_opaque:
-        return None if plan.declared.is_transparent else frame
-    return parts if plan.declared.is_transparent else (parts, frame)
+    if plan.declared_form is None or plan.is_leaf:
+        return Layout(plan.cls).read(obj) if plan.is_its_own_frame else None
+    parts, frame = plan.declared_form.open(obj)
+    if not plan.is_its_own_frame:
+        return None if plan.declared_form.is_transparent else frame
+    return parts if plan.declared_form.is_transparent else (parts, frame)
 
 
 def _different_keys(mine: Children, theirs: Children, path: Path) -> Differences:
@@ -193,7 +193,7 @@ def _hint(cls: type) -> str:
     """A sentence on why two values of `cls` that look alike may be unequal, or an empty string."""
     if cls is float:
         return " Tolerances apply only to tensors and arrays."
-    if plan_of(cls).is_sealed or defines_equality(cls):
+    if plan_of(cls).is_registered_leaf or defines_equality(cls):
         return ""
     return f" Each {cls.__qualname__} equals only itself: compare its state, or register its class."
 

@@ -115,7 +115,7 @@ def _stable_keys(sample: Any) -> str | None:
 def _complete_form(sample: Any) -> str | None:
     """A user's form must have a child for each of its rules, and no tensor in its frame."""
     plan = plan_of(type(sample))
-    if plan.is_opaque or not plan.has_unknown_frame:
+    if plan.is_its_own_frame or not plan.has_unknown_frame:
         return None
     children, frame = plan.form.open(sample)
     if unused := plan.form.rules.keys() - set(map(name_of, children)):

@@ -18,7 +18,7 @@ def attributes_to_compare(obj: Any) -> dict[str, Any]:
     attributes that it knows to be bookkeeping.
     """
     plan = plan_of(type(obj))
-    is_vouched_for = plan.declared is not None and plan.declared.is_transparent
+    is_vouched_for = plan.declared_form is not None and plan.declared_form.is_transparent
     state = {} if is_vouched_for and not plan.has_unknown_frame else Layout(type(obj)).read(obj)
     return {name: value for name, value in state.items() if not inspect.isroutine(value)}
 

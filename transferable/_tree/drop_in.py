@@ -136,7 +136,7 @@ class _DropNone(_InitFalseAsState):
                     {k: v for k, v in results.items() if k not in dropped}, frame
                 )
             except LookupError:
-                if not (dropped and plan.is_opaque):
+                if not (dropped and plan.is_its_own_frame):
                     raise
             # The type's `rebuild` needs every child, as a record's does.
             return plan.form.close(results, frame)
@@ -148,7 +148,7 @@ def _is_item(plan: Plan, obj: Any, key: Hashable) -> bool:
     """Whether the child at `key` is an item, which can be dropped, and not an attribute."""
     if type(key) is Attr or is_state(key):
         return False
-    return not plan.is_opaque or (key in obj if plan.kind & MAPPING else type(key) is int)
+    return not plan.is_its_own_frame or (key in obj if plan.kind & MAPPING else type(key) is int)
 
 
 class _LenientZip(_InitFalseAsState, Zip):
@@ -186,7 +186,7 @@ def _pair(plan: Plan, children: Children, other: Any) -> Mapping[Any, Any]:
     mine = fields_of(children)
     if plan.kind & SEQUENCE and len(mine) == len(children) and isinstance(other, Sized):
         items = list(other)  # type: ignore[call-overload]
-        if len(items) == len(mine) and not plan.is_opaque:
+        if len(items) == len(mine) and not plan.is_its_own_frame:
             return dict(zip(mine, items, strict=True))
     try:
         return opposites(plan, children, other)

@@ -39,10 +39,10 @@ def same_value(
     if isinstance(first, torch.Tensor) or isinstance(second, torch.Tensor):
         return _same_tensor(first, second, may_wait)
     plan = plan_of(type(first))
-    if plan.declared is not None and not plan.is_leaf and type(first) is type(second):
+    if plan.declared_form is not None and not plan.is_leaf and type(first) is type(second):
         if depth >= _MAX_DEPTH:
             return False
-        mine, theirs = plan.declared.open(first)[0], plan.declared.open(second)[0]
+        mine, theirs = plan.declared_form.open(first)[0], plan.declared_form.open(second)[0]
         return mine.keys() == theirs.keys() and all(
             same_value(part, theirs[key], loosely=loosely, may_wait=may_wait, depth=depth + 1)
             for key, part in mine.items()
@@ -59,7 +59,7 @@ def has_meaningful_equality(obj: object) -> bool:
     themselves.
     """
     plan = plan_of(type(obj))
-    return defines_equality(plan.cls) or plan.is_sealed or callable(obj)
+    return defines_equality(plan.cls) or plan.is_registered_leaf or callable(obj)
 
 
 def defines_equality(cls: type) -> bool:

@@ -33,7 +33,7 @@ NEXT_LEAF, VALUE, STATE, PARTS, CUSTOM, CHILD, NTH_LEAF = range(7)
 
 def declared_form(cls: type) -> Form:
     """A way to take `cls` apart that calls none of its operations."""
-    return plan_of(cls).declared or record(cls)
+    return plan_of(cls).declared_form or record(cls)
 
 
 def children_in(node: Node) -> dict[Any, Node]:
@@ -119,9 +119,9 @@ def _node_of_state(
     An object inside `obj` gets a node of its own only if a placeholder lies beneath it.
     """
     plan = plan_of(type(obj))
-    if plan.is_sealed or depth >= _MAX_DEPTH:
+    if plan.is_registered_leaf or depth >= _MAX_DEPTH:
         return None
-    if plan.declared is None and Layout(plan.cls).base is not object:
+    if plan.declared_form is None and Layout(plan.cls).base is not object:
         return None
     parts, frame = declared_form(plan.cls).open(obj)
     alive.append(parts)  # Ids in `node_by_id` stay unique only while their objects live.

@@ -149,7 +149,7 @@ class Flatten(Selecting):
             nodes = children_in(loop(obj, leaves, depth))
             return (CUSTOM, snapshot(obj, plan.form.open(obj)[0], leaves[first_leaf:]), nodes)
 
-        return by_snapshot if plan.is_opaque else loop
+        return by_snapshot if plan.is_its_own_frame else loop
 
 
 def _take_leaf(obj: object, leaves: list[Any], depth: Depth) -> Node:

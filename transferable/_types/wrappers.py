@@ -1,6 +1,7 @@
 """Wrappers: mappings and sequences in Python that are not built on dict, list, tuple or deque.
 
-A wrapper keeps its items in its attributes, and is rebuilt through them:
+A `UserDict` is one, and so is a tokenizer's output. A wrapper keeps its items in its attributes,
+and is rebuilt through them:
 
 - A *store* is an attribute that holds exactly the items, such as a UserDict's `data`. It is no
   child, and is made anew from the new items.
@@ -74,13 +75,13 @@ class Wrapper(Container):
         for name, (token, inner_frame, places) in stores.items():
             inner = plan_of(class_of(token))
             stored = dict(items) if places is None else _in_their_places(places, items)
-            attributes[name] = (inner.declared or inner.form).close(stored, inner_frame)
+            attributes[name] = (inner.declared_form or inner.form).close(stored, inner_frame)
         return self.layout.write(self.layout.allocate(), attributes)
 
     def _as_store(self, obj: Any, value: object) -> tuple[Children, Any] | None:
         """If the attribute `value` is a store of `obj`, return the items and the store's recipe."""
         plan = plan_of(type(value))
-        form = plan.declared
+        form = plan.declared_form
         if form is None or not _may_open_as_store(plan, value, obj):
             return None
         stored, frame = form.open(value)
@@ -134,7 +135,7 @@ def _may_open_as_store(plan: Plan, value: object, wrapper: object) -> bool:
     """Whether `value` is a sequence or a mapping that is safe to open in search of the items."""
     if plan.is_leaf or plan.kind & RECORD:
         return False
-    if plan.is_opaque and plan.cls.__module__ not in ("builtins", "collections"):
+    if plan.is_its_own_frame and plan.cls.__module__ not in ("builtins", "collections"):
         return False  # The class has operations of its own, which its plain form would bypass.
     # To open an inner wrapper that links back to the outer one would never end.
     return not (isinstance(plan.storage, Wrapper) and _leads_to(value, wrapper))

@@ -36,7 +36,7 @@ def rebuilding(plan: Plan, lanes: Lanes, target: Target | None = None) -> Step:
     """The step that makes a new object from the results of its children."""
     form, storage = plan.form, direct_storage(plan)
     # `map` gets a visitor, which is the only way to tell user code of a transfer's target.
-    if "map" in plan.operations or (plan.is_opaque and target is not None):
+    if "map" in plan.operations or (plan.is_its_own_frame and target is not None):
         return _through_map(plan, lanes, target)
     if target is not None and (on_transfer := form.on_transfer):
         return _by_key(

@@ -104,7 +104,9 @@ def shared_kinds(plan: Plan, other: object) -> int:
     kinds = plan.kind & other_plan.kind
     # A class that is described by `map` or `children` got its kind from its base classes. That is a
     # guess, so such a class may pair as a record too.
-    if not kinds and all(each.kind & RECORD or each.is_opaque for each in (plan, other_plan)):
+    if not kinds and all(
+        each.kind & RECORD or each.is_its_own_frame for each in (plan, other_plan)
+    ):
         return RECORD
     if not kinds:
         raise different_kinds(plan.cls, other)
@@ -146,7 +148,7 @@ def _state_opposite(children: Children, other_plan: Plan, other: object) -> Chil
 
     State that `other` lacks is an error if it holds tensors, and otherwise pairs with itself.
     """
-    parts = (other_plan.declared or other_plan.form).open(other)[0]
+    parts = (other_plan.declared_form or other_plan.form).open(other)[0]
     theirs = {name_of(key): part for key, part in parts.items() if is_state(key)}
     mine = {name_of(key): key for key in children if is_state(key)}
     lacking = {

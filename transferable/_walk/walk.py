@@ -42,7 +42,7 @@ _shared_walks: WeakSet["Walk[Any]"] = WeakSet()
 
 
 def leave(obj: object, run: object, depth: object, _: object = None) -> object:
-    """The step that changes nothing, in a map or in a zip."""
+    """The step that returns its object as it is. A zip passes one argument more than a map."""
     return obj
 
 

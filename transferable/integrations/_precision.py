@@ -65,7 +65,7 @@ class ArgumentCast(Cast):
         step = super().choose(plan)
         if step is leave:
             return leave
-        is_opaque = plan.is_leaf or plan.moves_itself
+        is_its_own_frame = plan.is_leaf or plan.moves_itself
         may_be_spared = plan.own_to is not None and not (plan.is_leaf or is_dynamo_compiling())
 
         def sparing(obj: object, run: BoundMover, depth: Depth) -> object:
@@ -74,7 +74,7 @@ class ArgumentCast(Cast):
             memo = run.__self__
             before = memo.setdefault(_CHANGE_COUNT, 0)
             new = step(obj, run, depth)
-            is_unchanged = new is obj if is_opaque else memo[_CHANGE_COUNT] == before
+            is_unchanged = new is obj if is_its_own_frame else memo[_CHANGE_COUNT] == before
             if is_unchanged:
                 return obj
             memo[_CHANGE_COUNT] += 1

@@ -86,6 +86,7 @@ class Site:
         found: list[Settlement] = [(Setting(self, rule),) for rule in self._rules_for(size)]
         # Tensors that agree with each other get one rule for their sequence, and not one each.
         if not (self._has_only_tensors and (found or self._count_as_fields != _REFUSED)):
+            # Keep.FIELDS on this place says all that the same rule on its children would.
             covered = {Keep.FIELDS} if self._count_as_fields == size and found else set()
             ways = self._settle_children(size)
             found += [way for way in ways if {setting.rule for setting in way} - covered]
@@ -147,6 +148,7 @@ class Site:
 
     @cached_property
     def _count(self) -> int | None:
+        """The rows here with no new rule: a number, None if any number fits, or `_REFUSED`."""
         axis = self.reader.rules.axis
         # A field that is counted already cannot be read apart from its siblings.
         return None if axis is not None and axis.counts else self._count_under(self._list_mark)
@@ -263,7 +265,7 @@ class Site:
 
 
 def is_grid(value: Any) -> bool:
-    """Whether `value` has the shape of a grid of patches. Token ids and masks have more columns."""
+    """Whether each row may be a grid's time, height and width. Token ids have more columns."""
     return bool(has_dimension(value) and value.ndim == 2 and value.shape[1] <= 3)
 
 

@@ -47,9 +47,10 @@ from transferable._walk.pairing import different_kinds, shared_kinds
 
 
 class Own(Column):
-    """Its `count` is None if the type's `batch_size` says that it fits a batch of any size.
+    """An object that is cut and joined by the operations of its type, such as a batch of graphs.
 
     Attributes:
+        count: None if the type's `batch_size` says that the object fits a batch of any size.
         operations: The type's own batching operations.
         read: Reads another object of the type into a table, with its operations.
         read_inside: Reads one by its structure, as if it had no operations.
@@ -244,10 +245,12 @@ class Own(Column):
     def _as_batch(self, source: Any, picks: Picks, writes: Writes) -> Any:
         """What a `put` was given, as a batch with a row for each pick."""
         target, plan = self.value, plan_of(type(self.value))
-        is_entry = not isinstance(self.parent, Top) and self.parent.plan.children_have_rows
-        is_bare = is_entry and plan.kind == SEQUENCE and not are_related(target, source)
+        is_nested = not isinstance(self.parent, Top) and self.parent.plan.children_have_rows
+        is_plain_source = is_nested and plan.kind == SEQUENCE and not are_related(target, source)
         # A TensorDict's stack has a string for each row, where the source may have one for all.
-        if is_bare and (type(picks) is One or not (items_of(source) or holds_tensors(source))):
+        if is_plain_source and (
+            type(picks) is One or not (items_of(source) or holds_tensors(source))
+        ):
             return Rows([source] * picks.count)
         if type(picks) is One and not is_batch_of_one(self.operations):
             source = writes.collate([source], keep=Axis(self.rules.dim))
@@ -279,8 +282,9 @@ class Own(Column):
             refill.add(self.value, self._replaced(picks, batch))
 
     def _add_own_put(self, picks: Picks, batch: object, writes: Writes) -> None:
-        # Only the first own `put` can refuse while nothing is written, so a later one is tried on a
-        # copy. That has a spare row, since a type may allow more if all its rows are replaced.
+        # The first own `put` of a call runs before any write, so it may still refuse. A later one
+        # is rehearsed on a copy of its rows. The copy has one row more, since a type may accept a
+        # source that replaces all its rows, and refuse it for only some.
         if writes.own:
             with_one_more = Picks(pad(picks.indices(), (0, 1)), picks.total)
             rows, new = apply(Tensor.clone, self.take(with_one_more)), Span(0, picks.count, 1, 0)

@@ -164,7 +164,7 @@ def refuse_hidden_tensors(value: Any, rules: Rules) -> Any:
     if not may_hide_tensors(type(value)) or rules.flags & (WHOLE | AS_IS | PRIVATE):
         return value
     plan = plan_of(type(value))
-    is_unknown = plan.is_leaf and not (plan.is_tensor or plan.is_users_choice)
+    is_unknown = plan.is_leaf and not (plan.is_tensor or plan.user_decides_moves)
     if (plan.moves_itself and plan.is_leaf) or (is_unknown and search(value).tensors):
         raise StructureError(
             f"{instance_of(type(value))} holds tensors, but has no known structure to split or "

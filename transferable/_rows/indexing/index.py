@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from transferable._devices.accelerator import CHECKS_INDICES, HOST, has_streams
+from transferable._devices.accelerator import DEVICES_THAT_CHECK_INDICES, HOST, has_streams
 from transferable._dispatch.leaf_kind import LeafKind
 from transferable._messages.errors import StructureError
 from transferable._messages.formatting import instance_of
@@ -55,7 +55,7 @@ def sent(index: Tensor, device: torch.device) -> Tensor:
 
 def checkable(index: Tensor) -> Tensor:
     """The index, brought to the host unless its device is known to check its range."""
-    is_checked = index.is_cpu or index.device.type in CHECKS_INDICES
+    is_checked = index.is_cpu or index.device.type in DEVICES_THAT_CHECK_INDICES
     return index if is_checked else index.cpu()
 
 
@@ -140,7 +140,7 @@ class Picks:
 
     def write(self, target: Tensor, dim: int, indices: Tensor, source: Tensor) -> None:
         """Write one row of `source` for each of `indices`, which are some of the picked rows."""
-        if target.is_cpu or target.device.type in CHECKS_INDICES:
+        if target.is_cpu or target.device.type in DEVICES_THAT_CHECK_INDICES:
             target.index_copy_(dim, indices, source)
         else:  # The host has checked them. MPS has no `index_copy_` in torch 2.6.
             target[along(dim, indices)] = source

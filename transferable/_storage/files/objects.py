@@ -52,7 +52,7 @@ def opener_for(plan: Plan, stored: StoredClass) -> Callable[[Any], Parts]:
     elif _has_private_layout(plan) or layout.base not in (object, SimpleNamespace):
         raise _cannot_hold_whole(cls)
     else:
-        form = plan.declared or builders.record(cls)
+        form = plan.declared_form or builders.record(cls)
     # A tokenizer's offsets are objects of a compiled library.
     dropped = () if plan.has_unknown_frame else plan.form.row_state
 
