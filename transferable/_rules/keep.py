@@ -67,7 +67,9 @@ class PadValue(Pad):
 
 def override_pad(given: Pad, other: Pad | None) -> Pad:
     """The Pad for a field that a key of `pad=` names. A number changes only `other`'s value."""
-    return replace(other, value=given.value) if other and type(given) is PadValue else given
+    if other is None or type(given) is not PadValue:
+        return given
+    return replace(other, value=given.value, side=_first_side(other))
 
 
 def with_layout_of(general: Pad, annotated: Pad) -> Pad:
@@ -76,9 +78,18 @@ def with_layout_of(general: Pad, annotated: Pad) -> Pad:
     `general` is a `pad=` for the whole batch. Under `pad=Pad(side="left")`, labels that are
     annotated `Pad(-100)` are filled on the left too, and so stay in line with their tokens.
     """
-    side = annotated.side if annotated._has_side else general.side
+    side = _first_side(annotated, general)
     sized = general if takes_size_of(general, annotated) else annotated
     return replace(annotated, side=side, multiple_of=sized.multiple_of, length=sized.length)
+
+
+def has_side(pad: Pad) -> bool:
+    """Whether the user gave the side, which is otherwise the right by default."""
+    return pad._has_side
+
+
+def _first_side(*pads: Pad) -> Any:
+    return [*[pad.side for pad in pads if pad._has_side], _NOT_GIVEN][0]
 
 
 def takes_size_of(general: Pad, annotated: Pad) -> bool:

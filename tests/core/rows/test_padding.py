@@ -23,7 +23,7 @@ from transferable import Axis, Keep, Pad, StructureError, collate, concat
 @dataclass
 class Example:
     ids: Annotated[Tensor, Pad(0, side="left")]
-    labels: Annotated[Tensor | None, Pad(-100, multiple_of=4)]
+    labels: Annotated[Tensor | None, Pad(-100, side="right", multiple_of=4)]
 
 
 EXAMPLES = [Example([5, 6], t(1, 2)), Example([7], t(3))]

@@ -31,12 +31,12 @@ EIGHTS = Pad(0, multiple_of=8)
 @pytest.mark.parametrize("general", [EIGHTS, Pad(0, length=8), {...: EIGHTS}], ids=repr)
 def test_a_size_for_all_does_not_reach_other_things_than_sequences(make, keep, general):
     samples = [{"input_ids": ids, "other": make(ids)} for ids in IDS]
-    with pytest.raises(StructureError, match=r"At batch\['other'\]: .*Name the fields"):
+    with pytest.raises(StructureError, match=r"At batch\['other'\]: .*Name every field"):
         collate(samples, pad=general, keep=keep)
     batch = collate(samples, pad={"input_ids": EIGHTS, ...: 0}, keep=keep)
     assert batch["input_ids"].shape == (2, 8)
     assert same(batch["other"], collate(samples, pad=0, keep=keep)["other"])
-    with pytest.raises(StructureError, match="Name the fields"):
+    with pytest.raises(StructureError, match="Name every field"):
         concat([collate([each], keep=keep) for each in samples], pad=general, keep=keep)
 
 
@@ -48,7 +48,7 @@ def test_a_size_for_all_serves_fields_of_one_length():
 
 def test_an_image_alone_needs_a_dim():
     samples = [{"image": torch.ones(3, 4, 4), "label": 1}] * 2
-    with pytest.raises(StructureError, match="give the Pad a dim"):
+    with pytest.raises(StructureError, match="Pad needs a dim"):
         collate(samples, pad=EIGHTS)
     assert collate(samples, pad=Pad(multiple_of=8, dim=(1, 2)))["image"].shape == (2, 3, 8, 8)
 
@@ -150,3 +150,19 @@ def test_any_other_difference_of_keys_is_an_error():
 def test_a_field_that_no_sample_has_stays_away():
     assert tr.leaves(collate([{"score": None}, {}], pad={"score?": 0})) == []
     assert list(collate([{"x": 1}, {"x": 2}], pad={"score?": 0})) == ["x"]
+
+
+@pytest.mark.parametrize("mask", [{...: 0}, {"mask": 0}, {"mask": Pad(0)}])
+def test_a_mask_is_not_padded_on_the_other_side_by_default(mask):
+    rows, ids = [{"ids": [5] * n, "mask": [1] * n} for n in (1, 2)], {"ids": Pad(2, side="left")}
+    for samples in (rows, [dict(reversed(row.items())) for row in rows]):
+        with pytest.raises(StructureError, match="Give each a side"):
+            tr.collate(samples, pad=ids | mask)
+    for side, expected in (("left", [0, 1]), ("right", [1, 0])):
+        assert tr.collate(rows, pad=ids | {...: Pad(0, side=side)})["mask"][0].tolist() == expected
+
+
+def test_fields_of_other_lengths_may_differ_in_their_side():
+    rows = [{"prompt": [5] * n, "answer": [6] * (3 - n)} for n in (1, 2)]
+    batch = tr.collate(rows, pad={"prompt": Pad(0, side="left"), ...: 0})
+    assert (batch["prompt"][0].tolist(), batch["answer"][1].tolist()) == ([0, 5], [6, 0])

@@ -6,7 +6,7 @@ A "bare" `Pad` is one that `pad=` gives for the whole batch, without naming a fi
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from math import prod
-from operator import attrgetter, countOf
+from operator import attrgetter, countOf, itemgetter
 from typing import Any, TypeAlias
 
 import torch
@@ -17,7 +17,7 @@ from transferable._messages.errors import StructureError
 from transferable._private_torch import is_in_dispatch_mode
 from transferable._rows.joining.dtypes import holds_number, promoted
 from transferable._rows.joining.shapes import check_shapes
-from transferable._rules.keep import FILLS_ALL, PADDED, SIZED_FOR_ALL, Pad
+from transferable._rules.keep import FILLS_ALL, PADDED, SIZED_FOR_ALL, Pad, has_side
 from transferable._rules.rules import Rules
 
 Sizes: TypeAlias = Sequence[int]
@@ -33,8 +33,11 @@ _LONG = 1 << 17
 _BARE_VALUE = "bare value"
 # The key under which it notes the lengths, in each sample, of the fields that a bare size reaches.
 _BARE_SIZE = "bare size"
+# With a field's lengths, the key under which it notes the side on which that field is padded.
+_SIDE = "side"
 _SIZE_BY_FIELD = (
-    "Name the fields that it is for, as in pad={'input_ids': Pad(0, multiple_of=8), ...: 0}."
+    "Name every field that it is for, as in pad={'input_ids': Pad(0, multiple_of=8), "
+    "'attention_mask': Pad(0, multiple_of=8), ...: 0}."
 )
 _BY_FIELD = (
     "Give a value for each field, as in pad={'labels': -100, 'attention_mask': 0}. If it is meant "
@@ -80,6 +83,8 @@ class Padder:
         self.is_needed = any(list(shape) != self._goal_for(shape) for shape in shapes)
         if self.is_needed:
             check_fits(pad.value, tensors[0].dtype)
+            if (pad.side == "left" or not has_side(pad)) and not is_dynamo_compiling():
+                self._claim_side(sample_dims, memo)
 
     def stack(self, dim: int, allocate: Allocate) -> Tensor:
         """The padded samples, along a new dimension."""
@@ -135,6 +140,18 @@ class Padder:
             self.goal[dim] = _padded_size(self.goal[dim], pad)
         return sized
 
+    def _claim_side(self, sample_dims: list[int], memo: Any) -> None:
+        """Fields of one length in every sample, as ids and their mask are, must stay in line."""
+        for dim in sample_dims:
+            lengths, side = tuple(map(itemgetter(dim), self.shapes)), self.pad.side
+            is_ragged = min(lengths) < max(lengths)
+            if is_ragged and memo.setdefault((_SIDE, lengths), side) != side:
+                raise StructureError(
+                    "this field is as long as another in every sample, but one would be padded on "
+                    "the left, and the other on the right by default. Give each a side, as in "
+                    "pad={'input_ids': Pad(2, side='left'), ...: Pad(0, side='left')}."
+                )
+
     def _claim_bare_size(self, sized: list[int], sample_dims: list[int], memo: Any) -> None:
         """A size that names no field is meant for the sequences, and not for channels or labels."""
         full = {at: shape for at, shape in enumerate(self.shapes) if 0 not in shape}
@@ -143,7 +160,7 @@ class Padder:
         if self.pad.dim is None and (len(sample_dims) > 2 or is_elsewhere):
             raise StructureError(
                 "a size for all fields would lengthen this one's first dimension, which may hold "
-                f"its channels. {_SIZE_BY_FIELD} Or give the Pad a dim."
+                f"its channels. {_SIZE_BY_FIELD} An image's Pad needs a dim."
             )
         claimed = memo.setdefault(_BARE_SIZE, {})
         for at, shape in full.items():
