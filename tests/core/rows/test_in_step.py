@@ -211,3 +211,10 @@ def test_stack_of_samples_suggests_collate():
 def test_a_stock_function_of_torchs_may_be_replaced(monkeypatch):
     monkeypatch.setitem(default_collate_fn_map, np.ndarray, lambda arrays, **_: np.stack(arrays))
     assert type(collate([np.ones(2)] * 2)) is np.ndarray
+
+
+def test_an_absurd_number_of_empty_lists_is_refused():
+    with pytest.raises(StructureError, match="cannot have the shape"):
+        tr.reshape({"text": tr.Rows()}, (10**9, -1))
+    with pytest.raises(StructureError, match="cannot have the shape"):
+        tr.allocate({"text": "a"}, (10**9, 0))

@@ -31,7 +31,8 @@ from transferable._types.likeness import JUDGED
 from transferable._types.rows import Rows
 from transferable._walk.pairing import different_kinds
 
-_MOST_ITEMS = 1 << 31
+# More items than this, or more inner lists, would take minutes and tens of gigabytes to make.
+_MOST_ITEMS, _MOST_LISTS = 1 << 31, 1 << 27
 
 
 class Items(Column):
@@ -91,8 +92,7 @@ class Items(Column):
 
     def allocate(self, shape: Shape, memory: Memory) -> Any:
         memory.require_ram(self)
-        if prod(filter(None, shape)) > _MOST_ITEMS:
-            raise StructureError(f"a list cannot have the shape {list(shape)}.")
+        _refuse_absurd(shape)
         return nested_rows([None] * prod(shape), shape)
 
     def check_dimensions(self) -> None:
@@ -218,10 +218,16 @@ def flat_items(value: Any, shape: Shape, like: object) -> Sequence[Any]:
 
 def nested_rows(items: Sequence[Any], shape: Shape) -> Any:
     """The reverse of `flat_items`: `Rows` of `Rows` of that shape."""
+    _refuse_absurd(shape)
     for dim in reversed(range(len(shape))):
         size = shape[dim]
         items = [Rows(items[at * size : (at + 1) * size]) for at in range(prod(shape[:dim]))]
     return items[0]
+
+
+def _refuse_absurd(shape: Shape) -> None:
+    if prod(shape) > _MOST_ITEMS or prod(filter(None, shape[:-1])) > _MOST_LISTS:
+        raise StructureError(f"a list cannot have the shape {list(shape)}.")
 
 
 def stacked_rows(lists: Sequence[Sequence[Any]], dim: int) -> Rows[Any]:
