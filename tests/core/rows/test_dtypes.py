@@ -143,3 +143,10 @@ def test_a_number_in_where_must_fit(kind):
     with pytest.raises(StructureError, match="cannot hold"):
         tr.where([True, False], -1e9, kind(t().half()))
     assert tr.where([True, False], -math.inf, kind(t().half())).tolist() == [-math.inf, 2]
+
+
+def test_strings_that_are_objects_go_into_text_if_they_fit():
+    assert written(np.zeros(1, "U2"), np.array(["ab"], object)).tolist() == ["ab"]
+    for other in ("abc", None):
+        with pytest.raises(StructureError, match="cannot hold"):
+            written(np.zeros(1, "U2"), np.array([other], object))

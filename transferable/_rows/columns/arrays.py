@@ -190,6 +190,8 @@ def _cast(array: Any, dtype: Any) -> Any:
     """A copy of `array` in another dtype, or None where the rule in `dtypes.py` refuses that."""
     if not array.size and dtype.kind != "V":
         return _numpy().empty_like(array, dtype)
+    if array.dtype.kind == "O" and dtype.kind == "U" and {*map(type, array.flat)} == {str}:
+        array = array.astype(str)  # pandas gives its strings as objects.
     # For a structured dtype, NumPy would pair the fields by their position.
     if _family(array.dtype) != _family(dtype) or dtype.kind == "V":
         return None
