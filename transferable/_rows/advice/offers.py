@@ -22,7 +22,8 @@ _MOST_OFFERED, _MOST_TRIED, _MOST_BATCHES = 3, 8, 8
 # Follows lines that all have an Axis, since the right line may need a field that the batch lacks.
 _IF_NONE_IS_MEANT = (
     "Sizes can agree by chance. If a sample may have several rows of a field, or none, add a field "
-    "that counts them, and name it in Axis(counts=...)."
+    "that counts them, and name it in Axis(counts=...). Losses that concat has stacked are no "
+    "rows, so set them aside first."
 )
 
 

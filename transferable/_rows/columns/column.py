@@ -72,7 +72,8 @@ class Column(Place):
     def fill(self, choice: Choice, number: complex) -> Any:
         """`where`, with a number in place of the other batch."""
         raise StructureError(
-            f"a number cannot stand in for {instance_of(type(self.value))}. Pass a whole batch."
+            f"a number cannot stand in for {instance_of(type(self.value))}. Pass a whole batch, "
+            "such as a blank one from allocate."
         )
 
     def padding(self, count: int) -> Any:
