@@ -3,6 +3,7 @@
 With several batch dimensions it is `Rows` of `Rows`, whose inner lists belong to the outer one.
 """
 
+import sys
 from collections.abc import MutableSequence, Sequence
 from functools import partial
 from itertools import chain, repeat
@@ -276,19 +277,26 @@ def _coordinates(position: int, inner_sizes: Shape) -> list[int]:
     return coordinates
 
 
+def _references(outer: Sequence[Any], at: int) -> int:
+    return sys.getrefcount(outer[at])
+
+
+# What `_references` gives for an item that only its outer list holds, which varies with Python.
+_ONE_HOLDER = _references([Rows()], 0)
+
+
 def assign_items(
     target: Any, positions: Sequence[int], new: Sequence[Any], inner_sizes: Shape = ()
 ) -> None:
     """Write the items at their cells. `inner_sizes` are the batch dimensions after the first."""
-    copied: set[int] = set()
     for position, item in zip(positions, new, strict=True):
         if not inner_sizes:
             target[position] = item
             continue
         row, (*outer, last) = target, _coordinates(position, inner_sizes)
         for at in outer:
-            if id(row[at]) not in copied:  # After `[row] * n`, one inner list stands in many rows.
+            # After `[row] * n`, one inner list stands in many rows. Another batch may hold it too.
+            if _references(row, at) != _ONE_HOLDER:
                 row[at] = row[at].copy()
-                copied.add(id(row[at]))
             row = row[at]
         row[last] = item
