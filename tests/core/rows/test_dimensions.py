@@ -333,3 +333,33 @@ def test_to_torch():
     assert type(tr.to_torch(Fields([image] * 3))) is Fields
     with pytest.raises(StructureError, match=r"\['x'\]: .*mask"):
         tr.to_torch({"x": np.ma.array([1])})
+
+
+def test_slices_give_views_without_numbering_their_cells():
+    # A number for each of these cells would take 800 terabytes.
+    batch = {"x": torch.zeros(()).expand(10**7, 10**7), "y": np.broadcast_to(0, (10**7, 10**7))}
+    part = take(batch, (slice(None), slice(1, None, 2)))
+    assert part["x"].shape == part["y"].shape == (10**7, 10**7 // 2)
+
+
+def test_put_into_a_column_of_strings_keeps_the_inner_lists():
+    buffer = {"text": Rows(Rows("abc") for _ in range(3))}
+    before = list(map(id, buffer["text"]))
+    put(buffer, (slice(None), 1), {"text": Rows("xyz")})
+    assert list(map("".join, buffer["text"])) == ["axc", "ayc", "azc"]
+    assert list(map(id, buffer["text"])) == before
+
+
+def test_put_does_not_write_through_an_inner_list_that_another_batch_holds():
+    other = Rows(Rows("abc") for _ in range(2))
+    buffer = {"text": Rows(other)}
+    put(buffer, (slice(None), 1), {"text": Rows("xy")})
+    assert list(map("".join, buffer["text"])) == ["axc", "ayc"]
+    assert list(map("".join, other)) == ["abc", "abc"]
+
+
+def test_a_tuple_index_may_lie_in_the_arrays_that_it_writes():
+    buffer = {"at": np.array([[1, 0], [0, 1]]), "x": np.zeros((2, 2), int)}
+    rows, columns = torch.from_numpy(buffer["at"])
+    put(buffer, (rows, columns), {"at": np.array([1, 1]), "x": np.array([7, 8])})
+    assert buffer["x"].tolist() == [[0, 8], [7, 0]]

@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 
 from transferable._devices.accelerator import HOST
 from transferable._dispatch.leaf_kind import LeafKind
+from transferable._rows.data import kind_of
 from transferable._rows.indexing.index import (
     INDEXABLE,
     Index,
@@ -35,22 +36,46 @@ class Grid(Picks):
 
     def __init__(self, parts: Sequence[_Part], batch_shape: Shape) -> None:
         self.batch_shape, self.ndim = batch_shape, len(batch_shape)
-        self.is_basic = all(type(part) in (int, slice) for part in parts)
         self._parts = tuple(parts)
-        cells = _cells(parts, batch_shape)
-        super().__init__(cells.reshape(-1), prod(batch_shape))
-        self.shape = tuple(cells.shape)
         self._coordinates: dict[torch.device, tuple[Tensor, ...]] = {}
+        self._arrays: dict[LeafKind, tuple[Any, ...]] = {}
+        self._tensors = [part for part in parts if isinstance(part, Tensor)]
+        self.is_basic = not self._tensors
+        if self.is_basic:  # Views need no cells, of which slices may span very many.
+            self.shape = tuple([_length(part) for part in parts if isinstance(part, slice)])
+            self.total, self.count, self.is_on_host = prod(batch_shape), prod(self.shape), True
+            self._on, self._positions = {}, None
+        else:
+            cells = _cells(parts, batch_shape)
+            super().__init__(cells.flatten(), prod(batch_shape))
+            self.shape = tuple(cells.shape)
+
+    def indices(self) -> Tensor:
+        if self.is_basic and not hasattr(self, "_indices"):
+            self._indices = _cells(self._parts, self.batch_shape).flatten()
+        return self._indices
+
+    def covers_all(self) -> bool:
+        return self.count == self.total if self.is_basic else super().covers_all()
 
     def of_tensor(self, tensor: Tensor, dim: int) -> Tensor:
-        if self.ndim == 1:
-            return torch.unflatten(Picks.of_tensor(self, tensor, dim), dim, self.shape)
         if self.is_basic:
             return tensor[along(dim, *self._parts)]
-        if (device := tensor.device) not in self._coordinates:
-            self._coordinates[device] = self._unravelled(self.on(device).view(self.shape))
-        at = along(dim, *self._coordinates[device])
+        if self.ndim == 1:
+            return self._of_cells(tensor, dim)
+        # Picking from one dimension is much quicker, and a contiguous tensor flattens for free.
+        if type(tensor) is Tensor and tensor.is_contiguous() and self.is_on_host:
+            return self._of_cells(tensor.flatten(dim, dim + self.ndim - 1), dim)
+        at = along(dim, *self._coordinates_on(tensor.device))
         return tensor[at] if tensor.dtype in INDEXABLE else indexable(tensor)[at].view(tensor.dtype)
+
+    def of_array(self, array: Any, dim: int) -> Any:
+        if (kind := kind_of(array)) not in self._arrays:
+            is_given = self.is_on_host and len(self._tensors) == self.ndim
+            self._arrays[kind] = (
+                tuple(map(kind.from_tensor, self._tensors)) if is_given else self.index_for(kind)
+            )
+        return array[along(dim, *self._arrays[kind])]
 
     def view_of(self, tensor: Tensor, dim: int) -> Tensor | None:
         return self.of_tensor(tensor, dim) if self.is_basic else None
@@ -61,7 +86,7 @@ class Grid(Picks):
     def index_for(self, kind: LeafKind) -> tuple[Any, ...]:
         if self.is_basic:
             return self._parts
-        return tuple(map(kind.from_tensor, self._unravelled(self.on(HOST).view(self.shape))))
+        return tuple(map(kind.from_tensor, self._coordinates_on(HOST)))
 
     def origins(self) -> list[int | None]:
         """For each dimension of `shape`, the batch dimension that it continues, if there is one."""
@@ -72,6 +97,15 @@ class Grid(Picks):
             picked[-1] = indexed[0]
         at = _place_of_tensors(self._parts)
         return [*sliced[:at], *picked, *sliced[at:]]
+
+    def _of_cells(self, flat: Tensor, dim: int) -> Tensor:
+        """The picked cells of a tensor that has them all in the one dimension `dim`."""
+        return torch.unflatten(Picks.of_tensor(self, flat, dim), dim, self.shape)
+
+    def _coordinates_on(self, device: torch.device) -> tuple[Tensor, ...]:
+        if device not in self._coordinates:
+            self._coordinates[device] = self._unravelled(self.on(device).view(self.shape))
+        return self._coordinates[device]
 
     def _unravelled(self, cells: Tensor) -> tuple[Tensor, ...]:
         """The coordinates of some cells, as one tensor for each batch dimension."""
@@ -129,6 +163,20 @@ def _is_mask(entry: object) -> bool:
     return isinstance(entry, Tensor) and entry.dtype is torch.bool and entry.ndim > 0
 
 
+def _are_checked_positions(entry: Any, size: int) -> bool:
+    """Whether the entry is int64 positions on the host, all in range and none negative."""
+    is_plain = type(entry) is Tensor and entry.dtype is torch.long and entry.is_cpu
+    if not (is_plain and entry.ndim and entry.numel()) or is_dynamo_compiling():
+        return False
+    lowest, highest = entry.aminmax()
+    return bool(lowest.item() >= 0 and highest.item() < size)
+
+
+def _length(part: slice) -> int:
+    length: int = (part.stop - part.start + part.step - 1) // part.step
+    return length
+
+
 def _parts_for(entry: Any, sizes: Shape, total: int) -> Sequence[_Part]:
     """One entry of a tuple index, checked against the `sizes` of the dimensions that it spans."""
     if _is_mask(entry):
@@ -142,6 +190,8 @@ def _parts_for(entry: Any, sizes: Shape, total: int) -> Sequence[_Part]:
         if step < 0:
             raise IndexError("in a tuple, the step of a slice must be positive, as in torch.")
         return [slice(start, max(start, stop), step)]
+    if _are_checked_positions(entry, sizes[0]):
+        return [entry]
     is_deep = getattr(entry, "ndim", 0) > 1
     picks = picks_for(entry.reshape(-1) if is_deep else entry, sizes[0])
     if not picks.shape:
@@ -156,20 +206,23 @@ def _parts_for(entry: Any, sizes: Shape, total: int) -> Sequence[_Part]:
 
 def _cells(parts: Sequence[_Part], shape: Shape) -> Tensor:
     """The numbers of the picked cells, in the shape that torch's indexing would give them."""
-    tensors = [part for part in parts if isinstance(part, Tensor)]
-    if len(parts) == 1:
-        return tensors[0]
-    device = next((each.device for each in tensors if not each.is_cpu), HOST)
-    picked = torch.zeros((), dtype=torch.long, device=device)
+    device = next((x.device for x in parts if isinstance(x, Tensor) and not x.is_cpu), HOST)
     spans: list[Tensor] = []
-    for dim, part in enumerate(parts):
-        stride = prod(shape[dim + 1 :])
+    picked, offset, stride = None, 0, 1
+    for part, size in zip(parts[::-1], shape[::-1], strict=True):
         if isinstance(part, slice):
-            spans.append(torch.arange(part.start, part.stop, part.step, device=device) * stride)
+            spans.insert(0, torch.arange(part.start, part.stop, part.step, device=device) * stride)
         elif isinstance(part, Tensor):
-            picked = _broadcast_sum(picked, sent(part, device) * stride)
+            picked = _plus(picked, sent(part, device), stride)
         else:
-            picked = picked + part * stride
+            offset += part * stride
+        stride *= size
+    if picked is None:
+        picked = torch.zeros((), dtype=torch.long, device=device)
+    if offset:
+        picked = picked + offset
+    if not spans:
+        return picked
     spans.insert(_place_of_tensors(parts), picked)
     cells = spans[0]
     for each in spans[1:]:
@@ -187,10 +240,13 @@ def _place_of_tensors(parts: Sequence[_Part]) -> int:
     return first if all(is_tensor[first : first + sum(is_tensor)]) else 0
 
 
-def _broadcast_sum(first: Tensor, second: Tensor) -> Tensor:
+def _plus(cells: Tensor | None, index: Tensor, stride: int) -> Tensor:
+    """`cells + index * stride`, where `cells` are from the index tensors of later dimensions."""
+    if cells is None:
+        return index if stride == 1 else index * stride
     try:
-        return first + second
+        return cells.add(index, alpha=stride)
     except RuntimeError:
         raise IndexError(
-            f"indices of the shapes {list(first.shape)} and {list(second.shape)} do not broadcast."
+            f"indices of the shapes {list(index.shape)} and {list(cells.shape)} do not broadcast."
         ) from None
