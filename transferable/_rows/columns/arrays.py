@@ -45,7 +45,8 @@ class Array(Dense):
     def new_rows(self, picks: Picks, source: Any) -> Any:
         target = self.value
         if target.dtype.kind != "O":
-            return super().new_rows(picks, source)
+            needs_no_cast = type(source) is type(target) and source.dtype == target.dtype
+            return source.copy() if needs_no_cast else super().new_rows(picks, source)
         if target.ndim > picks.ndim:
             return ARRAYS.fitted(source, target)
         # Each row is one object, which NumPy would take apart if it were a list or an array.

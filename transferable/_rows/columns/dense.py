@@ -105,7 +105,7 @@ class Dense(Column):
         if new.shape != shape and (picks.count or kind.element_count(new)):
             raise wrong_shape(shape, new.shape, self.dim, picks)
         if picks.count:
-            writes.add_array(target, self.dim, picks, new)
+            writes.add_array(target, kind, self.dim, picks, new)
 
     def new_rows(self, picks: Picks, source: Any) -> Any:
         """A copy of what a `put` was given, as a value of this column's kind and dtype."""
@@ -173,7 +173,7 @@ class Dense(Column):
     def _shape_with(self, sizes: Shape, ndim: int) -> Shape:
         """The value's shape, with `sizes` in place of its first `ndim` batch dimensions."""
         shape, start = tuple(self.value.shape), self.dim
-        return (*shape[:start], *sizes, *shape[start + ndim :])
+        return shape[:start] + sizes + shape[start + ndim :]
 
 
 def column_class_of(data: object) -> type[Dense]:

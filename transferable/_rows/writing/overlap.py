@@ -67,6 +67,17 @@ def extent_of(tensor: Tensor) -> Extent:
     return Region.of(tensor).extent()
 
 
+def extent_of_array(array: Any) -> Extent:
+    if array.flags.forc:  # It is contiguous, in C's order or in Fortran's.
+        return (start := array.__array_interface__["data"][0]), start + array.nbytes
+    return Region.of(array).extent()
+
+
+def are_apart(arrays: Sequence[Any]) -> bool:
+    """Whether each array owns its memory and comes only once, so that no two can overlap."""
+    return len({id(array) for array in arrays if array.flags.owndata}) == len(arrays)
+
+
 def any_overlap(extents: list[Extent]) -> bool:
     """Whether two of the extents overlap. The list is sorted in place."""
     extents.sort()

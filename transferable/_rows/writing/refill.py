@@ -67,7 +67,7 @@ class Refill:
     def _add_array(self, target: Any, source: Any) -> None:
         kind, has_its_shape = kind_of(target), target.shape == getattr(source, "shape", None)
         if self.may_differ and has_its_shape and kind.is_writable(target):
-            self.writes.add_array(target, 0, None, kind.fitted(source, target))
+            self.writes.add_array(target, kind, 0, None, kind.fitted(source, target))
         elif self.has_rows and is_array(source) and not has_its_shape:
             raise _cannot_resize(target, source)
         else:

@@ -11,11 +11,19 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from transferable._dispatch.leaf_kind import LeafKind
 from transferable._messages.errors import StructureError
 from transferable._private_torch import copy_all
-from transferable._rows.data import kind_of
 from transferable._rows.indexing.index import Picks, along
-from transferable._rows.writing.overlap import Extent, Region, any_overlap, extent_of, near_pairs
+from transferable._rows.writing.overlap import (
+    Extent,
+    Region,
+    any_overlap,
+    are_apart,
+    extent_of,
+    extent_of_array,
+    near_pairs,
+)
 from transferable._rows.writing.read_only import READ_ONLY, complaint_finder
 from transferable._rows.writing.tensors import (
     OVERLAPS_ITSELF,
@@ -55,6 +63,8 @@ class Writes:
         self._scatters: list[_Scatter] = []
         # The memory of all targets and sources. If none overlaps, `commit` needs no closer look.
         self._extents: list[Extent] = []
+        # The targets that are arrays. An array's address is slow to get, and often not needed.
+        self._arrays: list[Any] = []
         self._claims_on_data: list[tuple[Any, _Claim]] = []
         self._claims_on_objects: dict[int, _Claim] = {}
 
@@ -81,14 +91,15 @@ class Writes:
         else:
             self._scatters.append((view, source, None, dim, False))
 
-    def add_array(self, target: Any, dim: int, picks: Picks | None, new: Any) -> None:
+    def add_array(
+        self, target: Any, kind: LeafKind, dim: int, picks: Picks | None, new: Any
+    ) -> None:
         """Write into an array. `new` has been checked, and has memory of its own."""
-        region = Region.of(target)
-        if region.overlaps_itself():
+        if not target.flags.forc and Region.of(target).overlaps_itself():
             raise StructureError(f"this array cannot be written in place: it {OVERLAPS_ITSELF}.")
-        self._extents.append(region.extent())
+        self._arrays.append(target)
         self._claims_on_data.append((self.place, (target, new, picks, dim)))
-        self.others.append(partial(_write_array, target, dim, picks, new))
+        self.others.append(partial(_write_array, target, kind, dim, picks, new))
 
     def claim(self, target: object, source: object, picks: Picks) -> None:
         """Note a write into what is no tensor or array. A buffer may hold it in two fields."""
@@ -106,6 +117,8 @@ class Writes:
         """Make the writes. `index` holds the picks that the caller gave."""
         if not index.is_basic:
             self._extents.append(extent_of(index.indices()))
+        if self._arrays and (self._extents or not are_apart(self._arrays)):
+            self._extents += map(extent_of_array, self._arrays)
         if is_tangled := any_overlap(self._extents):
             self._check_shared_memory()
         if READ_ONLY:
@@ -180,16 +193,16 @@ def _suspects(targets: list[Any], regions: list[Region]) -> Iterator[tuple[int, 
     yield from near_pairs({at: regions[at] for at in firsts.values() if regions[at].start})
 
 
-def _write_array(target: Any, dim: int, picks: Picks | None, new: Any) -> None:
+def _write_array(target: Any, kind: LeafKind, dim: int, picks: Picks | None, new: Any) -> None:
     # The index is made only now, from the copy that `commit` takes if it lies in the buffer.
-    index = () if picks is None else picks.index_for(kind_of(target))
-    target[along(dim, *index, ...)] = new
+    index = () if picks is None else picks.index_for(kind)
+    target[along(dim, *index, ...) if dim else (*index, ...)] = new
 
 
 def _check_scatter(target: Tensor, source: Tensor, dim: int, picks: Picks) -> None:
-    shape = list(target.shape)
+    shape = [*target.shape]
     shape[dim : dim + picks.ndim] = picks.shape
-    if shape != list(source.shape):
+    if tuple(shape) != source.shape:
         raise wrong_shape(shape, source.shape, dim, picks)
     if not picks.is_on_host:
         picks.on(target.device)  # Bringing it to a host target checks its range, before any write.
