@@ -97,9 +97,11 @@ def where(mask: Any, a: Any, b: Any, *, keep: KeepRules | None = None) -> Any:
             f"the mask must be boolean and have a dimension, but is {mask.dtype} of the shape "
             f"{list(mask.shape)}. Pass mask.bool(), or compare it."
         )
+    if mask.dtype is not torch.bool:
+        mask = mask.bool()
     if is_number(type(a)):
-        mask, a, b = ~mask.bool(), b, a
-    table, choice = table_of(a, keep), Choice(mask.bool())
+        mask, a, b = mask.logical_not(), b, a
+    table, choice = table_of(a, keep), Choice(mask)
     if (shape := table.shape(mask.ndim)) != choice.shape:
         raise IndexError(
             f"a mask of {list(mask.shape)} does not fit a batch of {list(shape)}. Give the mask "
@@ -109,5 +111,7 @@ def where(mask: Any, a: Any, b: Any, *, keep: KeepRules | None = None) -> Any:
 
 
 def as_shape(shape: Any) -> Shape:
+    if type(shape) is int:  # To ask whether it is a tensor takes longer than all the rest.
+        return (shape,)
     sizes = shape.tolist() if isinstance(shape, Tensor) else shape
     return tuple(map(operator.index, sizes if isinstance(sizes, (tuple, list)) else [sizes]))

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from transferable._dispatch.form import SEQUENCE, Children
+from transferable._dispatch.form import SEQUENCE, Children, Close
 from transferable._dispatch.plan import Plan
 from transferable._messages.errors import StructureError, passed
 from transferable._messages.paths import ROOT, Path, extend
@@ -92,7 +92,7 @@ class Place:
 class Branch(Place):
     """A container of fields, as its form opened it. `index` is its number within its table."""
 
-    __slots__ = ("children", "frame", "index", "plan")
+    __slots__ = ("_close", "children", "frame", "index", "plan")
 
     def __init__(
         self,
@@ -103,6 +103,7 @@ class Branch(Place):
         plan: Plan,
         children: Children,
         frame: Any,
+        close: Close,
     ) -> None:
         # Not through `super()`, whose call would be a good part of the time to read a small batch.
         self.value = value
@@ -112,12 +113,15 @@ class Branch(Place):
         self.plan = plan
         self.children = children
         self.frame = frame
+        self._close = close
         self.index = 0
 
     def close(self, children: Children, *, is_sample: bool) -> Any:
         """A container like this one around new children, which is read as fields again."""
-        new = self.plan.form.close(children, self.frame)
+        new = self._close(children, self.frame)
         if self.plan.kind != SEQUENCE or isinstance(new, Rows):
+            return new
+        if is_sample and type(new) is tuple:  # `collate` always takes a tuple for fields.
             return new
         if is_sample:
             return marked_in_sample(new, is_outermost=self.is_outermost)

@@ -4,14 +4,15 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from torch import Size, Tensor, strided
+from torch.compiler import is_dynamo_compiling
 
 from transferable._dispatch.cache import plan_of
-from transferable._dispatch.form import SEQUENCE
+from transferable._dispatch.form import SEQUENCE, Close, Open
 from transferable._dispatch.plan import Plan
 from transferable._messages.errors import passed
 from transferable._rows.columns.column import Column
 from transferable._rows.columns.counted import Counted, within_counts
-from transferable._rows.columns.dense import column_class_of
+from transferable._rows.columns.dense import Dense
 from transferable._rows.columns.items import Items
 from transferable._rows.columns.own import Own
 from transferable._rows.columns.own_calls import batching_without
@@ -83,10 +84,7 @@ class Reader(RowWalk):
 
         def step(value: Any, parent: Branch, key: Hashable, table: Table, depth: Depth) -> None:
             reading = reading_of(value, rules, is_outermost=depth == 0)
-            if reading is Reading.ROWS:
-                count = row_count(value, rules.dim)
-                table.columns.append(column_class_of(value)(value, parent, key, rules, count))
-            elif reading is Reading.ITEMS:
+            if reading is Reading.ITEMS:
                 _add_items(Items(value, parent, key, rules, len(items_of(value) or ())), table)
             elif reading is Reading.WHOLE:
                 table.columns.append(whole(value, parent, key, rules))
@@ -100,9 +98,25 @@ class Reader(RowWalk):
             else:
                 enter(value, parent, key, table, depth)
 
+        if plan.is_leaf and plan.is_data and not rules.flags & LIST:
+            return self._data(plan, step)
         if plan.cls is list and not rules.flags & (LIST | FIELDS):
             return self._following_list_rule(step)
         return enter if plan.cls is dict else step
+
+    def _data(self, plan: Plan, by_rule: Step) -> Step:
+        """The step for a tensor or an array. One that has a dimension always has rows."""
+        assert plan.leaf_kind is not None
+        rules, dim, column_class = self.rules, self.rules.dim, plan.leaf_kind.column_class
+
+        def step(value: Any, parent: Branch, key: Hashable, table: Table, depth: Depth) -> None:
+            if value.ndim:
+                cls = column_class(value) or Dense
+                table.columns.append(cls(value, parent, key, rules, row_count(value, dim)))
+            else:
+                by_rule(value, parent, key, table, depth)
+
+        return step
 
     def _following_list_rule(self, by_rule: Step) -> Step:
         """The step for a plain list, which follows its items' `list_rule` if they have one."""
@@ -179,14 +193,14 @@ class Reader(RowWalk):
         find, routes, *_ = self.lanes(plan)
         find = self._finder(plan, find)
         rules, below = self.rules, self.under(self.rules_below(plan, None)).rules
-        open_ = None if plan.cls is dict else plan.form.open
+        open_, close = _open_and_close(plan)
         usual = Tensor if _reads_tensors_plainly(below) else None
 
         def enter(value: Any, parent: Branch, key: Hashable, table: Table, depth: Depth) -> None:
             if depth >= SHALLOW:
                 depth = deeper(value, depth)
             children, frame = (value, None) if open_ is None else open_(value)
-            branch = Branch(value, parent, key, rules, plan, children, frame)
+            branch = Branch(value, parent, key, rules, plan, children, frame, close)
             table.branches.append(branch)
             branch.index, columns = len(table.branches), table.columns
             for key, child in children.items():
@@ -202,6 +216,17 @@ class Reader(RowWalk):
                     raise
 
         return enter
+
+
+def _open_and_close(plan: Plan) -> tuple[Open | None, Close]:
+    """How to take a container apart, which is None for a dict, and how to make one like it."""
+    form, storage = plan.form, plan.storage
+    if plan.cls is dict:
+        return None, form.close
+    if storage is None or is_dynamo_compiling():  # torch.compile cannot trace the quicker pair.
+        return form.open, form.close
+    open_, close = storage.for_rebuilding()  # A table stores no frame, so this pair serves.
+    return open_ or form.open, close or form.close
 
 
 def _add_items(column: Items, table: Table) -> None:

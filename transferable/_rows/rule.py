@@ -74,6 +74,8 @@ def reading_of(value: Any, rules: Rules = NO_RULES, *, is_outermost: bool = Fals
     items = items_of(value)
     if items is None:
         return _reading_by_type(value, rules)
+    if type(value) is tuple and _is_tuple_of_fields(value, rules, is_outermost=is_outermost):
+        return Reading.FIELDS  # This too only saves time.
     judged = judged_items(items)
     if said := _reading_as_said(value, judged, rules):
         return said
@@ -155,6 +157,17 @@ def _is_images_and_labels(value: Any) -> bool:
     first, second = value
     are_unlike = type(first) is Tensor is type(second) and first.dtype is not second.dtype
     return are_unlike and bool(first.ndim and first.numel() and second.numel())
+
+
+def _is_tuple_of_fields(items: tuple[Any, ...], rules: Rules, *, is_outermost: bool) -> bool:
+    """Whether one item with rows shows at once that a tuple holds fields, as in `(h, c)`."""
+    if rules.flags & LIST or not items:
+        return False
+    if is_outermost:
+        return any(map(has_dimension, items[:JUDGED]))
+    ndim = items[0].ndim if type(items[0]) is Tensor else 0
+    may_be_images = ndim == 3 and (rules.axis is None or rules.axis.counts is not None)
+    return ndim > 0 and not may_be_images
 
 
 def _could_have_rows(value: object, plan: Plan) -> bool:

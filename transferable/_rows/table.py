@@ -31,6 +31,9 @@ from transferable._walk.pairing import different_kinds, opposites
 
 R = TypeVar("R")
 
+# Runs an iterator to its end, and keeps nothing.
+_run_all = deque[None](maxlen=0).extend
+
 
 class Table:
     """The reader fills the two lists. In `branches`, a container comes before those inside it.
@@ -54,15 +57,14 @@ class Table:
         """The number of rows, on which the columns must agree. None if none has rows."""
         if self._count is not None:
             return self._count
-        first = None
+        first, count = None, None
         for column in self.columns:
-            if column.count is not None:
-                if first is None:
-                    first = column
-                elif column.count != first.count:
-                    raise _disagreement(first, first.count, column, column.count)
-        self._count = None if first is None else first.count
-        return self._count
+            if column.count != count and column.count is not None:
+                if first is not None:
+                    raise _disagreement(first, count, column, column.count)
+                first, count = column, column.count
+        self._count = count
+        return count
 
     def size(self) -> int:
         if (count := self.count()) is None:
@@ -92,7 +94,13 @@ class Table:
     def take(self, picks: Picks) -> Any:
         if len(picks.shape) > 1:
             self._check_dimensions()
-        taken = self._each(lambda column: column.take(picks))
+        taken = []
+        try:  # Not through `_each`, whose calls would be a good part of the time to read a row.
+            for column in self.columns:
+                taken.append(column.take(picks))
+        except Exception as error:
+            column.blame(error)
+            raise
         if self.has_lists and picks.is_basic and picks.shape:
             self._note_parts([[value] for value in taken])
         return self.build(taken, is_sample=not picks.shape)
@@ -129,8 +137,13 @@ class Table:
     def join(self, batches: Sequence[Any]) -> tuple[Any, Counts]:
         """The batches as one, each read by this table's layout, and their sizes."""
         twins, counts, sizes = self._checked(batches)
-        counted = iter(counts)
-        joined = self._each(lambda column: column.join(twins[column.parent.index], next(counted)))
+        joined = []
+        try:
+            for column, found in zip(self.columns, counts):  # noqa: B905 - The keyword is slow.
+                joined.append(column.join(twins[column.parent.index], found))
+        except Exception as error:
+            column.blame(error)
+            raise
         return self.build(joined), sizes
 
     def stack(self, batches: Sequence[Any], dim: int) -> Any:
@@ -174,35 +187,36 @@ class Table:
             made.append(branch.children.copy())
         for column, value in zip(self.columns, values):  # noqa: B905 - The keyword is slow.
             made[column.parent.index][column.key] = value
-        for branch in self.branches[::-1]:
-            new = made[branch.index]
-            if branch.plan.cls is not dict:
-                new = _blaming(branch, branch.close, new, is_sample=is_sample)
-            made[branch.parent.index][branch.key] = new
+        try:
+            for branch in self.branches[::-1]:
+                new = made[branch.index]
+                if branch.plan.cls is not dict:
+                    new = branch.close(new, is_sample=is_sample)
+                made[branch.parent.index][branch.key] = new
+        except Exception as error:
+            branch.blame(error)
+            raise
         return made[0][None]
 
     def _build_each(self, parts: list[Sequence[Any]], count: int, *, is_sample: bool) -> list[Any]:
         """`build` for `count` batches, from each column's `parts`, with the loops run in C."""
         if is_dynamo_compiling():
             return [self.build([x[at] for x in parts], is_sample=is_sample) for at in range(count)]
+        if not self.branches:
+            return list(parts[0])
         made = [[], *[list(map(dict.copy, repeat(x.children, count))) for x in self.branches]]
-        batches: Sequence[Any] = ()
-
-        def place(at: Place, values: Sequence[Any]) -> None:
-            nonlocal batches
-            if at.parent is self.top:
-                batches = values
-            else:
-                deque(map(setitem, made[at.parent.index], repeat(at.key), values), maxlen=0)
-
-        for column, values in zip(self.columns, parts, strict=True):
-            place(column, values)
-        for branch in self.branches[::-1]:
-            new = made[branch.index]
-            if branch.plan.cls is not dict:
-                new = [_blaming(branch, branch.close, each, is_sample=is_sample) for each in new]
-            place(branch, new)
-        return list(batches)
+        for column, values in zip(self.columns, parts):  # noqa: B905 - The keyword is slow.
+            _run_all(map(setitem, made[column.parent.index], repeat(column.key), values))
+        try:
+            for branch in self.branches[::-1]:
+                new = made[branch.index]
+                if branch.plan.cls is not dict:
+                    new = [branch.close(each, is_sample=is_sample) for each in new]
+                _run_all(map(setitem, made[branch.parent.index], repeat(branch.key), new))
+        except Exception as error:
+            branch.blame(error)
+            raise
+        return new  # The last branch to be closed is the outermost.
 
     def _note_parts(self, views: Sequence[Sequence[Any]]) -> None:
         """Remember the parts of a cut by one of their tensors. `views` has each column's parts."""
@@ -257,6 +271,8 @@ class Table:
 
     def _agreed(self, counts: list[Counts]) -> Counts:
         """The size of each batch, on which all columns that have rows must agree."""
+        if counts and counts == [counts[0]] * len(counts):
+            return counts[0]
         first, sizes = None, None
         for column, found in zip(self.columns, counts, strict=True):
             if first is None or sizes is None:

@@ -127,7 +127,11 @@ class Subclass(Strided):
 
 
 def have_one_dtype(tensors: Sequence[Tensor]) -> bool:
-    return len({tensor.dtype for tensor in tensors}) == 1
+    dtype = tensors[0].dtype
+    for tensor in tensors:  # noqa: SIM110 - A generator or a set takes half as long again.
+        if tensor.dtype is not dtype:
+            return False
+    return True
 
 
 def check_classes(tensors: Sequence[Tensor]) -> None:

@@ -150,7 +150,8 @@ class Picks:
         return (kind.from_tensor(self.on(HOST)),)
 
     def of_array(self, array: Any, dim: int) -> Any:
-        return array[along(dim, *self.index_for(kind_of(array)))]
+        index = self.index_for(kind_of(array))
+        return array[along(dim, *index) if dim else index]
 
     def of_items(self, items: Sequence[Any]) -> Any:
         return [items[position] for position in self.positions()]
@@ -295,6 +296,8 @@ def _checked_picks(indices: Tensor, total: int) -> Picks:
 
 def cuts_for(sizes: Any, total: int) -> Cuts:
     """`sizes` is as for `torch.split`."""
+    if type(sizes) is int:
+        return _cuts_of_size(sizes, total)
     given = sizes.tolist() if getattr(sizes, "ndim", 0) == 1 else sizes
     if isinstance(given, range):  # A huge range is refused below, without being listed.
         given = given[: total + 2]
@@ -312,10 +315,14 @@ def cuts_for(sizes: Any, total: int) -> Cuts:
                 f"batch size, {total}."
             )
         return Cuts(listed)
-    step = listed[0]
-    if step < 1:
-        raise StructureError(f"the size of each part must be at least 1, not {step}.")
-    return Cuts([min(step, total - start) for start in range(0, total, step)] or [0])
+    return _cuts_of_size(listed[0], total)
+
+
+def _cuts_of_size(size: int, total: int) -> Cuts:
+    if size < 1:
+        raise StructureError(f"the size of each part must be at least 1, not {size}.")
+    full, rest = divmod(total, size)
+    return Cuts([size] * full + ([rest] if rest or not full else []))
 
 
 def even_cuts(parts: int, total: int) -> Cuts:
