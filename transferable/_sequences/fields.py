@@ -99,7 +99,7 @@ class TokenFields:
         if not is_dense(value):
             raise self._misfit(f"is {described(value)}")
         layout = layout_of(rules, value.ndim)
-        if layout is None or tuple([value.shape[dim] for dim in layout]) != self.used.shape:
+        if layout is None or layout.sizes_of(value) != self.used.shape:
             where = f" with rows and columns in dimensions {tuple(layout)}" if layout else ""
             problem = f"is {described(value)}{'' if layout == (0, 1) else where}"
             has_both_sizes = all(size in value.shape for size in self.used.shape)
@@ -149,8 +149,9 @@ def _rules_for(batch: object, fields: Keys | None, keep: KeepRules | None) -> Ru
 
 def tokens_at(places: Picks, grid: Any) -> Any:
     """The tokens of a `[B, S, ...]` tensor or array at some places of the flattened mask."""
-    tokens = grid.reshape(places.total, *grid.shape[2:])
-    return places.of_array(tokens, 0) if is_array(tokens) else places.of_tensor(tokens, 0)
+    if isinstance(grid, Tensor):
+        return places.of_tensor(grid.flatten(0, 1), 0)
+    return places.of_array(grid.reshape(places.total, *grid.shape[2:]), 0)
 
 
 def is_dense(value: Any) -> bool:

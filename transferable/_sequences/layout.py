@@ -22,6 +22,11 @@ class Layout(NamedTuple):
         """The dimension that has the tokens once the field is unpadded, and lacks the columns."""
         return self.rows - (self.columns < self.rows)
 
+    def sizes_of(self, field: Any) -> tuple[int, int]:
+        """How many rows and columns a padded field has."""
+        shape = field.shape
+        return shape[self.rows], shape[self.columns]
+
     def padded_in_front(self, field: Any) -> Any:
         """A view of a padded field as `[B, S, ...]`."""
         return _moved(_moved(field, self.rows, 0), self._columns_after_rows_moved(), 1)
@@ -74,6 +79,8 @@ def _padded_dim(rules: Rules) -> int | None:
 
 def _moved(value: Any, source: int, target: int) -> Any:
     """`torch.movedim`, in terms of the one method for it that tensors and arrays share."""
+    if source == target:
+        return value
     step = 1 if source < target else -1
     for dim in range(source, target, step):
         value = value.swapaxes(dim, dim + step)

@@ -38,30 +38,31 @@ def unpad(
     """
     selected = TokenFields(batch, mask, fields, keep)
     used = selected.used
-    lengths = used.long().sum(1)  # On XLA, a sum of bools can be a bool.
+    ones = used.long()  # On XLA, a sum of bools can be a bool.
+    lengths = ones.sum(1)
     counts = selected.read_checked(lengths, lambda: used)
     if used.is_cpu:
         places = used.flatten().nonzero().flatten()
     else:  # `nonzero` would wait again, to learn the total.
         ordinals = torch.arange(1, sum(counts) + 1, device=used.device)
-        places = torch.searchsorted(used.flatten().long().cumsum(0), ordinals)
+        places = torch.searchsorted(ones.flatten().cumsum(0), ordinals)
     picks = Picks(places, used.numel())
 
     def pick(grid: Any, layout: Layout) -> Any:
         return layout.flat_in_place(tokens_at(picks, grid))
 
     width = used.shape[1]
-    offsets, position_ids = _offsets_and_positions(lengths, places, width)
+    offsets, position_ids = _offsets_and_positions(ones, lengths, places)
     longest = max(counts, default=0)
     flat, _, passed_over = selected.change(pick)
     lookalikes = tuple(passed_over) if len(places) == len(counts) else ()
     return flat, Sequences(lengths, offsets, position_ids, longest, places, width, lookalikes)
 
 
-def _offsets_and_positions(lengths: Tensor, places: Tensor, width: int) -> tuple[Tensor, Tensor]:
+def _offsets_and_positions(ones: Tensor, lengths: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
+    """`ones` is the mask as int64."""
     offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
-    starts = offsets.index_select(0, places // width)
-    return offsets.int(), torch.arange(len(places), device=places.device) - starts
+    return offsets.int(), ones.cumsum(1).flatten().index_select(0, places) - 1
 
 
 @dataclass(frozen=True, eq=False)  # torch.compile cannot construct a frozen attrs class.
@@ -125,7 +126,9 @@ class Sequences:
         """A pickle from 0.3 may lack the offsets and the position ids."""
         vars(self).update(state)
         if not {"offsets", "position_ids"} <= state.keys():
-            found = _offsets_and_positions(self.lengths, self._places, self._width)
+            ones = self._places.new_zeros(len(self.lengths), self._width)
+            ones.view(-1)[self._places] = 1
+            found = _offsets_and_positions(ones, self.lengths, self._places)
             vars(self).update(offsets=found[0], position_ids=found[1])
 
     def _checked_layout(self, field: Any, rules: Rules) -> Layout:
