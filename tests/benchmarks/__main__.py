@@ -60,7 +60,8 @@ def main():
         *accelerator.on_cuda(),
     ]
     data += [*rows.against_tensordict(), *rows.long_buffers(), *rows.costs()]
-    data += [*rows.several_dimensions(), *rows.on_disk(), *files.cold_reads(), *files.saving()]
+    data += [*rows.several_dimensions(), *rows.against_indexing()]
+    data += [*rows.on_disk(), *files.cold_reads(), *files.saving()]
     data += [*sequences.unpadding(), *sequences.aligning(), *sequences.partitioning()]
     data += [*ppo.one_update()]
     data += [

@@ -2,6 +2,7 @@
 
 import tempfile
 
+import numpy as np
 import torch
 from tensordict import TensorDict
 
@@ -130,6 +131,36 @@ def several_dimensions():
         rows.append([name, micros(times["ours"]), f"{times['theirs'] / times['ours']:.1f}x"])
     yield "### Several batch dimensions, on the same dict"
     yield table(["call", "microseconds", "speed against TensorDict"], rows)
+
+
+def against_indexing():
+    """Calls that a training loop makes for each step, beside the indexing that they replace."""
+    shapes = {"now": (17,), "next": (17,), "action": (6,)}
+    shapes |= dict.fromkeys(("reward", "done", "value", "log_prob"), ())
+    random = np.random.default_rng(0)
+    buffer = {key: random.random((2048, 8, *shape), np.float32) for key, shape in shapes.items()}
+    step = {key: array[0].copy() for key, array in buffer.items()}
+    cells = random.integers(2048, size=256), random.integers(8, size=256)
+    tensordict = TensorDict(rollout(256), [256])
+
+    def put_by_hand():
+        for key, array in buffer.items():
+            array[5] = step[key]
+
+    jobs = {
+        "`put` of a step of seven NumPy arrays": (lambda: tr.put(buffer, 5, step), put_by_hand),
+        "`take` of 256 cells of those arrays, by a tuple": (
+            lambda: tr.take(buffer, cells),
+            lambda: {key: array[cells] for key, array in buffer.items()},
+        ),
+        "`take(tensordict, 0)`": (lambda: tr.take(tensordict, 0), lambda: tensordict[0]),
+    }
+    rows = []
+    for name, (ours, by_hand) in jobs.items():
+        times = race({"ours": ours, "by hand": by_hand}, rounds=45)
+        rows.append([name, micros(times["ours"]), f"{times['ours'] / times['by hand']:.1f}x"])
+    yield "### Arrays and a TensorDict, against indexing by hand"
+    yield table(["call", "microseconds", "time against by hand"], rows)
 
 
 def on_disk():
