@@ -5,6 +5,7 @@ implementation from the *plan* of the class: all that is registered for the clas
 implementation is *derived* if the library makes it from the class's structure.
 """
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, Generic, ParamSpec, TypeVar, overload
@@ -23,6 +24,7 @@ from transferable._rows.derived import (
     derived_batch_size,
     derived_concat,
     derived_put,
+    derived_sample,
     derived_split,
     derived_take,
     derived_uncollate,
@@ -202,6 +204,23 @@ def concat(obj: Any, others: Sequence[Any]) -> Any:
 def uncollate(obj: Any) -> Sequence[Any]:
     """The samples of `obj`."""
     return uncollate._call(obj)
+
+
+@operation(_registered_or("sample", derived_sample))
+def sample(obj: Any, index: int) -> Any:
+    """One sample of `obj`, as `uncollate` would give it.
+
+    A registered `sample` gets an index that is in range and not negative.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> tr.ops.sample({"x": torch.tensor([5, 6, 7])}, -1)
+        {'x': tensor(7)}
+    """
+    row = operator.index(index)
+    if "sample" in plan_of(type(obj)).operations:
+        row = picks_for(row, batch_size(obj)).positions()[0]
+    return sample._call(obj, row)
 
 
 @operation(_registered_or("take", derived_take))

@@ -452,3 +452,28 @@ def test_a_buffer_is_allocated_filled_and_reset(tmp_path):
     assert not tr.where(stored["ids"] > 0, 0, stored)["inner", "x"].any()
     with pytest.raises(tr.StructureError, match="a buffer on disk holds plain tensors"):
         tr.allocate(cells(ids[0, 0]), 2, path=tmp_path / "names")
+
+
+def _with_an_unbatched_entry():
+    return plain().set("scale", UnbatchedTensor(torch.rand(5)))
+
+
+def _of_two_dimensions():
+    return TensorDict({"x": torch.rand(3, 2), "note": "text"}, [3, 2], names=["time", "env"])
+
+
+def _around_a_lazy_stack():
+    return TensorDict({"x": torch.rand(3), "inner": lazy()}, [3])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [*MAKERS.values(), _with_an_unbatched_entry, _of_two_dimensions, _around_a_lazy_stack],
+)
+def test_one_sample_is_what_uncollate_gives(make):
+    data = make()
+    taken, expected = tr.take(data, -2), tr.uncollate(data)[1]
+    assert_close(taken, expected, rtol=0, atol=0)
+    for name in ("__class__", "batch_size", "names", "device", "is_locked"):
+        assert getattr(taken, name) == getattr(expected, name)
+    assert [x.data_ptr() for x in tr.leaves(taken)] == [x.data_ptr() for x in tr.leaves(expected)]

@@ -189,6 +189,9 @@ class Typed(_OwnBatching):
 
 @register_collection("tensordict.TensorDict")
 class TensorDicts(_OwnBatching):
+    def sample(self, obj: Any, index: int) -> Any:
+        return obj[index]
+
     def form(self, cls: type) -> Form:
         return Form(
             Kind.MAPPING,

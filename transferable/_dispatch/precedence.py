@@ -127,6 +127,8 @@ class Resolution:
             self._use_form(given["form"](self.cls), source)
         if given.keys() & {"map", *_HALVES}:
             self._use_primitives(self._primitives_from(source))
+        if given.keys() & registry.BEHIND_SAMPLE:
+            self._drop("sample")
         self._choose_mover(source, is_tweak)
         ignored = {"form", *_HALVES, *(OWN_METHODS if self._family_outranks_methods else ())}
         self.operations.update({name: given[name] for name in given.keys() - ignored})

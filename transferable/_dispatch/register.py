@@ -131,6 +131,8 @@ def _operations_of(handler: Any) -> dict[str, Any]:
     instance = handler() if handler is cls else handler
     operations = {name: getattr(instance, name) for name in OPERATIONS if hasattr(cls, name)}
     operations = _without_outdated_loops(cls, operations)
+    if _distance(cls, "sample") > min(_distance(cls, name) for name in registry.BEHIND_SAMPLE):
+        operations.pop("sample", None)  # It is inherited, and would bypass the nearer method.
     for name, operation in operations.items():
         _check_arguments(name, operation)
     return operations

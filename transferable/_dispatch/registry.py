@@ -19,7 +19,9 @@ from attrs import frozen
 from transferable._messages.errors import RegistrationError
 
 # The operations on the rows of a batch.
-BATCHING = ("batch_size", "collate", "split", "concat", "uncollate", "take", "put")
+BATCHING = ("batch_size", "collate", "split", "concat", "uncollate", "take", "put", "sample")
+# Without its shortcut `sample`, one sample comes from these, so a new one of them outdates it.
+BEHIND_SAMPLE = ("split", "uncollate", "take")
 OPERATIONS = ("form", "children", "rebuild", "map", "zip", "transfer", *BATCHING)
 # Registered and inherited as an operation is, but private: see `leaf_kind.py`.
 LEAF_KIND = "leaf_kind"

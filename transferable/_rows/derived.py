@@ -27,6 +27,11 @@ def derived_take(obj: object, indices: Index) -> Any:
     return column.take(picks_for(indices, _total(column)))
 
 
+def derived_sample(obj: object, index: int) -> Any:
+    column = _column(obj, "sample")
+    return column.take(picks_for(index, _total(column)))
+
+
 def derived_put(obj: object, indices: Index, other: object) -> None:
     column, writes = _column(obj, "put"), Writes(collate)
     writes.place = column

@@ -42,6 +42,7 @@ def broken_row_law(sample: Any) -> str | None:
             complaint = _broken_take_of_join(sample, other)
     return (
         complaint
+        or _broken_sample(sample)
         or _broken_put(sample, other)
         or _broken_split_or_concat(sample, other, size, can_join)
     )
@@ -98,6 +99,15 @@ def _broken_take_of_join(sample: Any, other: Any) -> str | None:
         repeated = concat([take(sample, [0])] * len(rows))
         if not same_value(_payload(_take_all(sample)), _payload(repeated)):
             return "`take` gives the same row for every index"
+    return None
+
+
+def _broken_sample(batch: Any) -> str | None:
+    """An own `sample` is only a shortcut, so it must agree with `uncollate`."""
+    samples: Any = _unless_refused(uncollate, batch) if _is_own(batch, "sample") else ()
+    for index, expected in enumerate(() if samples is _REFUSED else samples):
+        if not same_value(take(batch, index), expected):
+            return f"`sample` with the index {index} does not give what `uncollate` gives there"
     return None
 
 

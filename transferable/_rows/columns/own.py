@@ -76,6 +76,8 @@ class Own(Column):
     def take(self, picks: Picks) -> Any:
         if self.count is None and isinstance(picks, Grid):
             return self.value
+        if type(picks) is One and "sample" in self.operations:
+            return self._call("sample", picks.total, picks.start)
         has_take, has_split = "take" in self.operations, "split" in self.operations
         if not (has_take or has_split):
             return self._inside(picks.total).take(picks)
