@@ -68,7 +68,7 @@ class ArrayKind(LeafKind):
         if _is_masked(value):
             raise StructureError(
                 "a tensor cannot hold this array's mask. Call .filled(), and keep the mask in a "
-                "field of its own, or mark the field Keep.LIST."
+                "field of its own, or mark the field Keep.LIST in collate or allocate."
             )
         if not _can_share(value):
             value = value.astype(value.dtype.newbyteorder("="), order="C")

@@ -73,7 +73,7 @@ class Column(Place):
         """`where`, with a number in place of the other batch."""
         raise StructureError(
             f"a number cannot stand in for {instance_of(type(self.value))}. Pass a whole batch, "
-            "such as a blank one from allocate."
+            "such as a blank one. allocate makes one, unless a field is counted, sparse or nested."
         )
 
     def padding(self, count: int) -> Any:
@@ -81,14 +81,15 @@ class Column(Place):
         if self.count is not None:
             raise StructureError(
                 f"no padding can stand in for {instance_of(type(self.value))}. Give the field to "
-                "every sample, or mark it Keep.LIST."
+                "every sample. Or in collate, mark it Keep.LIST, and in a batch, make it Rows."
             )
         return self.value
 
     def allocate(self, shape: Shape, memory: "Memory") -> Any:
         """A blank value with those batch dimensions, in each of which this one has one row."""
         raise StructureError(
-            "no put could fill this. Pad it to a fixed shape, or mark it Keep.LIST."
+            "no put could fill this. Make it a dense tensor of a fixed shape, or mark it "
+            "Keep.LIST. Either way, take off any Axis(counts=...)."
         )
 
     def check_dimensions(self) -> None:

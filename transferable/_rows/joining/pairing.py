@@ -17,7 +17,10 @@ def paired_children(noun: str, plan: Plan, children: Children, values: Sequence[
         at = next(at for at, value in enumerate(values) if not _pairs(plan, children, value))
         where = f"The first {noun} that differs is number {at}, counted from 0."
         if str(error).startswith("the keys differ"):
-            where += ' If a field may be absent, end its key with "?", as in pad={"score?": 0}.'
+            where += (
+                ' If a field may be absent, use collate or concat, and end its key with "?", as in '
+                'pad={"score?": 0}.'
+            )
         error.args = (f"{error.args[0]} {where}",)
         raise
 
