@@ -44,6 +44,11 @@ class Unruled(TypedDict):
     x: Tensor
 
 
+@dataclass
+class Batch(tr.BatchMixin):
+    x: Tensor
+
+
 class Model(tr.DeviceDtypeModuleMixin):
     pass
 
@@ -68,6 +73,12 @@ def packed(*values, **options):
 CASES = [
     case("levels deep. Flatten it, or mark", lambda: cast({"x": deep(2000), "y": t()}),
          lambda: cast({"x": deep(2000), "y": t()}, keep={"x": Keep.AS_IS})["y"].dtype, torch.half),
+    case("mark the field that shares them", lambda: cast({"x": deep(60, 2), "y": t()}),
+         lambda: cast({"x": deep(60, 2), "y": t()}, keep={"x": Keep.AS_IS})["y"].dtype, torch.half),
+    case("pad= maps field names", lambda: tr.collate([{"x": t(1)}, {"x": t(2, 3)}], pad="x"),
+         lambda: tr.collate([{"x": t(1)}, {"x": t(2, 3)}], pad={"x": 9}), {"x": [[1, 9], [2, 3]]}),
+    case("is not a CUDA device", lambda: Batch(t()).cuda("cpu"),
+         lambda: Batch(t()).to("cpu"), {"x": [1, 2]}),
     case("Give the rule to the whole object",
          lambda: cast({"layer": nn.Linear(1, 1)}, keep={"weight": Keep.DTYPE}),
          lambda: cast({"layer": nn.Linear(1, 1)}, keep={"layer": Keep.DTYPE})["layer"].weight.dtype,
@@ -295,3 +306,30 @@ def test_an_optimizer_goes_on_training_what_was_cast():
     step(model, optimizer)
     state = optimizer.state[model[0]]
     assert (state["exp_avg"].dtype, state["step"]) == (torch.float, 2)
+
+
+def test_two_children_under_one_key(cls):
+    def describe_with(*keys):
+        describe(cls, map=lambda obj, visit: cls(list(map(visit, keys, obj.x))))
+
+    describe_with("x", "x")
+    with pytest.raises(RegistrationError, match="Give each child a key of its own"):
+        tr.flatten(cls([t(1), t(2)]))
+    describe_with("first", "second")
+    assert plain(tr.collate([cls([t(1), t(2)])]).x) == [[[1]], [[2]]]
+
+
+def test_a_class_that_keeps_its_contents_in_c():
+    class Weighted(float):
+        pass
+
+    def weighted(number, x):
+        obj = Weighted(number)
+        obj.x = x
+        return obj
+
+    with pytest.raises(RegistrationError, match=r"in C.*Describe it with register_collection"):
+        tr.register_attributes(Weighted)
+    describe(Weighted, map=lambda obj, visit: weighted(obj, visit("x", obj.x)))
+    result = doubled(weighted(0.5, t()))
+    assert (result, plain(result.x)) == (0.5, [2, 4])

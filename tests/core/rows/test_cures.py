@@ -444,3 +444,27 @@ def test_samples_that_are_batches_of_several_rows(temporary):
     assert plain(concat(samples).x) == [1, 2, 3, 4]
     tr.ops.collate.register(Graph)(lambda obj, others: Graph(torch.stack([obj.x, others[0].x])))
     assert plain(collate(samples).x) == [[1, 2], [3, 4]]
+
+
+def test_a_type_whose_own_operations_know_its_rows(temporary):
+    @dataclass
+    class Steps:
+        steps: torch.Tensor
+
+    tr.ops.batch_size.register(temporary(Steps))(lambda obj: len(obj.steps))
+    tr.ops.take.register(Steps)(lambda obj, rows: Steps(obj.steps[rows]))
+    with pytest.raises(StructureError, match=r"Give its field Axis\(0\)"):
+        second(Steps(grid()), Axis(1))
+    assert plain(second(Steps(grid()), Axis(0)).steps) == [[3, 4]]
+
+
+def test_a_tensor_beside_a_subclass_that_joins_itself(temporary):
+    class Joining(torch.Tensor):
+        pass
+
+    tr.ops.concat.register(temporary(Joining))(lambda obj, others: torch.cat([obj, *others]))
+    first, other = t(1), t(2).as_subclass(Joining)
+    with pytest.raises(StructureError, match="Give them one class, or keep the samples"):
+        concat([first, other])
+    assert plain(concat([first.as_subclass(Joining), other])) == [1, 2]
+    assert list(map(type, listed(first, other))) == [torch.Tensor, Joining]
