@@ -21,7 +21,8 @@ MakePadding: TypeAlias = Callable[[Sequence[Any], Rules, int], Any]
 
 
 def allows_absence(rules: Rules) -> bool:
-    return any(pattern.may_be_absent for pattern in members_of(rules.keep + rules.pad))
+    groups = rules.keep + rules.pad
+    return bool(groups) and any(pattern.may_be_absent for pattern in members_of(groups))
 
 
 def with_absent_fields(values: Sequence[Any], rules: Rules, padding: MakePadding) -> Sequence[Any]:

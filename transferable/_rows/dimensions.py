@@ -74,7 +74,7 @@ def reshape(
     total, known = prod(old), -prod(new)
     if new.count(-1) == 1 and known > 0:
         new = tuple([total // known if size == -1 else size for size in new])
-    if prod(new) != total or min(new, default=0) < 0 or max(new, default=0) > MOST_ROWS:
+    if prod(new) != total or min((0, *new)) < 0 or max((0, *new)) > MOST_ROWS:
         raise StructureError(f"a batch of {list(old)} cannot take the shape {reprlib.repr(shape)}.")
     reshaped: T = table.reshape(old, new)
     return reshaped

@@ -77,8 +77,11 @@ class Table:
         if ndim == 1:
             return (size,)
         self._check_dimensions()
+        shapes = self._each(lambda column: column.shape(ndim))
+        if (common := _common(shapes)) is not None:
+            return common
         first, agreed = None, (size,) * ndim
-        for column, shape in zip(self.columns, self._each(lambda x: x.shape(ndim)), strict=True):
+        for column, shape in zip(self.columns, shapes, strict=True):
             if first is None and shape is not None:
                 first, agreed = column, shape
             elif first is not None and shape is not None and shape != agreed:
@@ -271,8 +274,8 @@ class Table:
 
     def _agreed(self, counts: list[Counts]) -> Counts:
         """The size of each batch, on which all columns that have rows must agree."""
-        if counts and counts == [counts[0]] * len(counts):
-            return counts[0]
+        if (common := _common(counts)) is not None:
+            return common
         first, sizes = None, None
         for column, found in zip(self.columns, counts, strict=True):
             if first is None or sizes is None:
@@ -330,6 +333,11 @@ def _check_fields(branch: Branch, others: Sequence[Any], sizes: Counts) -> None:
     for at, other in enumerate(others):
         if sizes is None or sizes[at]:
             _blaming(branch, branch.check_reading, other, Reading.FIELDS)
+
+
+def _common(answers: list[R]) -> R | None:
+    """What every column has answered, if all agree. They usually do, and this needs no loop."""
+    return answers[0] if answers and answers == [answers[0]] * len(answers) else None
 
 
 def _blaming(place: Place, function: Callable[..., R], *arguments: Any, **options: Any) -> R:
