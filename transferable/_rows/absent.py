@@ -7,7 +7,7 @@ from transferable._dispatch.cache import plan_of
 from transferable._dispatch.form import Children
 from transferable._dispatch.plan import Plan
 from transferable._dispatch.registry import BATCHING
-from transferable._messages.errors import passed
+from transferable._messages.errors import StructureError, passed
 from transferable._messages.paths import name_of
 from transferable._rows.rule import Reading, reading_of
 from transferable._rules.keep import AS_IS, LIST, WHOLE
@@ -73,6 +73,10 @@ def _complete_field(
         parents[at][key] = value
     if len(present) == len(parents) or not _is_optional(plan, key, rules):
         return
+    if values and below.axis is not None and below.axis.counts:
+        raise StructureError(
+            "a counted field cannot be absent. Give it with no rows, and with a count of 0."
+        )
     is_padded = values and below.fill is not None and not below.flags & (LIST | WHOLE | AS_IS)
     for at, children in parents.items():
         # A model's output has an attribute that is None in place of an item, and cannot have both.

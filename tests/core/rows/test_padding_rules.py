@@ -166,3 +166,23 @@ def test_fields_of_other_lengths_may_differ_in_their_side():
     rows = [{"prompt": [5] * n, "answer": [6] * (3 - n)} for n in (1, 2)]
     batch = tr.collate(rows, pad={"prompt": Pad(0, side="left"), ...: 0})
     assert (batch["prompt"][0].tolist(), batch["answer"][1].tolist()) == ([0, 5], [6, 0])
+
+
+def test_a_batch_does_not_borrow_the_loss_or_the_constant_that_it_lacks():
+    def join(value):
+        return tr.concat([{"id": t(1), "x": value}, {"id": t(2)}], pad={"x?": 0})
+
+    assert join(torch.tensor(3.0))["x"].tolist() == [3, 0]
+    with pytest.raises(StructureError, match="make it Rows"):
+        join("a")
+    assert join(tr.Rows("a"))["x"] == ["a", None]
+
+
+def test_a_counted_field_is_given_with_no_rows_and_not_left_out():
+    def join(second):
+        batches = [{"id": t(1), "n": t(2), "x": t(5, 6)}, {"id": t(2), **second}]
+        return tr.concat(batches, pad={"x?": 0, "n?": 0}, keep={"x": tr.Axis(counts="n")})
+
+    with pytest.raises(StructureError, match="with a count of 0"):
+        join({})
+    assert join({"n": t(0), "x": t(5)[:0]})["n"].tolist() == [2, 0]

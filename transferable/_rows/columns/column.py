@@ -77,13 +77,11 @@ class Column(Place):
         )
 
     def padding(self, count: int) -> Any:
-        """`count` rows that stand for a batch which lacks this field. A constant stays itself."""
-        if self.count is not None:
-            raise StructureError(
-                f"no padding can stand in for {instance_of(type(self.value))}. Give the field to "
-                "every sample. Or in collate, mark it Keep.LIST, and in a batch, make it Rows."
-            )
-        return self.value
+        """`count` rows that stand for a batch which lacks this field."""
+        raise StructureError(
+            f"no padding can stand in for {instance_of(type(self.value))}. Give the field to "
+            "every sample. Or in collate, mark it Keep.LIST, and in a batch, make it Rows."
+        )
 
     def allocate(self, shape: Shape, memory: "Memory") -> Any:
         """A blank value with those batch dimensions, in each of which this one has one row."""

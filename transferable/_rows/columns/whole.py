@@ -4,6 +4,8 @@ import reprlib
 from collections.abc import Sequence
 from typing import Any
 
+from torch import Tensor
+
 from transferable._dispatch.cache import plan_of
 from transferable._dispatch.search import may_hide_tensors, search
 from transferable._messages.errors import StructureError
@@ -15,6 +17,7 @@ from transferable._rows.contents import has_rows
 from transferable._rows.data import is_data
 from transferable._rows.indexing.grid import Choice
 from transferable._rows.indexing.index import Cuts, Picks, Shape
+from transferable._rows.joining.padding import check_fits
 from transferable._rows.places import Counts, Twins
 from transferable._rows.rule import Reading, reading_of
 from transferable._rows.writing.refill import Refill
@@ -49,6 +52,15 @@ class Whole(Column):
         if not self.rules.flags & WHOLE and is_data(value):
             return column_class_of(value).stacked_losses(twins[self.key])
         return agreed(twins[self.key])
+
+    def padding(self, count: int) -> Any:
+        """A 0-dim tensor, such as a loss, has a value for each batch, and so is filled too."""
+        if self.value is None or self.rules.flags & (WHOLE | AS_IS | PRIVATE):
+            return self.value
+        if not isinstance(self.value, Tensor) or self.rules.fill is None:
+            return super().padding(count)
+        check_fits(self.rules.fill.value, self.value.dtype)
+        return self.value.new_full((), self.rules.fill.value)
 
     def put(self, picks: Picks, twins: Twins, writes: Writes) -> None:
         source = twins[self.key]
