@@ -15,9 +15,8 @@ from logging import Logger
 from operator import iadd
 from pathlib import PurePath
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
-from attrs import frozen
 from torch import Tensor
 
 from transferable._arrays import is_numpy
@@ -45,8 +44,7 @@ _Reader = Callable[[Any], tuple[Iterable[Any], Iterable[Any], _Label]]
 _Trail = tuple[Any, Hashable, _Label | None, int] | None
 
 
-@frozen
-class Finds:
+class Finds(NamedTuple):
     """The result of a search."""
 
     # Each tensor, with the keys and labels that lead to it.

@@ -8,9 +8,8 @@ most of the tensors are on. A *fault* is a NaN or an infinity.
 import reprlib
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-import attrs
 import torch
 
 from transferable._arrays import byte_count
@@ -28,8 +27,8 @@ _SHOWN_OF_EACH_KIND, _SHOWN_OF_EACH_FAULTY_KIND = 2, 8
 _KEEP_FLAGS = sum(rule.value for rule in Keep)
 
 
-@attrs.frozen
-class _Line:
+# Not attrs, whose frozen classes torch.compile 2.14 cannot construct.
+class _Line(NamedTuple):
     """The cells of one line of the table."""
 
     path: str
@@ -41,8 +40,7 @@ class _Line:
     note: str = ""
 
 
-@attrs.frozen
-class _Facts:
+class _Facts(NamedTuple):
     """What is known of the whole batch before any line is written."""
 
     usual_device: torch.device | None
@@ -234,7 +232,7 @@ def _tensors_in(spots: Iterable[Spot]) -> list[torch.Tensor]:
 def _aligned(lines: list[_Line]) -> list[str]:
     """The lines as text, in columns of equal width. A column that is all empty is left out."""
     columns = []
-    for name in attrs.fields_dict(_Line):
+    for name in _Line._fields:
         cells: list[str] = [getattr(line, name) for line in lines]
         if width := max(map(len, cells)):
             columns.append([x.rjust(width) if name == "size" else x.ljust(width) for x in cells])
