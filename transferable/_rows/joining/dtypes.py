@@ -87,10 +87,18 @@ def _kept_its_values(source: Tensor, cast: Tensor) -> bool:
     if is_inexact(source.dtype) and is_inexact(cast.dtype):
         return not _has_overflowed(source, cast)
     if is_inexact(cast.dtype):
-        cast = cast.real.double()
-        # Cast back, an infinity would become the lowest integer, and might match it.
-        return bool(cast.isfinite().all()) and torch.equal(cast.to(source.dtype), source)
+        real = cast.real
+        return _are_within(real, source.dtype) and torch.equal(real.to(source.dtype), source)
+    if is_inexact(source.dtype) and not _are_within(source, cast.dtype):
+        return False
     return not _has_changed_sign(source, cast) and torch.equal(cast.to(source.dtype), source)
+
+
+def _are_within(floats: Tensor, integers: torch.dtype) -> bool:
+    """A float that is out of range may be cast to the nearest integer, and so survive a return."""
+    lowest, highest = _whole_numbers_in(integers)
+    wide = floats if floats.itemsize >= 4 else floats.float()
+    return bool(((wide >= float(lowest)) & (wide < float(highest + 1))).all())
 
 
 def _has_overflowed(source: Tensor, cast: Tensor) -> bool:
