@@ -83,8 +83,7 @@ class Padder:
         self.is_needed = any(list(shape) != self._goal_for(shape) for shape in shapes)
         if self.is_needed:
             check_fits(pad.value, tensors[0].dtype)
-            if (pad.side == "left" or not has_side(pad)) and not is_dynamo_compiling():
-                self._claim_side(sample_dims, memo)
+            self._claim_side(sample_dims, memo)
 
     def stack(self, dim: int, allocate: Allocate) -> Tensor:
         """The padded samples, along a new dimension."""
@@ -142,6 +141,8 @@ class Padder:
 
     def _claim_side(self, sample_dims: list[int], memo: Any) -> None:
         """Fields of one length in every sample, as ids and their mask are, must stay in line."""
+        if (self.pad.side == "right" and has_side(self.pad)) or is_dynamo_compiling():
+            return
         for dim in sample_dims:
             lengths, side = tuple(map(itemgetter(dim), self.shapes)), self.pad.side
             is_ragged = min(lengths) < max(lengths)
