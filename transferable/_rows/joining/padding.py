@@ -33,8 +33,8 @@ _LONG = 1 << 17
 _BARE_VALUE = "bare value"
 # The key under which it notes the lengths, in each sample, of the fields that a bare size reaches.
 _BARE_SIZE = "bare size"
-# With a field's lengths, the key under which it notes the side on which that field is padded.
-_SIDE = "side"
+# The keys under which it notes the side for each tuple of lengths, and the fields not yet noted.
+_SIDES, _UNCHECKED_SIDES = "sides", "unchecked sides"
 _SIZE_BY_FIELD = (
     "Name every field that it is for, as in pad={'input_ids': Pad(0, multiple_of=8), "
     "'attention_mask': Pad(0, multiple_of=8), ...: 0}."
@@ -83,7 +83,7 @@ class Padder:
         self.is_needed = any(list(shape) != self._goal_for(shape) for shape in shapes)
         if self.is_needed:
             check_fits(pad.value, tensors[0].dtype)
-            self._claim_side(sample_dims, memo)
+            self._claim_side(memo)
 
     def stack(self, dim: int, allocate: Allocate) -> Tensor:
         """The padded samples, along a new dimension."""
@@ -139,14 +139,21 @@ class Padder:
             self.goal[dim] = _padded_size(self.goal[dim], pad)
         return sized
 
-    def _claim_side(self, sample_dims: list[int], memo: Any) -> None:
+    def _claim_side(self, memo: Any) -> None:
         """Fields of one length in every sample, as ids and their mask are, must stay in line."""
         if (self.pad.side == "right" and has_side(self.pad)) or is_dynamo_compiling():
             return
-        for dim in sample_dims:
+        unchecked = memo.setdefault(_UNCHECKED_SIDES, [])
+        unchecked.append(self)
+        if self.pad.side == "left":
+            memo.setdefault(_SIDES, {})
+        while unchecked and _SIDES in memo:  # With no field on the left, there is nothing to check.
+            unchecked.pop()._check_side(memo[_SIDES])
+
+    def _check_side(self, sides: dict[tuple[int, ...], str]) -> None:
+        for dim in self._sample_dims():
             lengths, side = tuple(map(itemgetter(dim), self.shapes)), self.pad.side
-            is_ragged = min(lengths) < max(lengths)
-            if is_ragged and memo.setdefault((_SIDE, lengths), side) != side:
+            if min(lengths) < max(lengths) and sides.setdefault(lengths, side) != side:
                 raise StructureError(
                     "this field is as long as another in every sample, but one would be padded on "
                     "the left, and the other on the right by default. Give each a side, as in "
