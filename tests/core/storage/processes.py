@@ -16,7 +16,11 @@ NOBODY = 65534
 def start(job, *arguments):
     def run():
         torch.set_num_threads(1)  # The parent's threads are not in the child.
-        job(*arguments)
+        user = os.getuid()
+        try:
+            job(*arguments)
+        finally:  # After `give_up_root`, coverage could not write its data at the exit.
+            os.seteuid(user)
 
     process = FORKS.Process(target=run, daemon=True)
     process.start()
@@ -58,4 +62,4 @@ def give_up_root():
     """Permissions do not bind root."""
     if os.getuid() == 0:
         os.setgid(NOBODY)
-        os.setuid(NOBODY)
+        os.setresuid(NOBODY, NOBODY, 0)
