@@ -13,7 +13,7 @@ from transferable._dispatch.form import LEAF, MAPPING, SEQUENCE, ClassToken, Lis
 from transferable._dispatch.leaf_kind import LeafKind
 from transferable._dispatch.own_to import OwnTo
 from transferable._dispatch.precedence import OWN_METHODS, Resolution
-from transferable._dispatch.registry import LEAF_KIND, Source
+from transferable._dispatch.registry import BATCHING, LEAF_KIND, Source
 from transferable._dispatch.storage import storage_of
 from transferable._messages.paths import field_label, item_label
 from transferable._rules.annotations import annotated_rules
@@ -95,6 +95,11 @@ class Plan(Resolution):
     def token(self) -> ClassToken:
         """What stands for the class in a pickle."""
         return (self.declared_form and self.declared_form.stored_as) or self.cls
+
+    @property
+    def batches_itself(self) -> bool:
+        """Whether the class has a batching operation of its own, such as `take` or `collate`."""
+        return not self.operations.keys().isdisjoint(BATCHING)
 
     @property
     def children_have_rows(self) -> bool:

@@ -6,7 +6,6 @@ from typing import Any, TypeAlias
 from transferable._dispatch.cache import plan_of
 from transferable._dispatch.form import Children
 from transferable._dispatch.plan import Plan
-from transferable._dispatch.registry import BATCHING
 from transferable._messages.errors import StructureError, passed
 from transferable._messages.paths import name_of
 from transferable._rows.rule import Reading, reading_of
@@ -87,7 +86,7 @@ def _complete_field(
 
 def _holds_fields(plan: Plan, value: object, rules: Rules) -> bool:
     is_closed = plan.is_leaf or rules.flags & (LIST | WHOLE | AS_IS)
-    if is_closed or not plan.operations.keys().isdisjoint(BATCHING):
+    if is_closed or plan.batches_itself:
         return False
     return reading_of(value, rules) is Reading.FIELDS or isinstance(value, tuple)
 

@@ -14,7 +14,6 @@ from torch import Tensor
 from transferable._devices.transfer import transfer
 from transferable._dispatch.cache import plan_of, refresh
 from transferable._dispatch.plan import Plan
-from transferable._dispatch.registry import BATCHING
 from transferable._dispatch.search import search
 from transferable._messages.errors import LeftBehindError, RebuildError
 from transferable._messages.formatting import instance_of
@@ -38,7 +37,7 @@ def check_collection(sample: Any) -> None:
     """
     refresh()
     plan = plan_of(type(sample))
-    is_batched_tensor = plan.is_tensor and not plan.operations.keys().isdisjoint(BATCHING)
+    is_batched_tensor = plan.is_tensor and plan.batches_itself
     if plan.is_leaf and not is_batched_tensor:
         raise _broken(sample, "known type", "walks skip it, since it has no `form` or `map`")
     before = _Fingerprint(sample)

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple, TypeAlias
 
 from transferable._dispatch.cache import plan_of
 from transferable._dispatch.form import SEQUENCE
-from transferable._dispatch.registry import BATCHING
 from transferable._messages.errors import StructureError, TransferableError
 from transferable._messages.paths import name_of
 from transferable._rows.columns.counted import counts_in
@@ -133,7 +132,7 @@ class Site:
     def _children(self) -> list["Site"]:
         """The places inside a container of fields, or none if the search does not go there."""
         is_closed = self.reader.rules.flags & (LIST | WHOLE | AS_IS) or isinstance(self.value, Rows)
-        if self.plan.is_leaf or is_closed or self._batches_itself:
+        if self.plan.is_leaf or is_closed or self.plan.batches_itself:
             return []
         children = self.plan.form.open(self.value)[0]
         most = _MOST_FIELDS if self.plan.kind == SEQUENCE else _MOST_PLACES
@@ -195,10 +194,6 @@ class Site:
     @cached_property
     def _has_only_tensors(self) -> bool:
         return bool(self.items) and all(map(has_dimension, judged_items(self.items or ())))
-
-    @property
-    def _batches_itself(self) -> bool:
-        return not self.plan.operations.keys().isdisjoint(BATCHING)
 
     @cached_property
     def _may_be_samples(self) -> bool:
