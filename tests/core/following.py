@@ -3,6 +3,22 @@
 from dataclasses import is_dataclass
 
 import pytest
+import torch
+
+import transferable as tr
+
+
+class ByRows(tr.Handler):
+    """The three batching operations, for a class whose rows are those of its one field, `x`."""
+
+    def batch_size(self, obj):
+        return len(obj.x)
+
+    def take(self, obj, rows):
+        return type(obj)(obj.x[rows])
+
+    def concat(self, obj, others):
+        return type(obj)(torch.cat([each.x for each in (obj, *others)]))
 
 
 def plain(value):

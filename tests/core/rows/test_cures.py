@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import transferable as tr
-from tests.core.following import case, follow, plain
+from tests.core.following import ByRows, case, follow, plain
 from tests.support import t
 from transferable import Axis, Fields, Keep, Pad, Rows, StructureError, collate, concat, stack, take
 
@@ -401,16 +401,6 @@ def test_an_unknown_object_with_tensors(temporary):
         def __init__(self, x):
             self.x = x
 
-    class ByRows(tr.Handler):
-        def batch_size(self, obj):
-            return len(obj.x)
-
-        def take(self, obj, rows):
-            return Box(obj.x[rows])
-
-        def concat(self, obj, others):
-            return Box(torch.cat([each.x for each in (obj, *others)]))
-
     box = Box(t(5, 6))
     with pytest.raises(StructureError, match="holds tensors, but has no known structure"):
         second(box)
@@ -427,17 +417,7 @@ def test_samples_that_are_batches_of_several_rows(temporary):
     class Graph:
         x: torch.Tensor
 
-    @tr.register_collection(temporary(Graph))
-    class ByRows(tr.Handler):
-        def batch_size(self, obj):
-            return len(obj.x)
-
-        def take(self, obj, rows):
-            return Graph(obj.x[rows])
-
-        def concat(self, obj, others):
-            return Graph(torch.cat([each.x for each in (obj, *others)]))
-
+    tr.register_collection(temporary(Graph))(ByRows)
     samples = [Graph(t(1, 2)), Graph(t(3, 4))]
     with pytest.raises(StructureError, match="Use concat, or register a `collate`"):
         collate(samples)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import transferable as tr
+from tests.core.following import ByRows
 from tests.support import t
 from transferable import RebuildError, StructureError, ops
 
@@ -76,16 +77,6 @@ def test_a_put_into_a_type_with_no_structure(name):
     class Column:
         def __init__(self, x):
             self.x = x
-
-    class ByRows(tr.Handler):
-        def batch_size(self, obj):
-            return len(obj.x)
-
-        def take(self, obj, rows):
-            return Column(obj.x[rows])
-
-        def concat(self, obj, others):
-            return Column(torch.cat([each.x for each in (obj, *others)]))
 
     cures = {
         "form": lambda self, cls: tr.forms.record(cls),
