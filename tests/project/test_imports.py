@@ -6,7 +6,7 @@ from tests.support import ROOT, run_code
 
 # Each row imports only from itself and from the rows above it.
 LAYERS = [
-    {"_private_torch", "_stored"},
+    {"_private_torch", "_signatures", "_stored"},
     {"_arrays", "_messages"},
     *({name} for name in ("_rules", "_dispatch", "_walk", "_types", "_tree", "_inspect")),
     *({name} for name in ("_devices", "_rows", "_sequences", "_storage", "_loading")),

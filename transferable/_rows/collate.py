@@ -1,10 +1,12 @@
 """`collate`. Samples have no rows yet, so it needs no table, and walks the samples side by side."""
 
+from __future__ import annotations
+
 import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from operator import countOf
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, overload
 
 import torch
 from torch import Size, Tensor
@@ -56,6 +58,7 @@ from transferable._rules.keep import (
 )
 from transferable._rules.patterns import has_value
 from transferable._rules.rules import NO_RULES, Rules
+from transferable._signatures import Key, Record
 from transferable._tree.equality import check_frames
 from transferable._types.rows import Rows
 from transferable._walk.depth import Depth
@@ -80,6 +83,18 @@ _COMMONEST = (Tensor, dict, list, tuple, str, int, float)
 _NARROW_INTEGERS = {torch.int8, torch.uint8, torch.int16, torch.int32}
 
 
+@overload
+def collate(
+    samples: Iterable[Record], *, pad: Padding | None = None, keep: KeepRules | None = None
+) -> Record: ...
+@overload
+def collate(
+    samples: Iterable[dict[Key, Any]], *, pad: Padding | None = None, keep: KeepRules | None = None
+) -> dict[Key, Any]: ...
+@overload
+def collate(
+    samples: Iterable[object], *, pad: Padding | None = None, keep: KeepRules | None = None
+) -> Any: ...
 @entry_point
 def collate(
     samples: Iterable[Any], *, pad: Padding | None = None, keep: KeepRules | None = None

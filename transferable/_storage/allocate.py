@@ -1,10 +1,12 @@
 """`allocate`."""
 
+from __future__ import annotations
+
 import os
 import reprlib
 from collections.abc import Sequence
 from math import prod
-from typing import Any
+from typing import Any, overload
 
 import torch
 
@@ -15,10 +17,38 @@ from transferable._rows.columns.column import Memory
 from transferable._rows.dimensions import MOST_ROWS, as_shape, stack
 from transferable._rows.operations import table_of
 from transferable._rules.keep import KeepRules
+from transferable._signatures import Key, Record
 from transferable._storage.buffers.disk import on_disk
 from transferable._walk.walk import entry_point
 
 
+@overload
+def allocate(
+    sample: Record,
+    shape: int | Sequence[int],
+    *,
+    device: Device | None = None,
+    path: str | os.PathLike[str] | None = None,
+    keep: KeepRules | None = None,
+) -> Record: ...
+@overload
+def allocate(
+    sample: dict[Key, Any],
+    shape: int | Sequence[int],
+    *,
+    device: Device | None = None,
+    path: str | os.PathLike[str] | None = None,
+    keep: KeepRules | None = None,
+) -> dict[Key, Any]: ...
+@overload
+def allocate(
+    sample: object,
+    shape: int | Sequence[int],
+    *,
+    device: Device | None = None,
+    path: str | os.PathLike[str] | None = None,
+    keep: KeepRules | None = None,
+) -> Any: ...
 @entry_point
 def allocate(
     sample: Any,
