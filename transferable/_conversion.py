@@ -1,9 +1,11 @@
 """`to_numpy` and `to_torch`."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, overload
 
 import torch
 from torch import Tensor
@@ -23,6 +25,7 @@ from transferable._rows.marks import marked
 from transferable._rows.row_walk import RowWalk
 from transferable._rows.rule import Reading, reading_of
 from transferable._rules.rules import NO_RULES
+from transferable._signatures import Key, Record
 from transferable._tree.apply import Map, leaves
 from transferable._walk.depth import Depth
 from transferable._walk.map_loops import folding, rebuilding
@@ -44,6 +47,11 @@ def to_numpy(batch: Any) -> Any:
 
     Raises:
         LeftBehindError: A tensor is inside an unknown object.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> tr.to_numpy({"score": torch.tensor([0.5, 2.0], requires_grad=True), "name": ["a", "b"]})
+        {'score': array([0.5, 2. ], dtype=float32), 'name': ['a', 'b']}
     """
     batch = unpacked(batch)
     refuse_unreached(batch, "it would stay a tensor")
@@ -112,6 +120,30 @@ def _as_dict(children: Children, results: Children, convert: Convert) -> Childre
 _Memo = dict[int, tuple[Any, Tensor]]
 
 
+@overload
+def to_torch(
+    batch: Record,
+    device: Device | torch.dtype | Tensor | None = None,
+    dtype: torch.dtype | None = None,
+    *,
+    copy: bool = True,
+) -> Record: ...
+@overload
+def to_torch(
+    batch: dict[Key, Any],
+    device: Device | torch.dtype | Tensor | None = None,
+    dtype: torch.dtype | None = None,
+    *,
+    copy: bool = True,
+) -> dict[Key, Any]: ...
+@overload
+def to_torch(
+    batch: object,
+    device: Device | torch.dtype | Tensor | None = None,
+    dtype: torch.dtype | None = None,
+    *,
+    copy: bool = True,
+) -> Any: ...
 @entry_point
 def to_torch(
     batch: Any,
@@ -127,6 +159,13 @@ def to_torch(
 
     Every tensor and array of the result has memory of its own, so the source may refill its
     buffers. With ``copy=False``, those that need no move or cast share memory where they can.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> import numpy as np
+        >>> step = {"obs": np.array([0.5, 2.0]), "done": np.array([False, True])}
+        >>> tr.to_torch(step, "cpu", torch.float32)
+        {'obs': tensor([0.5000, 2.0000]), 'done': tensor([False,  True])}
     """
     tensors = _ToTensors.of(None).walk(batch, {})
     has_target = device is not None or dtype is not None

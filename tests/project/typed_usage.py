@@ -2,9 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self, assert_type
+from functools import partial
+from typing import Any, NamedTuple, Self, TypedDict, assert_type
 
+import attrs
+import msgspec
+import numpy as np
+import pydantic
 import torch
+from torch.utils.data import DataLoader, Dataset
 
 import transferable as tr
 
@@ -57,3 +63,90 @@ class Right(tr.Handler[Batch]):
 class Wrong(tr.Handler[Batch]):
     def children(self, batch: Other) -> dict[str, Any]:  # type: ignore[override]
         return {}
+
+
+@dataclass(frozen=True)
+class Frozen:
+    x: torch.Tensor
+
+
+class Named(NamedTuple):
+    x: torch.Tensor
+
+
+@attrs.frozen
+class WithAttrs:
+    x: torch.Tensor
+
+
+class Model(pydantic.BaseModel):
+    x: Any
+
+
+class Struct(msgspec.Struct):
+    x: torch.Tensor
+
+
+class Visited:
+    def __transfer__(self, visit: tr.Visitor) -> Self:
+        return self
+
+
+class Labelled(TypedDict):
+    label: int
+
+
+x = torch.ones(1)
+frozen = Frozen(x)
+counts = {"label": 1}
+
+
+def records_keep_their_class(model: Model) -> None:
+    assert_type(tr.collate([frozen], pad=0), Frozen)
+    assert_type(tr.collate(Named(x) for _ in range(2)), Named)
+    assert_type(tr.collate([WithAttrs(x)]), WithAttrs)
+    assert_type(tr.collate([model]), Model)
+    assert_type(tr.collate([Struct(x)]), Struct)
+    assert_type(tr.collate([Visited()]), Visited)
+    assert_type(tr.collate([x]), torch.Tensor)
+    assert_type(tr.uncollate(frozen), list[Frozen])
+    assert_type(tr.allocate(frozen, (4, 2), device="cpu"), Frozen)
+    assert_type(tr.to_torch(frozen, "cpu"), Frozen)
+
+
+def dicts_keep_their_keys() -> None:
+    assert_type(tr.collate([counts]), dict[str, Any])
+    assert_type(tr.uncollate({"name": ["a"]}), list[dict[str, Any]])
+    assert_type(tr.allocate(counts, 4), dict[str, Any])
+    assert_type(tr.to_torch({"x": np.ones(1)}), dict[str, Any])
+
+
+def types_that_change_are_not_claimed(labelled: Labelled) -> None:
+    assert_type(tr.collate([1, 2]), Any)
+    assert_type(tr.collate(["a", "b"]), Any)
+    assert_type(tr.collate([(x, 1)]), Any)
+    assert_type(tr.collate([labelled]), Any)
+    assert_type(tr.uncollate((x, ["a"])), list[Any])
+    assert_type(tr.allocate(1.0, 4), Any)
+    assert_type(tr.to_torch(np.ones(1)), Any)
+    assert_type(tr.to_numpy(frozen), Any)
+
+
+def where_takes_a_number_on_either_side(mask: torch.Tensor) -> None:
+    assert_type(tr.where(mask, frozen, frozen), Frozen)
+    assert_type(tr.where(mask, 0, frozen), Frozen)
+    assert_type(tr.where(mask, frozen, -1.5), Frozen)
+    assert_type(tr.where(mask, False, (x, x)), tuple[torch.Tensor, torch.Tensor])
+
+
+def collate_is_a_collate_fn(
+    records: Dataset[Frozen], pairs: Dataset[tuple[torch.Tensor, int]]
+) -> None:
+    DataLoader(records, collate_fn=tr.collate)
+    DataLoader(pairs, collate_fn=tr.collate)
+    DataLoader(records, collate_fn=partial(tr.collate, pad=0))
+    DataLoader(pairs, collate_fn=partial(tr.collate, pad={0: tr.Pad(side="left"), ...: 0}))
+    padded = partial(tr.collate, pad=0)
+    print(padded([frozen]).x, padded([counts])["label"], padded([(x, 1)])[1].shape)
+    print([each["label"] for each in map(tr.collate, [[counts]])])
+    print([each.shape for each in map(tr.collate, [[1, 2]])])

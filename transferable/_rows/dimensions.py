@@ -1,11 +1,13 @@
 """The functions that make and use several batch dimensions."""
 
+from __future__ import annotations
+
 import operator
 import reprlib
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from math import prod
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 import torch
 from torch import Tensor
@@ -36,7 +38,14 @@ def stack(batches: Iterable[T], dim: int = 0, *, keep: KeepRules | None = None) 
     Args:
         batches: One or more batches of the same structure and size.
         dim: The place of the new dimension among the batch dimensions, counted from the first.
-        keep: Rules, as for :func:`transfer`.
+        keep: Rules for single fields. See :class:`transferable.Keep`.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> steps = [{"obs": torch.rand(4, 8), "reward": torch.rand(4)} for _ in range(16)]
+        >>> rollout = tr.stack(steps)
+        >>> rollout["obs"].shape, rollout["reward"].shape
+        (torch.Size([16, 4, 8]), torch.Size([16, 4]))
     """
     if operator.index(dim) < 0:
         raise ValueError("dim counts from the first batch dimension, since a batch has no last.")
@@ -63,9 +72,20 @@ def _suggest_collate(error: StructureError, given: Sequence[Any], keep: KeepRule
 def reshape(
     batch: T, shape: int | Sequence[int], *, ndim: int = 1, keep: KeepRules | None = None
 ) -> T:
-    """Give the first `ndim` batch dimensions another shape, with views where torch gives them.
+    """Give a batch's leading dimensions another shape, with views where torch gives them.
 
-    ``reshape(rollout, -1, ndim=2)`` makes ``[T, N]`` one dimension. One size may be -1.
+    Args:
+        batch: Any nesting of supported types. It is not changed.
+        shape: The new sizes of those dimensions. One size may be -1.
+        ndim: How many dimensions of `batch` to replace: 2 for a rollout of ``[T, N]``.
+        keep: Rules for single fields. See :class:`transferable.Keep`.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> rollout = {"obs": torch.rand(16, 4, 8), "reward": torch.rand(16, 4)}
+        >>> flat = tr.reshape(rollout, -1, ndim=2)
+        >>> flat["obs"].shape, flat["reward"].shape
+        (torch.Size([64, 8]), torch.Size([64]))
     """
     if operator.index(ndim) < 1:
         raise ValueError(f"ndim must be at least 1, not {ndim}.")
@@ -80,16 +100,28 @@ def reshape(
     return reshaped
 
 
+@overload
+def where(mask: Any, a: complex, b: T, *, keep: KeepRules | None = None) -> T: ...
+@overload
+def where(mask: Any, a: T, b: Any, *, keep: KeepRules | None = None) -> T: ...
 @entry_point
 def where(mask: Any, a: Any, b: Any, *, keep: KeepRules | None = None) -> Any:
-    """Each row from `a` where `mask` is true, and otherwise from `b`.
+    """Return a batch with each row from `a` where `mask` is true, and otherwise from `b`.
 
     Args:
         mask: A boolean tensor, array or list. It has as many dimensions as it spans.
         a: A batch, whose devices the result has. Two dtypes are promoted, as in torch.
         b: A batch of the same structure. Either may be a number instead, if the other has only
             tensors and arrays: ``where(done, 0, state)``.
-        keep: Rules, as for :func:`transfer`.
+        keep: Rules for single fields. See :class:`transferable.Keep`.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> state = {"hidden": torch.ones(3, 2), "steps": torch.tensor([5, 9, 2])}
+        >>> done = torch.tensor([False, True, False])
+        >>> state = tr.where(done, 0, state)
+        >>> state["hidden"].tolist(), state["steps"].tolist()
+        ([[1.0, 1.0], [0.0, 0.0], [1.0, 1.0]], [5, 0, 2])
     """
     mask = as_index(mask)
     if not mask.ndim or (mask.dtype is not torch.bool and mask.numel()):
