@@ -1,6 +1,38 @@
-"""Map, zip, move, cast and batch any nested PyTorch batch.
+"""Move, cast, collate, pad, index and split any nested PyTorch batch.
 
-A type describes its structure once, and every operation follows.
+A *batch* holds several *samples* in one object, such as a dict or a dataclass. Its parts are its
+*fields*, and a *row* is one sample's place in a field. Results keep the batch's own classes.
+
+Example:
+    >>> import torch, transferable as tr
+    >>> batch = tr.collate([{"x": torch.rand(3), "name": name} for name in "abc"])
+    >>> batch = tr.transfer(batch, "cpu", torch.half)  # or "cuda"
+    >>> tr.take(batch, [2, 0])["name"]
+    ['c', 'a']
+
+Each name below has its own help with an example, as in ``help(tr.take)``. The argument ``keep=`` is
+explained in ``help(tr.Keep)``, and ``pad=`` in ``help(tr.Pad)``::
+
+    move and cast        transfer, detach, to_numpy, to_torch
+    look inside          describe, leaves, batch_size
+    call on each tensor  apply, apply_with_path, flatten, unflatten
+    samples and batches  collate, uncollate
+    rows                 take, put, split, concat, where
+    rollouts, buffers    stack, reshape, allocate
+    padded sequences     trim, unpad, partition
+    rules for a field    Keep, Pad, Axis, Rows, Fields
+    faster loading       pack, prefetch, pin_memory, record_stream
+    files                save, load
+    several processes    distributed
+    base classes         BatchMixin, DeviceDtypeModuleMixin
+    other classes        Transferable, register_attributes, register_collection, register_leaf,
+                         unregister, register_pytree, Handler, forms, ops
+    tests                testing
+    errors               TransferableError
+    drop-in functions    apply_to_collection, apply_to_collections, move_data_to_device
+
+For Lightning itself, import ``transferable.integrations.lightning`` or
+``transferable.integrations.fabric``.
 """
 
 from transferable import distributed, forms, ops, testing

@@ -12,10 +12,24 @@ _NOT_GIVEN: Any = None
 
 @dataclass(frozen=True)
 class Pad:
-    """How to fill out ragged tensors, in ``pad=`` or as ``Annotated[Tensor, Pad(-100)]``.
+    """How to fill tensors of unequal sizes, so that they can be joined into one.
 
-    Every ragged dimension is filled to the longest. An annotation that gives no side, or no size,
-    takes those of a ``pad=`` that is meant for all fields.
+    Each *ragged* dimension, in which the sizes differ, is filled to the longest. Give a `Pad` for
+    one call in the argument ``pad=``, or for every call in the annotation of a field, as in
+    ``labels: Annotated[Tensor, Pad(-100)]``.
+
+    ``pad=`` is one `Pad` for all fields, or a dict of them by key. A number stands for a `Pad` of
+    that value, and the keys are those of ``keep=``, which :class:`transferable.Keep` explains::
+
+        pad=0                            every ragged field
+        pad=Pad(0, side="left")          the same, on the left
+        pad={"labels": -100}             that field alone
+        pad={"labels": -100, ...: 0}     that field, and 0 for all the others
+        pad={"score?": -1}               a field that some samples lack, or have as None
+
+    Without a dict, a value other than 0 may fill only one field, so that no mask is filled with a
+    token's id. A field's key wins over its annotation, which wins over the `Pad` for all fields.
+    The side and the size come from the first of those three that gives them.
 
     Attributes:
         value: What to fill with. It must fit the result's dtype.
@@ -24,6 +38,15 @@ class Pad:
         length: A fixed size, before any rounding. A longer sample is an error.
         dim: The only dimensions that may be ragged, and those that `multiple_of` and `length`
             size, counted within a sample. By default any may be ragged, and the first is sized.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> samples = [{"ids": [5, 6], "labels": [6, 2]}, {"ids": [7], "labels": [2]}]
+        >>> batch = tr.collate(samples, pad={"ids": 0, "labels": -100})
+        >>> batch["ids"].tolist(), batch["labels"].tolist()
+        ([[5, 6], [7, 0]], [[6, 2], [2, -100]])
+        >>> tr.collate(samples, pad=tr.Pad(0, side="left", multiple_of=4))["ids"].tolist()
+        [[0, 0, 5, 6], [0, 0, 0, 7]]
     """
 
     value: complex = 0
@@ -97,18 +120,49 @@ def takes_size_of(general: Pad, annotated: Pad) -> bool:
 
 
 class Keep(enum.Flag):
-    """A rule for one field and everything beneath it. Combine rules with ``|``.
+    """A rule that says how to treat one field of a batch, and everything beneath that field.
 
-    Write ``Annotated[Tensor, Keep.DEVICE]`` on a field, or pass ``keep={"name": Keep.DEVICE}``.
+    Give a rule for one call in the argument ``keep=``, or for every call in the annotation of a
+    field, as in ``lengths: Annotated[Tensor, Keep.DEVICE]``. Combine rules with ``|``. An
+    :class:`Axis` is a rule too, and a tuple such as ``(Keep.DTYPE, Axis(1))`` gives a field both.
+
+    ``keep=`` is one rule for the whole batch, or a dict of rules by key::
+
+        keep=Keep.DTYPE                the whole batch
+        keep={"boxes": rule}           each field or mapping key "boxes", at any depth
+        keep={"target.boxes": rule}    "boxes" inside "target", with any lists between them
+        keep={1: rule}                 that position in the outermost list or tuple
+        keep={"labels?": rule}         a field that a batch may lack
+
+    A key that names no field raises :class:`StructureError`, unless the key ends in ``?``.
 
     Attributes:
-        DEVICE: Stays on its device.
-        DTYPE: Is not cast.
-        AS_IS: Is never entered or copied, by any function.
-        WHOLE: Belongs to the whole batch: not counted, stacked or sliced.
-        LIST: Has one item per sample, held as a list and never stacked.
-        FIELDS: Each list or tuple of tensors or arrays in it holds fields, and not samples. Of
-            ``LIST`` and ``FIELDS``, the rule that is nearer to a list wins.
+        DEVICE: The field stays on its device.
+        DTYPE: The field is not cast.
+        AS_IS: No function enters or copies the field.
+        WHOLE: The field belongs to the whole batch, and is not counted, stacked or sliced.
+        LIST: The field is a list with one item for each sample, and is never stacked.
+        FIELDS: Each list or tuple of tensors or arrays in the field holds fields, and not
+            samples. Of ``LIST`` and ``FIELDS``, the rule that is nearer to a list wins.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> batch = {"x": torch.rand(2), "time": torch.tensor([1001.0, 1002.0])}
+        >>> cast = tr.transfer(batch, torch.bfloat16, keep={"time": tr.Keep.DTYPE})
+        >>> cast["x"].dtype, cast["time"].dtype
+        (torch.bfloat16, torch.float32)
+
+        A field's annotation needs no ``keep=``. Here, each image has its own number of boxes.
+
+        >>> from dataclasses import dataclass
+        >>> from typing import Annotated
+        >>> @dataclass
+        ... class Sample:
+        ...     image: torch.Tensor
+        ...     boxes: Annotated[torch.Tensor, tr.Keep.LIST]
+        >>> batch = tr.collate([Sample(torch.rand(3, 8, 8), torch.rand(n, 4)) for n in (5, 1)])
+        >>> batch.image.shape, [len(boxes) for boxes in batch.boxes]
+        (torch.Size([2, 3, 8, 8]), [5, 1])
     """
 
     DEVICE = 1
@@ -121,15 +175,28 @@ class Keep(enum.Flag):
 
 @dataclass(frozen=True)
 class Axis:
-    """A rule for where the samples of a field lie, given in an annotation or in `keep=`.
+    """A rule for a field whose samples do not lie one to a row along its first dimension.
 
-    It covers everything beneath its field, down to any field that has an `Axis` of its own.
+    The rule covers everything beneath its field, down to any field that has an `Axis` of its own.
+    :class:`transferable.Keep` explains both ways to give it.
 
     Attributes:
         dim: The dimension that has the rows.
         counts: For several rows to a sample, the name of a sibling field that has one integer
             for each sample. Sample ``i`` owns the next ``counts[i]`` rows. If the sibling has
             several for each sample, as a grid of patches does, their product is the count.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> batch = {"obs": torch.rand(4, 8), "hidden": torch.rand(2, 4, 16)}  # [layers, rows, 16]
+        >>> tr.take(batch, [0, 1, 3], keep={"hidden": tr.Axis(1)})["hidden"].shape
+        torch.Size([2, 3, 16])
+
+        With `counts`, the first sample here has two points, and the second has one.
+
+        >>> batch = {"n": torch.tensor([2, 1]), "points": torch.tensor([10, 11, 20])}
+        >>> tr.take(batch, [1, 0], keep={"points": tr.Axis(counts="n")})
+        {'n': tensor([1, 2]), 'points': tensor([20, 10, 11])}
     """
 
     dim: int = 0
