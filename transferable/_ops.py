@@ -5,10 +5,12 @@ implementation from the *plan* of the class: all that is registered for the clas
 implementation is *derived* if the library makes it from the class's structure.
 """
 
+from __future__ import annotations
+
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
-from typing import Any, Generic, ParamSpec, TypeVar, overload
+from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 
 from transferable._devices.accelerator import target_for
 from transferable._devices.move import Move, Order
@@ -53,7 +55,12 @@ class Operation(Generic[P, R]):
         self._pick = pick
         self.__name__ = function.__name__
         self.__doc__ = function.__doc__
+        self.__annotations__ = function.__annotations__
         self.__wrapped__ = function
+
+    def __get__(self, instance: object, owner: type | None = None) -> Self:
+        """`help` shows a signature only for a routine, which this method makes an operation."""
+        return self
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self._function(*args, **kwargs)
@@ -148,67 +155,127 @@ def _transfer_of(plan: Plan) -> Callable[[Any, Target], Any]:
 
 @operation(lambda plan: plan.primitives.children)
 def children(obj: Any) -> Mapping[Any, Any]:
-    """The children of `obj`, by key. A leaf has none."""
+    """Return the values directly inside `obj`, by key. A leaf, such as a tensor, has none.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> tr.ops.children((torch.tensor(1), ["a", "b"]))
+        {0: tensor(1), 1: ['a', 'b']}
+    """
     return children._call(obj)
 
 
 @operation(lambda plan: plan.primitives.rebuild)
 def rebuild(obj: Any, children: Mapping[Any, Any]) -> Any:
-    """A new object like `obj`, with these children."""
+    """Return a new object like `obj`, with these children in place of its own.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> tr.ops.rebuild((torch.tensor(1), "a"), {0: torch.tensor(2), 1: "b"})
+        (tensor(2), 'b')
+    """
     return _checked(obj, rebuild._call(obj, children))
 
 
 @operation(lambda plan: plan.primitives.map)
 def map(obj: Any, visit: Callable[..., Any]) -> Any:
-    """A new object like `obj`, with ``visit(key, child)`` for each child."""
+    """Return a new object like `obj`, with ``visit(key, child)`` in place of each child.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> tr.ops.map({"x": torch.rand(2), "names": ["a", "b", "c"]}, lambda key, x: len(x))
+        {'x': 2, 'names': 3}
+    """
     return _checked(obj, map._call(obj, _visitor(visit)))
 
 
 @operation(_registered_or("zip", _derived_zip))
 def zip(obj: Any, others: Sequence[Any], visit: Callable[..., Any]) -> Any:
-    """Like `map`, with ``visit(key, child, *other_children)``."""
+    """Return a new object like `obj`, with ``visit(key, child, *other_children)`` for each child.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> tr.ops.zip({"x": torch.tensor(1)}, [{"x": torch.tensor(2)}], lambda key, a, b: a + b)
+        {'x': tensor(3)}
+    """
     return _checked(obj, zip._call(obj, others, _visitor(visit)))
 
 
 @operation(_transfer_of)
 def transfer(obj: Any, target: Target) -> Any:
-    """`obj` moved to a :class:`~transferable.Target`."""
+    """Return `obj` on the device and in the dtype of a :class:`~transferable.Target`.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> tr.ops.transfer({"x": torch.ones(1)}, tr.Target(dtype=torch.half))
+        {'x': tensor([1.], dtype=torch.float16)}
+    """
     return _checked(obj, transfer._call(obj, target))
 
 
 @operation(_registered_or("batch_size", derived_batch_size))
 def batch_size(obj: Any) -> int:
-    """The number of samples in `obj`."""
+    """Return the number of samples in `obj`.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> tr.ops.batch_size({"x": torch.rand(3, 8)})
+        3
+    """
     return batch_size._call(obj)
 
 
 @operation(_registered_or("collate", derived_collate))
 def collate(obj: Any, others: Sequence[Any]) -> Any:
-    """A batch of the samples ``[obj, *others]``."""
+    """Return a batch of the samples ``[obj, *others]``.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> tr.ops.collate({"x": 5}, [{"x": 6}, {"x": 7}])
+        {'x': tensor([5, 6, 7])}
+    """
     return collate._call(obj, others)
 
 
 @operation(_registered_or("split", derived_split))
 def split(obj: Any, sizes: Sequence[int]) -> Sequence[Any]:
-    """One smaller batch for each size. The sizes add up to the batch size."""
+    """Cut `obj` into one smaller batch for each size. The sizes add up to the batch size.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> tr.ops.split({"x": torch.tensor([5, 6, 7])}, [2, 1])
+        [{'x': tensor([5, 6])}, {'x': tensor([7])}]
+    """
     return split._call(obj, sizes)
 
 
 @operation(_registered_or("concat", derived_concat))
 def concat(obj: Any, others: Sequence[Any]) -> Any:
-    """The batches ``[obj, *others]`` as one."""
+    """Join the batches ``[obj, *others]`` into one.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> tr.ops.concat({"x": torch.tensor([5, 6])}, [{"x": torch.tensor([7])}])
+        {'x': tensor([5, 6, 7])}
+    """
     return concat._call(obj, others)
 
 
 @operation(_registered_or("uncollate", derived_uncollate))
 def uncollate(obj: Any) -> Sequence[Any]:
-    """The samples of `obj`."""
+    """Return the samples of the batch `obj`.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> tr.ops.uncollate({"x": torch.tensor([5, 6])})
+        [{'x': tensor(5)}, {'x': tensor(6)}]
+    """
     return uncollate._call(obj)
 
 
 @operation(_registered_or("sample", derived_sample))
 def sample(obj: Any, index: int) -> Any:
-    """One sample of `obj`, as `uncollate` would give it.
+    """Return one sample of `obj`, as `uncollate` would give it.
 
     A registered `sample` gets an index that is in range and not negative.
 
@@ -225,13 +292,31 @@ def sample(obj: Any, index: int) -> Any:
 
 @operation(_registered_or("take", derived_take))
 def take(obj: Any, indices: Index) -> Any:
-    """A batch of those samples. A registered `take` gets a 1-D tensor of non-negative int64."""
+    """Return a batch of the samples of `obj` that `indices` picks.
+
+    A registered `take` gets a 1-D tensor of non-negative int64.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> tr.ops.take({"x": torch.tensor([5, 6, 7])}, [2, 0])
+        {'x': tensor([7, 5])}
+    """
     return take._call(obj, _indices_for(obj, indices, "take"))
 
 
 @operation(_registered_or("put", derived_put))
 def put(obj: Any, indices: Index, other: Any) -> None:
-    """Write the samples of `other` into those rows of `obj`. `indices` are as for `take`."""
+    """Write the samples of `other` into the rows of `obj` that `indices` picks, in place.
+
+    A registered `put` gets a 1-D tensor of non-negative int64.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> buffer = {"x": torch.tensor([0, 0, 0])}
+        >>> tr.ops.put(buffer, [2, 0], {"x": torch.tensor([5, 6])})
+        >>> buffer
+        {'x': tensor([6, 0, 5])}
+    """
     put._call(obj, _indices_for(obj, indices, "put"), other)
 
 

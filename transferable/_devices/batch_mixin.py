@@ -1,5 +1,7 @@
 """`BatchMixin`, which offers `transfer`, `detach` and pinning as methods of a batch."""
 
+from __future__ import annotations
+
 from typing import Any, Self, TypeVar
 
 import torch
@@ -19,10 +21,20 @@ T = TypeVar("T")
 
 
 class BatchMixin:
-    """A base class that gives any walkable class the methods that other libraries look for.
+    """A base class that gives your batch's class a tensor's methods, such as ``.to``.
 
     It also registers each subclass with :func:`register_pytree`. DataLoader pinning, accelerate,
     DDP, ``torch.func`` and ``torch.export`` then all work on it.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> from dataclasses import dataclass
+        >>> @dataclass(frozen=True)
+        ... class Batch(tr.BatchMixin):
+        ...     x: torch.Tensor
+        ...     names: list[str]
+        >>> Batch(torch.ones(2), ["a", "b"]).to("cpu", torch.half)  # or "cuda"
+        Batch(x=tensor([1., 1.], dtype=torch.float16), names=['a', 'b'])
     """
 
     __slots__ = ()
@@ -42,7 +54,10 @@ class BatchMixin:
         keep: KeepRules | None = None,
         strict: bool = False,
     ) -> Self:
-        """See :func:`transfer`. An override may call it through ``super()``."""
+        """Return the batch on another device, in another dtype, or both, as :func:`transfer` does.
+
+        An override may call it through ``super()``. For `keep`, see :class:`transferable.Keep`.
+        """
         plan = plan_of(type(self))
         if plan.is_leaf and "transfer" not in plan.operations:
             require_structure(self)
@@ -53,11 +68,11 @@ class BatchMixin:
         return _move_children(self, move_for(device, dtype, non_blocking, copy, strict, keep))
 
     def cpu(self) -> Self:
-        """The batch on the host."""
+        """Return the batch on the host."""
         return _checked_transfer(self, torch.device("cpu"), non_blocking=False)
 
     def cuda(self, device: Device | None = None, non_blocking: bool = False) -> Self:
-        """The batch on a CUDA device, by default the current one."""
+        """Return the batch on a CUDA device, by default the current one."""
         if device is None or isinstance(device, int):
             device = "cuda" if device is None else f"cuda:{device}"
         if torch.device(device).type != "cuda":
@@ -65,19 +80,19 @@ class BatchMixin:
         return _checked_transfer(self, device, non_blocking=non_blocking)
 
     def detach(self) -> Self:
-        """See :func:`transferable.detach`."""
+        """Return the batch with its tensors detached, as :func:`transferable.detach` does."""
         require_structure(self)
         return detach(self)
 
     @delegates
     def pin_memory(self) -> Self:
-        """See :func:`transferable.pin_memory`."""
+        """Return the batch in pinned memory, as :func:`transferable.pin_memory` does."""
         require_structure(self)
         return pin_memory(self)
 
     @delegates
     def record_stream(self, stream: torch.Stream) -> None:
-        """See :func:`transferable.record_stream`."""
+        """Mark the tensors as in use on `stream`, as :func:`transferable.record_stream` does."""
         require_structure(self)
         record_stream(self, stream)
 

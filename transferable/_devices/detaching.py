@@ -4,6 +4,8 @@ A *stray* here is a tensor that requires grad, inside an object that no walk ent
 searches for strays.
 """
 
+from __future__ import annotations
+
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -30,6 +32,12 @@ def detach(batch: T) -> T:
     Raises:
         LeftBehindError: A tensor that requires grad is inside an unknown object with no such
             method.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> weight = torch.ones(2, requires_grad=True)
+        >>> tr.detach({"loss": weight.sum(), "step": 3})
+        {'loss': tensor(2.), 'step': 3}
     """
 
     def run(tensor: Tensor) -> Tensor:

@@ -20,6 +20,17 @@ class DeviceDtypeModuleMixin(nn.Module):
     """A module with read-only ``.device`` and ``.dtype`` that agree with its real tensors.
 
     It adds nothing to ``state_dict()`` or ``buffers()``.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> class Net(tr.DeviceDtypeModuleMixin):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.linear = torch.nn.Linear(3, 1)
+        ...         self.register_batch("stats", {"mean": torch.zeros(3)})
+        >>> net = Net().to(torch.half)
+        >>> net.device, net.dtype, net.stats["mean"].dtype
+        (device(type='cpu'), torch.float16, torch.float16)
     """
 
     __jit_unused_properties__: ClassVar[list[str]] = ["device", "dtype"]

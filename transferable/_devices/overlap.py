@@ -4,6 +4,8 @@ A *memory user* is a tensor, or an object with its own `record_stream`. To *reco
 tells torch not to reuse its memory until that stream has done its work.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -52,6 +54,14 @@ def pin_memory(batch: T) -> T:
 
     Raises:
         RuntimeError: There is no accelerator.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> batch = {"x": torch.tensor([1, 2]), "name": ["a", "b"]}
+        >>> if torch.cuda.is_available():
+        ...     batch = tr.transfer(tr.pin_memory(batch), "cuda", non_blocking=True)
+        >>> batch["x"].tolist()
+        [1, 2]
     """
     pinned: T = _Pin.of("pin_memory").walk(batch, {})
     return pinned
@@ -91,7 +101,15 @@ def _pin_tensor(tensor: Tensor, memo: Memo, depth: Depth) -> object:
 def record_stream(batch: Any, stream: torch.Stream) -> None:
     """Keep the memory of the batch's tensors from reuse until `stream` is done with them.
 
-    An object that has its own ``.record_stream(stream)`` is recorded by that method.
+    Call it on a batch that was made on one stream and is used on another. Tensors on the host are
+    skipped, and an object that has its own ``.record_stream(stream)`` is recorded by that method.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> device = "cuda" if torch.cuda.is_available() else "cpu"
+        >>> batch = tr.transfer({"x": torch.rand(2)}, device)
+        >>> side = torch.Stream(device)
+        >>> tr.record_stream(batch, side)  # before work on `side` reads the batch
     """
     record_users(memory_users_in(batch), stream)
 

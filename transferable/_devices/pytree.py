@@ -4,6 +4,8 @@ torch sees a whole batch as one flat node, whose children are all of its tensors
 *context*, torch's word for the rest of it, is the batch's `Structure`.
 """
 
+from __future__ import annotations
+
 import base64
 import pickle
 import re
@@ -38,10 +40,22 @@ Class = TypeVar("Class", bound=type)
 
 
 def register_pytree(cls: Class) -> Class:
-    """Register a walkable class with torch's pytree: tensors are leaves, and the rest is static.
+    """Register a class with torch's pytree, so that its tensors are leaves and the rest is static.
 
-    ``torch.func``, ``torch.export`` and DDP then see inside it. A class that torch knows already
-    is left as it is. Returns `cls`, so it also decorates.
+    ``torch.func``, ``torch.export`` and DDP then see inside it. The class may be any that this
+    library opens, such as a dataclass. One that torch knows already is left as it is. Returns
+    `cls`, so it also decorates.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> from dataclasses import dataclass
+        >>> @tr.register_pytree
+        ... @dataclass
+        ... class Pair:
+        ...     x: torch.Tensor
+        ...     y: torch.Tensor
+        >>> torch.vmap(lambda pair: pair.x @ pair.y)(Pair(torch.ones(2, 3), torch.ones(2, 3)))
+        tensor([3., 3.])
     """
     if not isinstance(cls, type):
         raise RegistrationError(f"register_pytree takes a class, not {cls!r}.")

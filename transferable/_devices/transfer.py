@@ -4,6 +4,8 @@ Both turn their arguments into a `Move`, the walk that does the work, and rememb
 next call with the same arguments. `move.py` explains the order, the memo and the rehearsal.
 """
 
+from __future__ import annotations
+
 from types import MethodType
 from typing import Any, TypeAlias, TypeVar
 
@@ -59,16 +61,19 @@ def transfer(
         dtype: A floating dtype casts only floating tensors, and a complex one only complex ones.
         non_blocking: Overlap copies where that is safe. The result can always be read at once.
         copy: Give every tensor and array memory of its own, and change nothing in `batch`.
-        keep: A rule for the whole batch, or rules by key. A name matches a field or a mapping key
-            at any depth, a dotted name those keys in a row, and an int a position in the
-            outermost sequence. A name that may be absent ends in ``?``. A rule is a
-            :class:`Keep`, an :class:`Axis` or a tuple of them.
+        keep: Rules for single fields. See :class:`transferable.Keep`.
         strict: Check what objects that move themselves did, and name every tensor left behind.
 
     Raises:
         LeftBehindError: A tensor that has to change is inside an unknown object or, with `strict`,
             did not arrive.
         StructureError: A key of `keep` names no field, or one in an object that moves itself.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> batch = {"x": torch.tensor([0.5]), "ids": torch.tensor([30521]), "name": ["a"]}
+        >>> tr.transfer(batch, "cpu", torch.half)  # or "cuda"
+        {'x': tensor([0.5000], dtype=torch.float16), 'ids': tensor([30521]), 'name': ['a']}
     """
     if is_dynamo_compiling():
         _refuse_swapped_arguments(batch, device)
@@ -106,9 +111,16 @@ def transfer(
 
 
 def move_data_to_device(batch: T, device: Device) -> T:
-    """A :func:`transfer` that passes unknown objects on, whatever they hold, as Lightning's does.
+    """Return the batch on `device`. This stands in for Lightning's function of the same name.
+
+    Unlike :func:`transfer`, it passes an unknown object on, whatever that holds.
 
     Copies overlap, except to the host, where results would be page-locked.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> tr.move_data_to_device({"x": torch.rand(2)}, "meta")["x"].device  # or "cuda"
+        device(type='meta')
     """
     key = walk = None
     if not is_dynamo_compiling():

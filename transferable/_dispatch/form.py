@@ -36,6 +36,11 @@ class Target(NamedTuple):
         device: The device. An accelerator always has its index.
         dtype: The dtype for floating tensors, or for complex ones if it is complex.
         non_blocking: Whether it is safe to return before a copy is complete.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> tr.ops.transfer({"x": torch.ones(1)}, tr.Target(torch.device("cpu"), torch.half))
+        {'x': tensor([1.], dtype=torch.float16)}
     """
 
     device: torch.device | None = None
@@ -44,7 +49,19 @@ class Target(NamedTuple):
 
 
 class Visitor(Protocol):
-    """What a type hands its children to: ``visit(key, child)`` returns the new child."""
+    """What a type hands its children to: ``visit(key, child)`` returns the new child.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> class Boxes:
+        ...     def __init__(self, corners, dtype):
+        ...         self.corners, self.dtype = corners, dtype
+        ...     def __transfer__(self, visit: tr.Visitor):
+        ...         dtype = (visit.target and visit.target.dtype) or self.dtype
+        ...         return type(self)(visit("corners", self.corners), dtype)
+        >>> tr.transfer(Boxes(torch.rand(2, 4), torch.float), torch.half).dtype
+        torch.float16
+    """
 
     @property
     def target(self) -> Target | None:
@@ -56,7 +73,18 @@ class Visitor(Protocol):
 
 @runtime_checkable
 class Transferable(Protocol):
-    """A type that describes its own structure. It need not inherit from this class."""
+    """A type that describes its own structure. It need not inherit from this class.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> class Boxes:
+        ...     def __init__(self, corners):
+        ...         self.corners = corners
+        ...     def __transfer__(self, visit):
+        ...         return type(self)(visit("corners", self.corners))
+        >>> tr.transfer(Boxes(torch.rand(2, 4)), torch.half).corners.dtype
+        torch.float16
+    """
 
     def __transfer__(self, visit: Visitor, /) -> Self:
         """Return a new object, each child replaced by ``visit(key, child)``.
@@ -83,6 +111,11 @@ class Kind(enum.IntFlag):
         SEQUENCE: By position. Its keys are 0, 1, 2 and so on, or its `fields`.
         MAPPING: By key.
         RECORD: By field name. Unlike the other two, it never loses a child.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> tr.forms.Kind.MAPPING in tr.forms.mapping(dict).kind
+        True
     """
 
     SEQUENCE = 1
@@ -127,19 +160,36 @@ class Form:
         row_state: The names of the attributes that are no fields, and are lists with one item
             per sample.
         stored_as: ``(function, *arguments)`` that returns the class, if pickle cannot find it.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> class Boxes:
+        ...     def __init__(self, corners):
+        ...         self.corners = corners
+        >>> @tr.register_collection(Boxes)
+        ... class BoxesHandler(tr.Handler[Boxes]):
+        ...     def form(self, cls):
+        ...         return tr.forms.Form(
+        ...             tr.forms.Kind.RECORD,
+        ...             open=lambda boxes: ({"corners": boxes.corners}, None),
+        ...             close=lambda children, frame: cls(children["corners"]),
+        ...         )
+        >>> tr.transfer(Boxes(torch.rand(2, 4)), torch.half).corners.dtype
+        torch.float16
     """
 
-    kind: Kind
-    open: Open
-    close: Close
+    # The types are quoted so that `help` prints the names of aliases.
+    kind: "Kind"
+    open: "Open"
+    close: "Close"
     _: KW_ONLY
-    rules: Mapping[str, Rule | ListRule] = field(default_factory=dict)
-    list_rule: ListRule | None = None
+    rules: "Mapping[str, Rule | ListRule]" = field(default_factory=dict)
+    list_rule: "ListRule | None" = None
     fields: tuple[str, ...] = ()
-    label: Callable[[Hashable], str] | None = None
+    label: "Callable[[Hashable], str] | None" = None
     is_transparent: bool = False
-    on_transfer: Callable[[Any, Target], Any] | None = None
-    own_keep: Callable[[Any, Mapping[Any, Rule]], KeepRules] | None = None
+    on_transfer: "Callable[[Any, Target], Any] | None" = None
+    own_keep: "Callable[[Any, Mapping[Any, Rule]], KeepRules] | None" = None
     outranks_methods: bool = False
     is_updated_in_place: bool = False
     needs_tensors: bool = False
@@ -175,6 +225,20 @@ class Handler(Generic[T]):
     Define ``form(cls)``, which returns a :class:`~transferable.forms.Form` and is called for each
     class that the handler serves. Or define ``map``, or ``children`` and ``rebuild``. Add any
     others from :mod:`transferable.ops`. Names of helper methods start with an underscore.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> class Boxes:
+        ...     def __init__(self, corners):
+        ...         self.corners = corners
+        >>> @tr.register_collection(Boxes)
+        ... class BoxesHandler(tr.Handler[Boxes]):
+        ...     def children(self, boxes):
+        ...         return {"corners": boxes.corners}
+        ...     def rebuild(self, boxes, children):
+        ...         return Boxes(children["corners"])
+        >>> tr.transfer(Boxes(torch.rand(2, 4)), torch.half).corners.dtype
+        torch.float16
     """
 
     # Declared for type checkers only: at run time, an operation exists if a subclass defines it.

@@ -4,6 +4,8 @@ A *handler* is a function `(obj, visit)` or a `Handler`. Either becomes a dict o
 name, which goes into the registry.
 """
 
+from __future__ import annotations
+
 import difflib
 import inspect
 from collections.abc import Callable
@@ -47,13 +49,27 @@ def register_collection(
     when: Callable[[type], object] | None = None,
     replace: bool = False,
 ) -> Registrar[Any]:
-    """Decorate a function ``(obj, visit)``, or a :class:`Handler`, to describe a type.
+    """Teach every function to open a class, by decorating a function or a :class:`Handler`.
+
+    The function ``(obj, visit)`` returns a new object like `obj`, with ``visit(key, child)`` in
+    place of each value that may be or hold tensors.
 
     Args:
         cls: The class, or its dotted name. A name takes effect once its library is imported.
         when: Instead of `cls`, a predicate that picks a family of classes. It is asked once
             for each class.
         replace: Take over from a handler that someone else registered.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> class Boxes:
+        ...     def __init__(self, corners):
+        ...         self.corners = corners
+        >>> @tr.register_collection(Boxes)
+        ... def visit_boxes(boxes, visit):
+        ...     return Boxes(visit("corners", boxes.corners))
+        >>> tr.transfer(Boxes(torch.rand(2, 4)), torch.half).corners.dtype
+        torch.float16
     """
     if (cls is None) == (when is None):
         raise RegistrationError("register_collection takes either a class or when=predicate.")
@@ -78,7 +94,21 @@ def register_collection(
 
 
 def register_leaf(cls: Named, *, replace: bool = False) -> Named:
-    """Never enter instances of `cls`, and never call their ``.to``. Returns `cls`."""
+    """Make every function leave the instances of `cls` as they are.
+
+    They are never opened, and their ``.to`` is never called. Returns `cls`, so it also decorates.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> from dataclasses import dataclass
+        >>> @tr.register_leaf
+        ... @dataclass
+        ... class Vocabulary:
+        ...     counts: torch.Tensor
+        >>> batch = {"x": torch.rand(2), "words": Vocabulary(torch.rand(1000))}
+        >>> tr.transfer(batch, torch.half)["words"] is batch["words"]
+        True
+    """
     registry.add(check_class(cls), {"form": lambda _: LEAF}, owner="register_leaf", replace=replace)
     return cls
 
@@ -87,6 +117,19 @@ def unregister(cls: type | str | Callable[[type], object]) -> None:
     """Undo the registrations for a class, a dotted name or a family's predicate.
 
     A shipped handler that was overridden applies again. With nothing to undo, it does nothing.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> from dataclasses import dataclass
+        >>> @tr.register_leaf
+        ... @dataclass
+        ... class Point:
+        ...     x: torch.Tensor
+        >>> tr.leaves(Point(torch.tensor(1)))
+        []
+        >>> tr.unregister(Point)
+        >>> tr.leaves(Point(torch.tensor(1)))
+        [tensor(1)]
     """
     registry.remove(cls if callable(cls) else check_class(cls))
 

@@ -5,6 +5,8 @@ takes one collective each. All else is in its *manifest*, which is pickled and s
 ranks announce the call (see `world.py`).
 """
 
+from __future__ import annotations
+
 import pickle
 from collections.abc import Callable
 from contextlib import suppress
@@ -55,12 +57,18 @@ _NOTHING = _Manifest({}, [], [], b"")
 
 @entry_point
 def all_gather(
-    batch: T, *, sync_grads: bool = False, group: "dist.ProcessGroup | None" = None
+    batch: T, *, sync_grads: bool = False, group: dist.ProcessGroup | None = None
 ) -> list[T]:
-    """Every rank's batch, in rank order. Sizes and structures may differ between ranks.
+    """Return a list of every rank's batch, in rank order. Sizes and structures may differ.
 
     With `sync_grads`, a rank's tensors get the sum of all ranks' gradients, and every rank must
     call backward. Without it, the results are detached.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> outputs = tr.distributed.all_gather({"score": torch.tensor([0.5]), "name": ["a"]})
+        >>> outputs[0]  # what rank 0 passed; without a process group, there is no other rank
+        {'score': tensor([0.5000]), 'name': ['a']}
     """
     return gather("all_gather", batch, World(group), sync_grads, lambda: (NO_RULES, None))[0]
 
@@ -97,8 +105,16 @@ def gather(
 
 
 @entry_point
-def broadcast(batch: T | None, src: int = 0, *, group: "dist.ProcessGroup | None" = None) -> T:
-    """The batch of the global rank `src`, on every rank. The others may pass ``None``."""
+def broadcast(batch: T | None, src: int = 0, *, group: dist.ProcessGroup | None = None) -> T:
+    """Return the batch of the global rank `src`, on every rank. The others may pass ``None``.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> is_first = not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0
+        >>> plan = {"order": torch.tensor([2, 0, 1]), "task": "sort"} if is_first else None
+        >>> tr.distributed.broadcast(plan, src=0)
+        {'order': tensor([2, 0, 1]), 'task': 'sort'}
+    """
     world = World(group)
 
     def prepare() -> tuple[Buffers, _Manifest]:

@@ -4,6 +4,8 @@ A rank's *signature* maps each path to the shape and dtype of its tensor. The ra
 signatures before they reduce anything.
 """
 
+from __future__ import annotations
+
 from enum import Enum
 from numbers import Number
 from typing import Any, NoReturn, TypeVar
@@ -42,15 +44,17 @@ def all_reduce(
     *,
     keep: KeepRules | None = None,
     sync_grads: bool = False,
-    group: "dist.ProcessGroup | None" = None,
+    group: dist.ProcessGroup | None = None,
 ) -> T:
-    """A new batch with each tensor reduced across ranks. Strings are this rank's own.
+    """Return a new batch with each tensor summed over the ranks, or reduced by another `op`.
+
+    Strings stay this rank's own.
 
     Args:
         batch: Any nesting of supported types. It is not changed.
         op: A ``torch.distributed.ReduceOp``.
-        keep: A tensor, number or array under ``Keep.WHOLE`` or ``Keep.AS_IS`` is not reduced. The
-            result holds this rank's own.
+        keep: Rules for single fields. See :class:`transferable.Keep`. A tensor, number or array
+            under ``Keep.WHOLE`` or ``Keep.AS_IS`` is not reduced, and stays this rank's own.
         sync_grads: Whether this rank's tensors get the sum of all ranks' gradients, for ``SUM`` or
             ``AVG``. Every rank must then call backward. Without it, what is reduced is detached.
         group: The process group, by default the world.
@@ -58,6 +62,13 @@ def all_reduce(
     Raises:
         StructureError: If the batch has a number or an array under neither rule, or if the ranks
             differ in `op`, or in a tensor's path, shape or dtype. If one rank raises, all do.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> counts = {"correct": torch.tensor(3), "seen": torch.tensor(4)}  # of this rank
+        >>> totals = tr.distributed.all_reduce(counts)
+        >>> totals["correct"] / totals["seen"]
+        tensor(0.7500)
     """
     world, name = World(group), str(getattr(op, "op", op)).rpartition(".")[2]
     # Not every backend has AVG, so a mean is a SUM, in a dtype wide enough not to overflow.

@@ -1,5 +1,7 @@
 """`gather_rows`: an `all_gather`, then a `concat`, and then one row for each id."""
 
+from __future__ import annotations
+
 import reprlib
 from collections.abc import Mapping, Sequence
 from numbers import Integral
@@ -32,17 +34,17 @@ def gather_rows(
     pad: Padding | None = None,
     keep: KeepRules | None = None,
     sync_grads: bool = False,
-    group: "dist.ProcessGroup | None" = None,
+    group: dist.ProcessGroup | None = None,
 ) -> T:
-    """Every rank's rows as one batch, joined in rank order as by :func:`~transferable.concat`.
+    """Join every rank's rows into one batch, in rank order, as :func:`~transferable.concat` does.
 
     Args:
         batch: This rank's batch, which may have no rows. It is not changed. A rank with no batch
             passes ``None``. If all ranks do, the result is ``None``.
         ids: One integer for each row. The result is sorted by them, and has only the lowest rank's
             copy of a repeat. A rank with no batch may leave them out.
-        pad: How to fill ragged fields, as for :func:`~transferable.collate`.
-        keep: Rules, as for :func:`~transferable.transfer`.
+        pad: What to fill tensors of unequal sizes with. See :class:`transferable.Pad`.
+        keep: Rules for single fields. See :class:`transferable.Keep`.
         sync_grads: Whether this rank's rows get the sum of all ranks' gradients. Every rank must
             then call backward. Without it, the result is detached.
         group: The process group, by default the world.
@@ -50,6 +52,12 @@ def gather_rows(
     Raises:
         StructureError: The batches cannot be joined, or the ranks disagree on the other arguments
             or on which tensors require grad. If one rank raises, all do.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> outputs = {"score": torch.tensor([0.9, 0.1]), "name": ["b", "a"]}  # of this rank
+        >>> tr.distributed.gather_rows(outputs, ids=[1, 0])  # each id once, and in order
+        {'score': tensor([0.1000, 0.9000]), 'name': ['a', 'b']}
     """
 
     def check() -> tuple[Rules, Tensor | None]:

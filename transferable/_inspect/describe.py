@@ -5,6 +5,8 @@ children like those already shown are *folded* into one line. The *usual device*
 most of the tensors are on. A *fault* is a NaN or an infinity.
 """
 
+from __future__ import annotations
+
 import reprlib
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
@@ -53,7 +55,7 @@ class _Facts(NamedTuple):
 
 @entry_point
 def describe(batch: Any, *, values: bool = False) -> str:
-    """A table of a batch: each value's path and class, and the data in each tensor and array.
+    """Return a table of a batch, with each value's path and class, and each tensor's shape.
 
     It points out tensors on an unusual device, and tensors that no walk reaches.
 

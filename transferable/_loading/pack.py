@@ -65,6 +65,12 @@ class Packed(BatchMixin, Generic[T]):
     """A batch whose small tensors lie in a few buffers. :func:`pack` makes one.
 
     Move, cast, pin or pickle it as you would the batch, and then :meth:`unpack` it.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> packed = tr.pack({"x": torch.ones(2), "ids": torch.tensor([5, 6])})
+        >>> packed.to("cpu", torch.half).unpack()  # or "cuda"
+        {'x': tensor([1., 1.], dtype=torch.float16), 'ids': tensor([5, 6])}
     """
 
     __slots__ = ("_beside", "_buffers", "_manifest")
@@ -75,7 +81,7 @@ class Packed(BatchMixin, Generic[T]):
         self._manifest = _manifest
 
     def unpack(self) -> T:
-        """The batch again. Each tensor that was in a buffer gets memory of its own."""
+        """Return the batch again. Each tensor that was in a buffer gets memory of its own."""
         manifest = self._manifest
         # Reversed, so that the negative place `~i` is the index of value `i` beside.
         pool = unfuse(self._buffers, manifest.grouping) + self._beside[::-1]
@@ -105,7 +111,7 @@ _PACKED = (Packed, ())
 
 
 @entry_point
-def pack(batch: T, *, keep: KeepRules | None = None) -> Packed[T]:
+def pack(batch: "T", *, keep: "KeepRules | None" = None) -> "Packed[T]":
     """Copy a batch's small tensors into one buffer for each dtype.
 
     Crossing a process or device boundary then costs a few copies instead of one for each tensor.
@@ -114,7 +120,13 @@ def pack(batch: T, *, keep: KeepRules | None = None) -> Packed[T]:
 
     Args:
         batch: Any nesting of supported types. It is not changed.
-        keep: The :class:`Keep` rules for all later transfers of the result.
+        keep: Rules for all later transfers of the result. See :class:`transferable.Keep`.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> packed = tr.pack({"x": torch.ones(2), "y": torch.zeros(1), "name": "a"})
+        >>> tr.transfer(packed, "cpu").unpack()  # or "cuda", with one copy for both tensors
+        {'x': tensor([1., 1.]), 'y': tensor([0.]), 'name': 'a'}
     """
     walk, found = _Movables.of(TENSORS).under(check_keys(batch, rules_for(keep))), _FoundLeaves()
     _, structure = walk.flatten(batch, found)

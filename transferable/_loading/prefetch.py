@@ -10,6 +10,8 @@ needs no move is copied all the same, and the source is not asked while a copy s
 that the source holds.
 """
 
+from __future__ import annotations
+
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from functools import cache
@@ -47,7 +49,7 @@ def prefetch(
     *,
     depth: int = 2,
     keep: None = None,
-) -> "Prefetcher[T]": ...
+) -> Prefetcher[T]: ...
 @overload
 def prefetch(
     batches: Iterable[T],
@@ -56,7 +58,7 @@ def prefetch(
     *,
     depth: int = 2,
     keep: KeepRules | None = None,
-) -> "Prefetcher[T]": ...
+) -> Prefetcher[T]: ...
 def prefetch(
     batches: Iterable[Any],
     device: Device | Tensor,
@@ -64,7 +66,7 @@ def prefetch(
     *,
     depth: int = 2,
     keep: KeepRules | None = None,
-) -> "Prefetcher[Any]":
+) -> Prefetcher[Any]:
     """Yield each batch on `device`, copying later ones on a side stream in the meantime.
 
     Where there are no streams it is a plain :func:`transfer`. A :class:`Packed` is unpacked. The
@@ -75,7 +77,15 @@ def prefetch(
         device: Where the batches go.
         dtype: As for :func:`transfer`.
         depth: How many batches may be on their way beyond the one in use.
-        keep: As for :func:`transfer`.
+        keep: Rules for single fields. See :class:`transferable.Keep`.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> loader = torch.utils.data.DataLoader([{"x": torch.rand(3)} for _ in range(6)], 4)
+        >>> for batch in tr.prefetch(loader, "cpu", torch.half):  # or "cuda"
+        ...     print(batch["x"].shape, batch["x"].dtype)
+        torch.Size([4, 3]) torch.float16
+        torch.Size([2, 3]) torch.float16
     """
     if not isinstance(depth, int) or depth < 1:
         raise ValueError(f"depth must be an int of at least 1, not {depth!r}.")
@@ -118,7 +128,7 @@ class Prefetcher(Generic[T]):
         moved = transfer(batch, device, dtype, non_blocking=is_overlapped, keep=self._keep)
         return unpacked(moved, rules_for(self._keep))
 
-    def _overlapped(self, route: "_Route") -> Iterator[T]:
+    def _overlapped(self, route: _Route) -> Iterator[T]:
         """Yield the batches with up to `depth` flights ahead.
 
         An error is raised only after the good batches before it have been yielded.

@@ -24,6 +24,14 @@ class TransferableError(Exception):
 
     Attributes:
         path: The :class:`Path` to where it happened. It is empty for the batch as a whole.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> try:
+        ...     tr.collate([{"ids": [5, 6]}, {"ids": [7]}])  # ragged, and there is no pad=
+        ... except tr.TransferableError as error:
+        ...     print(type(error).__name__, error.path)
+        StructureError ['ids']
     """
 
     path: Path = ROOT

@@ -22,6 +22,14 @@ class Attr(NamedTuple):
     Attributes:
         name: The attribute's name.
         is_state: Whether it is other instance state, which is searched for tensors only.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> class Sample(dict): ...
+        >>> sample = Sample(weight=torch.tensor(1))
+        >>> sample.weight = torch.tensor(2)
+        >>> tr.ops.children(sample)[tr.forms.Attr("weight")]
+        tensor(2)
     """
 
     name: str
@@ -69,6 +77,13 @@ class Path:
 
     ``str(path)`` reads as Python, such as ``.meta['w'][0]``. Iterating or indexing gives the
     keys: ``"meta"``, ``"w"``, ``0``. Paths are immutable and hashable.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> paths = []
+        >>> _ = tr.apply_with_path(lambda path, x: paths.append(path), {"w": [torch.rand(2)]})
+        >>> str(paths[0]), list(paths[0])
+        ("['w'][0]", ['w', 0])
     """
 
     __slots__ = ("_link",)

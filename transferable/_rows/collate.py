@@ -99,7 +99,7 @@ def collate(
 def collate(
     samples: Iterable[Any], *, pad: Padding | None = None, keep: KeepRules | None = None
 ) -> Any:
-    """Stack samples into a batch of the first one's classes. Use it as a ``collate_fn``.
+    """Stack samples into one batch, which keeps their classes. Use it as a ``collate_fn``.
 
     Numbers, lists of numbers and arrays become tensors. Strings and other plain values are
     gathered into lists. A field that is ``None`` in every sample stays ``None``. A list that would
@@ -107,10 +107,20 @@ def collate(
 
     Args:
         samples: One or more samples of the same structure.
-        pad: What to fill ragged tensors with: a number or a :class:`Pad`, by key as for `keep`, or
-            bare for the fields that have no annotation. The key ``...`` means all other fields. A
-            field whose key ends in ``?`` may be absent or ``None`` in some samples, and is filled.
-        keep: Rules, as for :func:`transfer`.
+        pad: What to fill tensors of unequal sizes with. See :class:`transferable.Pad`.
+        keep: Rules for single fields. See :class:`transferable.Keep`.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> first = {"ids": [5, 6], "label": 1, "name": "a"}
+        >>> second = {"ids": [7], "label": 0, "name": "b"}
+        >>> batch = tr.collate([first, second], pad=0)
+        >>> batch["ids"].tolist(), batch["label"], batch["name"]
+        ([[5, 6], [7, 0]], tensor([1, 0]), ['a', 'b'])
+        >>> pairs = [(torch.rand(3), label) for label in range(8)]
+        >>> x, labels = next(iter(torch.utils.data.DataLoader(pairs, 4, collate_fn=tr.collate)))
+        >>> x.shape, labels
+        (torch.Size([4, 3]), tensor([0, 1, 2, 3]))
     """
     values = samples if type(samples) is list and samples else listed(samples, "collate", "samples")
     walk = _PLAIN

@@ -3,6 +3,8 @@
 Each planner takes the costs in descending order, and gives groups of positions in that list.
 """
 
+from __future__ import annotations
+
 import heapq
 import math
 import reprlib
@@ -52,11 +54,12 @@ def partition(
         StructureError: A cost is negative, infinite or NaN, or is over the budget by itself.
 
     Example:
-        >>> import transferable as tr
-        >>> [rows.tolist() for rows in tr.partition([2, 7, 3, 5, 1], budget=9)]
-        [[0, 1], [2, 3, 4]]
-        >>> [rows.tolist() for rows in tr.partition([2, 7, 3, 5, 1], budget=10, padded=True)]
-        [[1], [2, 3], [0, 4]]
+        >>> import torch, transferable as tr
+        >>> lengths = torch.tensor([2, 7, 3, 5, 1])
+        >>> tr.partition(lengths, budget=9)
+        [tensor([0, 1]), tensor([2, 3, 4])]
+        >>> tr.partition(lengths, budget=10, padded=True)
+        [tensor([1]), tensor([2, 3]), tensor([0, 4])]
     """
     if (parts is None) == (budget is None):
         raise TypeError("partition takes either parts= or budget=.")

@@ -1,5 +1,7 @@
 """`trim`. A row's *span* runs from its first used column to its last."""
 
+from __future__ import annotations
+
 import operator
 from functools import partial
 from typing import Any, Literal, SupportsIndex, TypeVar
@@ -27,9 +29,9 @@ def trim(
     length: int | None = None,
     keep: KeepRules | None = None,
 ) -> T:
-    """Drop the leading and trailing columns that no row uses. The results are contiguous.
+    """Drop the leading and trailing columns of a padded batch that no row uses.
 
-    On an accelerator it waits once.
+    The results are contiguous. On an accelerator it waits once.
 
     Args:
         batch: Any nesting of supported types. It is not changed.
@@ -40,13 +42,15 @@ def trim(
         align: First roll each row, so that its tokens start at the ``"left"`` edge, or end at the
             ``"right"`` one. Gaps between a row's tokens stay.
         length: With `align`, keep at most this many columns, from that side.
-        keep: Rules, as for :func:`transfer`. A field's :class:`Axis` has its rows, and its columns
-            come next, as in ``[3, B, S]``, unless its ``Pad(dim=)`` names another dimension.
+        keep: Rules for single fields. See :class:`transferable.Keep`. A field's :class:`Axis` has
+            its rows, and its columns come next, as in ``[3, B, S]``, unless its ``Pad(dim=)`` names
+            another dimension.
 
     Example:
         >>> import torch, transferable as tr
         >>> ids = torch.tensor([[0, 0, 5, 6, 0], [0, 1, 2, 3, 0]])
-        >>> tr.trim(ids, ids != 0).tolist()
+        >>> batch = {"ids": ids, "label": torch.tensor([1, 0])}
+        >>> tr.trim(batch, ids != 0, fields=["ids"])["ids"].tolist()
         [[0, 5, 6], [1, 2, 3]]
         >>> tr.trim(ids, ids != 0, align="left", length=2).tolist()
         [[5, 6], [1, 2]]

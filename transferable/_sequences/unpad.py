@@ -27,14 +27,22 @@ T = TypeVar("T")
 
 @entry_point
 def unpad(
-    batch: T, mask: Any, fields: Keys | None = None, *, keep: KeepRules | None = None
+    batch: "T", mask: "Any", fields: "Keys | None" = None, *, keep: "KeepRules | None" = None
 ) -> "tuple[T, Sequences]":
-    """Lay the used tokens of all rows end to end, so that ``[B, S, ...]`` is ``[total, ...]``.
+    """Remove a batch's padding and lay its tokens end to end: ``[B, S]`` becomes ``[total]``.
 
-    `batch`, `mask`, `fields` and `keep` are as for :func:`trim`. On an accelerator it waits once.
+    `batch`, `mask` and `fields` are as for :func:`trim`. For `keep`, see
+    :class:`transferable.Keep`. On an accelerator it waits once.
 
     Returns:
         The new batch, and the :class:`Sequences` that say where its tokens came from.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> batch = {"ids": torch.tensor([[5, 6, 0], [7, 0, 0]]), "name": ["a", "b"]}
+        >>> flat, sequences = tr.unpad(batch, batch["ids"] != 0, fields=["ids"])
+        >>> flat["ids"], sequences.lengths, sequences.position_ids
+        (tensor([5, 6, 7]), tensor([2, 1]), tensor([0, 1, 0]))
     """
     selected = TokenFields(batch, mask, fields, keep)
     used = selected.used
@@ -96,13 +104,14 @@ class Sequences:
     _lookalikes: tuple[Any, ...] = field(default=(), repr=False)
 
     @entry_point
-    def pad(self, flat: T, value: complex = 0, *, keep: KeepRules | None = None) -> T:
+    def pad(self, flat: T, value: complex = 0, *, keep: "KeepRules | None" = None) -> T:
         """Put each token back in its place, so that ``[total, ...]`` is ``[B, S, ...]`` again.
 
         Args:
             flat: Any nesting of tensors and arrays that have an item for each token.
             value: What to fill the other places with. A :class:`Pad` annotation wins over it.
-            keep: Rules, as for :func:`unpad`. A field under ``Keep.WHOLE`` stays as it is.
+            keep: Rules for single fields. See :class:`transferable.Keep`. A field under
+                ``Keep.WHOLE`` stays as it is.
         """
         shape = (len(self.lengths), self._width)
         picks, memo = Picks(self._places, shape[0] * shape[1]), dict[Any, Any]()

@@ -58,7 +58,9 @@ def allocate(
     path: str | os.PathLike[str] | None = None,
     keep: KeepRules | None = None,
 ) -> Any:
-    """A buffer for :func:`put`: what :func:`collate` makes of such samples, filled with zeros.
+    """Make a batch of zeros with room for many samples, as a buffer for :func:`put`.
+
+    The buffer has the structure that :func:`collate` gives to such samples.
 
     Args:
         sample: One sample, which shows the structure, the shapes and the dtypes.
@@ -66,11 +68,18 @@ def allocate(
         device: Where the tensors go. By default they are where the sample's are.
         path: A folder that holds each tensor as a memory-mapped file. A missing or empty folder is
             new. Otherwise the same call opens it again, with all that was put into it.
-        keep: Rules, as for :func:`transfer`.
+        keep: Rules for single fields. See :class:`transferable.Keep`.
 
     Raises:
         StructureError: With `path`, the sample has a list, the folder holds something else, or the
             disk has no room. The folder is left as it is.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> buffer = tr.allocate({"obs": torch.rand(8), "action": 0}, 4)
+        >>> tr.put(buffer, 1, {"obs": torch.rand(8), "action": 7})
+        >>> buffer["obs"].shape, buffer["action"]
+        (torch.Size([4, 8]), tensor([0, 7, 0, 0]))
     """
     sizes = as_shape(shape)
     if not sizes or min(sizes) < 0 or prod(filter(None, sizes)) > MOST_ROWS:

@@ -4,6 +4,8 @@
 form keeps of an object besides its children.
 """
 
+from __future__ import annotations
+
 import reprlib
 import sys
 from collections.abc import Iterator
@@ -46,6 +48,15 @@ def assert_close(actual: Any, expected: Any, **tolerances: Any) -> None:
 
     Raises:
         AssertionError: It names the paths that differ.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> expected = {"x": torch.tensor([1.0]), "name": "a"}
+        >>> tr.testing.assert_close({"x": torch.tensor([1.000001]), "name": "a"}, expected)
+        >>> tr.testing.assert_close({"x": torch.tensor([1.0]), "name": "b"}, expected)
+        Traceback (most recent call last):
+        AssertionError: the batches differ in 1 place:
+          batch['name']: got 'b', expected 'a'.
     """
     torch.testing.assert_close(0, 0, **tolerances)  # Raise for a bad option before comparing.
     refresh()

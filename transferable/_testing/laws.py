@@ -4,6 +4,8 @@ A law is a function of a sample that returns a complaint, or None if it holds. `
 and `row_laws.py` has those of the row operations.
 """
 
+from __future__ import annotations
+
 import copy
 from collections.abc import Callable
 from typing import Any
@@ -27,13 +29,22 @@ from transferable._walk.selector import TENSORS
 
 
 def check_collection(sample: Any) -> None:
-    """Check that the description of `sample`'s type obeys the handler laws.
+    """Check, in a test, that a class's ``__transfer__`` method or its handler is correct.
 
-    Fill every field of the sample, with tensors on the CPU, and use an instance of a subclass if
-    subclasses are to work.
+    `sample` is an instance of the class. Fill all its fields, with tensors on the CPU, and use an
+    instance of a subclass if subclasses are to work.
 
     Raises:
         AssertionError: It names the law that is broken, and says how.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> class Boxes:
+        ...     def __init__(self, corners):
+        ...         self.corners = corners
+        ...     def __transfer__(self, visit):
+        ...         return type(self)(visit("corners", self.corners))
+        >>> tr.testing.check_collection(Boxes(torch.rand(2, 4)))
     """
     refresh()
     plan = plan_of(type(sample))

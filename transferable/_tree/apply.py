@@ -4,6 +4,8 @@ A *walk* is one such operation, and holds a *step* for each class: the function 
 instance. `_walk/walk.py` defines both.
 """
 
+from __future__ import annotations
+
 from abc import get_cache_token
 from collections.abc import Callable
 from functools import partial
@@ -43,7 +45,9 @@ _WITH_PATH = MapWithPath.of(TENSORS)
 def apply(
     fn: Callable[..., Any], batch: T, /, *others: Any, on: Any = Tensor, exclude: Any = ()
 ) -> T:
-    """Return a new batch with ``fn(leaf)`` in place of each selection leaf.
+    """Call `fn` on each tensor of a batch, and return a new batch of the results.
+
+    The values that `fn` gets are the *leaves*. They are tensors, unless `on` selects others.
 
     With `others`, the batches are zipped: ``fn(leaf, *other_leaves)``. Mappings pair by key,
     records by field and sequences by position. The result has the first batch's classes, order
@@ -58,6 +62,16 @@ def apply(
 
     Raises:
         StructureError: The batches differ in keys, lengths or kinds, or a leaf meets ``None``.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> batch = {"x": torch.tensor([1, 2]), "meta": {"y": torch.tensor(3), "name": "a"}}
+        >>> tr.apply(lambda x: x * 10, batch)
+        {'x': tensor([10, 20]), 'meta': {'y': tensor(30), 'name': 'a'}}
+        >>> tr.apply(torch.add, batch, batch)
+        {'x': tensor([2, 4]), 'meta': {'y': tensor(6), 'name': 'a'}}
+        >>> tr.apply(str.upper, batch, on=str)["meta"]["name"]
+        'A'
     """
     result: T
     if not callable(fn):
@@ -94,7 +108,17 @@ def _apply_with_selection(fn: Fn, batch: object, others: tuple[Any, ...], *selec
 def apply_with_path(
     fn: Callable[..., Any], batch: T, /, *others: Any, on: Any = Tensor, exclude: Any = ()
 ) -> T:
-    """Like :func:`apply`, but call ``fn(path, leaf, *other_leaves)``. See :class:`Path`."""
+    """Call ``fn(path, leaf)`` on each tensor of a batch, and return a new batch of the results.
+
+    The :class:`Path` says where the leaf lies. All else is as for :func:`apply`, and with `others`
+    the call is ``fn(path, leaf, *other_leaves)``.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> batch = {"x": torch.rand(2, 3), "meta": {"ids": torch.arange(2)}}
+        >>> tr.apply_with_path(lambda path, x: f"{path} is {x.ndim}-D", batch)
+        {'x': "['x'] is 2-D", 'meta': {'ids': "['meta']['ids'] is 1-D"}}
+    """
     if not callable(fn):
         raise _not_a_function(fn)
     result: T
@@ -140,7 +164,18 @@ def _not_a_function(fn: object) -> TypeError:
 
 @entry_point
 def leaves(batch: Any, *, on: Any = Tensor, exclude: Any = ()) -> list[Any]:
-    """The selection leaves, in the order that :func:`apply` visits them."""
+    """Return a list of all the tensors in a batch, in the order that :func:`apply` visits them.
+
+    `on` and `exclude` select other values than tensors, as for :func:`apply`.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> batch = {"x": torch.tensor([1, 2]), "meta": {"y": torch.tensor(3), "name": "a"}}
+        >>> tr.leaves(batch)
+        [tensor([1, 2]), tensor(3)]
+        >>> tr.leaves(batch, on=str)
+        ['a']
+    """
     found: list[Any] = []
     Leaves.selecting(on, exclude).walk(batch, found.append)
     return found

@@ -3,6 +3,8 @@
 *The original* is that library's function of the same name, whose results and errors these match.
 """
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sized
 from typing import Any
@@ -36,6 +38,8 @@ def apply_to_collection(
 ) -> Any:
     """Call ``function(leaf, *args, **kwargs)`` on each instance of `dtype` in `data`.
 
+    This stands in for the function of ``lightning_utilities``, and returns a new collection.
+
     Args:
         data: Any nesting of supported types. It is not changed.
         dtype: The classes to select, as for ``isinstance``.
@@ -46,6 +50,12 @@ def apply_to_collection(
             record's field keeps its old value.
         allow_frozen: Ignored, since frozen dataclasses always work.
         kwargs: Passed on to `function`.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> metrics = {"loss": torch.tensor(0.5), "scores": [torch.tensor(1), torch.tensor(2)]}
+        >>> tr.apply_to_collection(metrics, torch.Tensor, lambda x: x.item())
+        {'loss': 0.5, 'scores': [1, 2]}
     """
     fn = _with_arguments(function, args, kwargs) if args or kwargs else function
     walk = (_Map if include_none else _DropNone).selecting(dtype, wrong_dtype or ())
@@ -74,6 +84,12 @@ def apply_to_collections(
         KeyError: A mapping lacks one of the other's keys.
         ValueError: Two sequences differ in length. It is also an ``AssertionError``.
         TypeError: A dataclass meets something else, or one with other fields.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> total, step = {"loss": torch.tensor(2.0)}, {"loss": torch.tensor(0.5)}
+        >>> tr.apply_to_collections(total, step, torch.Tensor, torch.add)
+        {'loss': tensor(2.5000)}
     """
     fn = _with_arguments(function, args, kwargs) if args or kwargs else function
     walk = _LenientZip.selecting(dtype, wrong_dtype or ())

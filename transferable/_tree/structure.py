@@ -3,6 +3,8 @@
 A structure is a tree of *nodes*, plain tuples whose layout `nodes.py` gives.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -41,6 +43,13 @@ class Structure:
     """A batch without its leaves, from :func:`flatten`.
 
     It pickles, and compares by classes, keys and unselected values.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> _, first = tr.flatten({"x": torch.zeros(2), "name": "a"})
+        >>> _, second = tr.flatten({"x": torch.ones(5), "name": "a"})
+        >>> first == second
+        True
     """
 
     __slots__ = ("_count", "_root")
@@ -78,13 +87,34 @@ def check_format(what: str, stored: object, supported: int) -> None:
 
 @entry_point
 def flatten(batch: Any, *, on: Any = Tensor, exclude: Any = ()) -> tuple[list[Any], Structure]:
-    """Split a batch into its selected leaves and the rest. :func:`unflatten` undoes it."""
+    """Split a batch into a list of its tensors, and a :class:`Structure` that holds the rest.
+
+    :func:`unflatten` undoes this. `on` and `exclude` select other values than tensors, as for
+    :func:`apply`.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> tensors, structure = tr.flatten({"x": torch.tensor([1, 2]), "name": "a"})
+        >>> tensors
+        [tensor([1, 2])]
+        >>> tr.unflatten(structure, tensors)
+        {'x': tensor([1, 2]), 'name': 'a'}
+    """
     return Flatten.selecting(on, exclude).flatten(batch, [])
 
 
 @entry_point
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
-    """Build a new batch from a :class:`Structure` and as many leaves as it was taken from."""
+    """Build a batch from the :class:`Structure` that :func:`flatten` gave, and new leaves.
+
+    There must be as many leaves as `flatten` gave, in the same order.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> tensors, structure = tr.flatten({"x": torch.tensor([1, 2]), "name": "a"})
+        >>> tr.unflatten(structure, [x * 10 for x in tensors])
+        {'x': tensor([10, 20]), 'name': 'a'}
+    """
     if not isinstance(structure, Structure):
         raise TypeError(
             f"unflatten takes a Structure and then the leaves, but got "

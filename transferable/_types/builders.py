@@ -5,6 +5,8 @@ the children into a new object. *Other instance state* is any attribute that is 
 an item. Walks search it for tensors, and select nothing else in it.
 """
 
+from __future__ import annotations
+
 from collections import ChainMap, OrderedDict, deque
 from collections.abc import Iterable
 from dataclasses import replace
@@ -32,12 +34,24 @@ _CONTAINER_FOR_BASE: dict[type, type[Container]] = {
 
 
 def record(cls: type, fields: Iterable[str] | None = None) -> Form:
-    """The form of a class whose children are attributes, in its ``__dict__`` or its slots.
+    """Return the form of a class that keeps its values in attributes, or in slots.
 
     Args:
         cls: The class. Its constructor never runs, and its cached properties are dropped.
         fields: The names of its fields, in order. Any other attribute is other instance state,
             which is searched for tensors only. By default, every attribute is a field.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> class Boxes:
+        ...     def __init__(self, corners):
+        ...         self.corners = corners
+        >>> @tr.register_collection(Boxes)
+        ... class BoxesHandler(tr.Handler[Boxes]):
+        ...     def form(self, cls):
+        ...         return tr.forms.record(cls, ["corners"])
+        >>> tr.transfer(Boxes(torch.rand(2, 4)), torch.half).corners.dtype
+        torch.float16
     """
     _check_class(cls, "record")
     names = None if fields is None else tuple(fields)
@@ -53,16 +67,48 @@ def record(cls: type, fields: Iterable[str] | None = None) -> Form:
 
 
 def mapping(cls: type) -> Form:
-    """The form of a dict, or of any class with ``__getitem__``, ``__iter__`` and ``__len__``.
+    """Return the form of a dict, or of a class with ``__getitem__``, ``__iter__`` and ``__len__``.
 
     A class that is not built on ``dict`` is rebuilt through the attribute that holds its items.
     Its other attributes are other instance state. One that computes its items is refused.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> from dataclasses import replace
+        >>> class Frame(dict): ...
+        >>> @tr.register_collection(Frame)
+        ... class FrameHandler(tr.Handler[Frame]):
+        ...     def form(self, cls):
+        ...         return replace(tr.forms.mapping(cls), rules={"time": tr.Keep.DTYPE})
+        >>> tr.transfer(Frame(x=torch.ones(1), time=torch.ones(1)), torch.half)
+        {'x': tensor([1.], dtype=torch.float16), 'time': tensor([1.])}
     """
     return collection(cls, Kind.MAPPING, Wrapper)
 
 
 def sequence(cls: type) -> Form:
-    """The form of a list, tuple, namedtuple or deque, or else as for :func:`mapping`."""
+    """Return the form of a list, tuple, namedtuple or deque, or of a class that acts like one.
+
+    A class that is built on none of those is rebuilt as for :func:`mapping`.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> class Layers:
+        ...     def __init__(self, items):
+        ...         self.items = items
+        ...     def __len__(self):
+        ...         return len(self.items)
+        ...     def __getitem__(self, index):
+        ...         return self.items[index]
+        ...     def __iter__(self):
+        ...         return iter(self.items)
+        >>> @tr.register_collection(Layers)
+        ... class LayersHandler(tr.Handler[Layers]):
+        ...     def form(self, cls):
+        ...         return tr.forms.sequence(cls)
+        >>> list(tr.apply(torch.neg, Layers([torch.tensor(1), torch.tensor(2)])))
+        [tensor(-1), tensor(-2)]
+    """
     return collection(cls, Kind.SEQUENCE, Wrapper)
 
 

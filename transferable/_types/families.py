@@ -4,6 +4,8 @@ A *family* is a handler for every class that passes a test, `when=`. If a class 
 family that was registered last wins. So they stand here from the most general to the most specific.
 """
 
+from __future__ import annotations
+
 from collections import UserString
 from collections.abc import Mapping, Sequence
 from enum import Enum
@@ -84,9 +86,18 @@ class Namespaces(Handler[Any]):
 
 
 def register_attributes(cls: Named, *, replace: bool = False) -> Named:
-    """Walk every instance attribute of `cls`. Returns `cls`, so it also decorates.
+    """Let every function reach the attributes of `cls`. Returns `cls`, so it also decorates.
 
     Instances are rebuilt without running ``__init__``, and cached properties are dropped.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> @tr.register_attributes
+        ... class Boxes:
+        ...     def __init__(self, corners):
+        ...         self.corners = corners
+        >>> tr.transfer(Boxes(torch.rand(2, 4)), torch.half).corners.dtype
+        torch.float16
     """
     if isinstance(cls, type):
         builders.by_attributes(cls)  # Refuse an unsuitable class now, and not at its first walk.

@@ -51,6 +51,13 @@ class Rows(_Marked[T]):
 
     It carries ``Keep.LIST`` in the value itself, for batches that have no class to annotate. A
     slice, a sum, a multiple or a copy of it is ``Rows`` too.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> boxes = tr.Rows([torch.rand(5, 4), torch.rand(1, 4)])  # one tensor for each image
+        >>> batch = {"image": torch.rand(2, 3, 8, 8), "boxes": boxes}
+        >>> [each.shape for each in tr.take(batch, [1])["boxes"]]
+        [torch.Size([1, 4])]
     """
 
     __slots__ = ()
@@ -60,6 +67,12 @@ class Fields(_Marked[T]):
     """A list whose items are separate fields, such as the feature maps of a batch of images.
 
     It is the twin of :class:`Rows`, and keeps its class in the same ways.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> maps = tr.Fields([torch.rand(2, 8, 8), torch.rand(2, 4, 4)])  # each has both samples
+        >>> [each.shape for each in tr.take({"maps": maps}, [1])["maps"]]
+        [torch.Size([1, 8, 8]), torch.Size([1, 4, 4])]
     """
 
     __slots__ = ()

@@ -139,10 +139,25 @@ class _Loader:
 
 
 class Fabric(StockFabric):
-    """Lightning's ``Fabric``, for any walkable batch.
+    """Lightning's ``Fabric``, for any batch that this library can open, such as a dataclass.
 
     It covers the inputs and outputs of modules, dataloaders, ``to_device``, ``all_gather`` and
     ``all_reduce``.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> from dataclasses import dataclass
+        >>> from transferable.integrations.fabric import Fabric
+        >>> @dataclass(frozen=True)
+        ... class Batch:
+        ...     x: torch.Tensor
+        >>> class Net(torch.nn.Module):
+        ...     def forward(self, batch):
+        ...         print(batch.x.dtype)
+        >>> fabric = Fabric(accelerator="cpu", precision="bf16-true")
+        >>> net = fabric.setup(Net())
+        >>> net(fabric.to_device(Batch(torch.rand(3))))
+        torch.bfloat16
     """
 
     def __init__(self, **kwargs: Any) -> None:

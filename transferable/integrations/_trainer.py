@@ -97,10 +97,26 @@ class _TransferHook:
 
 
 class LightningMixin:
-    """Put it before ``LightningModule``: ``class Net(LightningMixin, LightningModule)``.
+    """A mixin for a ``LightningModule``, which must come before that class among the bases.
 
-    Any walkable batch is then moved and cast with its ``Keep`` rules obeyed, and epoch means
-    are weighted by :func:`~transferable.batch_size`.
+    Any batch that this library can open is then moved and cast with its ``Keep`` rules obeyed, and
+    epoch means are weighted by :func:`~transferable.batch_size`.
+
+    Example:
+        >>> import torch, transferable as tr
+        >>> from dataclasses import dataclass
+        >>> from lightning import LightningModule, Trainer
+        >>> from transferable.integrations.lightning import LightningMixin
+        >>> @dataclass(frozen=True)
+        ... class Batch:
+        ...     x: torch.Tensor
+        >>> class Net(LightningMixin, LightningModule):
+        ...     def predict_step(self, batch):
+        ...         return batch.x.dtype
+        >>> loader = torch.utils.data.DataLoader([Batch(torch.rand(3))], collate_fn=tr.collate)
+        >>> trainer = Trainer(accelerator="cpu", precision="bf16-true", barebones=True)
+        >>> trainer.predict(Net(), loader)
+        [torch.bfloat16]
     """
 
     transfer_batch_to_device: Any = _TransferHook()

@@ -1,5 +1,7 @@
 """`load`."""
 
+from __future__ import annotations
+
 import json
 import os
 import reprlib
@@ -37,8 +39,9 @@ def load(path: str | os.PathLike[str], *classes: type, device: Device | None = N
         RebuildError: One of `classes` has changed too much since the file was written.
 
     Example:
-        >>> import collections, torch, transferable as tr
-        >>> Pair = collections.namedtuple("Pair", ["x", "name"])
+        >>> import torch, transferable as tr
+        >>> from collections import namedtuple
+        >>> Pair = namedtuple("Pair", ["x", "name"])
         >>> tr.save(Pair(torch.ones(2), "first"), "pair.safetensors")
         >>> tr.load("pair.safetensors", Pair)
         Pair(x=tensor([1., 1.]), name='first')

@@ -1,5 +1,7 @@
 """`save`."""
 
+from __future__ import annotations
+
 import errno
 import os
 import shutil
