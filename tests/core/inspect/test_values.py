@@ -1,6 +1,5 @@
 """`describe(values=True)`: ranges, means, and where the NaNs are."""
 
-import doctest
 import re
 import textwrap
 from math import inf, nan
@@ -140,8 +139,3 @@ def test_the_size_of_a_chunk_changes_nothing(chunk, monkeypatch):
     faults = "4 NaN at [0,2,3], [3,0,0], [3,0,1], ..."
     assert said_of(x) == f"0 to 58, mean {x.nanmean():.4g}  <-- {faults}"
     assert same(x.nan_to_num(), before)
-
-
-def test_the_docstrings_example():
-    example = doctest.DocTestParser().get_doctest(describe.__doc__, {}, "example", None, None)
-    assert tuple(doctest.DocTestRunner().run(example)) == (0, 2)

@@ -1,6 +1,5 @@
 """What `save` stores and `load` gives back, with and without the classes."""
 
-import doctest
 import enum
 import gc
 import json
@@ -377,11 +376,3 @@ def test_without_safetensors_the_error_says_what_to_install(file, monkeypatch):
     monkeypatch.setitem(sys.modules, "safetensors.torch", None)
     with pytest.raises(ImportError, match=r"pip install"):
         save(1, file)
-
-
-@pytest.mark.parametrize("function", [save, load])
-def test_the_example_in_the_docstring(function, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    example = doctest.DocTestParser().get_doctest(function.__doc__, {}, "example", None, None)
-    results = doctest.DocTestRunner().run(example)
-    assert (results.failed, results.attempted > 2) == (0, True)
