@@ -10,7 +10,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
-from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from transferable._devices.accelerator import target_for
 from transferable._devices.move import Move, Order
@@ -120,6 +120,21 @@ def operation(pick: Callable[[Plan], Any]) -> Callable[[Callable[P, R]], Operati
     return lambda function: Operation(function, pick)
 
 
+class ClassKeepingOperation(Operation[Concatenate[Any, P], Any]):
+    """An operation whose result has the class of its first argument, for type checkers."""
+
+    if TYPE_CHECKING:
+
+        def __call__(self, obj: T, /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+
+
+def class_keeping_operation(
+    pick: Callable[[Plan], Any],
+) -> Callable[[Callable[Concatenate[Any, P], Any]], ClassKeepingOperation[P]]:
+    """Decorate a function to make it a `ClassKeepingOperation`."""
+    return lambda function: ClassKeepingOperation(function, pick)
+
+
 def _visitor(visit: Callable[..., Any]) -> Visitor:
     """A visitor that calls `visit`, which may be any callable."""
     return as_visitor(lambda *arguments: visit(*arguments), getattr(visit, "target", None))
@@ -165,7 +180,7 @@ def children(obj: Any) -> Mapping[Any, Any]:
     return children._call(obj)
 
 
-@operation(lambda plan: plan.primitives.rebuild)
+@class_keeping_operation(lambda plan: plan.primitives.rebuild)
 def rebuild(obj: Any, children: Mapping[Any, Any]) -> Any:
     """Return a new object like `obj`, with these children in place of its own.
 
@@ -177,7 +192,7 @@ def rebuild(obj: Any, children: Mapping[Any, Any]) -> Any:
     return _checked(obj, rebuild._call(obj, children))
 
 
-@operation(lambda plan: plan.primitives.map)
+@class_keeping_operation(lambda plan: plan.primitives.map)
 def map(obj: Any, visit: Callable[..., Any]) -> Any:
     """Return a new object like `obj`, with ``visit(key, child)`` in place of each child.
 
@@ -189,7 +204,7 @@ def map(obj: Any, visit: Callable[..., Any]) -> Any:
     return _checked(obj, map._call(obj, _visitor(visit)))
 
 
-@operation(_registered_or("zip", _derived_zip))
+@class_keeping_operation(_registered_or("zip", _derived_zip))
 def zip(obj: Any, others: Sequence[Any], visit: Callable[..., Any]) -> Any:
     """Return a new object like `obj`, with ``visit(key, child, *other_children)`` for each child.
 
@@ -201,7 +216,7 @@ def zip(obj: Any, others: Sequence[Any], visit: Callable[..., Any]) -> Any:
     return _checked(obj, zip._call(obj, others, _visitor(visit)))
 
 
-@operation(_transfer_of)
+@class_keeping_operation(_transfer_of)
 def transfer(obj: Any, target: Target) -> Any:
     """Return `obj` on the device and in the dtype of a :class:`~transferable.Target`.
 
@@ -249,7 +264,7 @@ def split(obj: Any, sizes: Sequence[int]) -> Sequence[Any]:
     return split._call(obj, sizes)
 
 
-@operation(_registered_or("concat", derived_concat))
+@class_keeping_operation(_registered_or("concat", derived_concat))
 def concat(obj: Any, others: Sequence[Any]) -> Any:
     """Join the batches ``[obj, *others]`` into one.
 
@@ -290,7 +305,7 @@ def sample(obj: Any, index: int) -> Any:
     return sample._call(obj, row)
 
 
-@operation(_registered_or("take", derived_take))
+@class_keeping_operation(_registered_or("take", derived_take))
 def take(obj: Any, indices: Index) -> Any:
     """Return a batch of the samples of `obj` that `indices` picks.
 

@@ -1,4 +1,6 @@
-"""Checked by mypy, never run. An ignore that is not needed fails, so each one asserts an error."""
+"""Checked by mypy and pyright, never run. A needless ignore fails, so each asserts an error."""
+
+# pyright: reportUnnecessaryTypeIgnoreComment=error
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -150,3 +152,36 @@ def collate_is_a_collate_fn(
     print(padded([frozen]).x, padded([counts])["label"], padded([(x, 1)])[1].shape)
     print([each["label"] for each in map(tr.collate, [[counts]])])
     print([each.shape for each in map(tr.collate, [[1, 2]])])
+
+
+def every_other_function_keeps_the_class(mask: torch.Tensor) -> None:
+    assert_type(tr.take(frozen, [0]), Frozen)
+    assert_type(tr.reshape(tr.stack([frozen]), -1, ndim=2), Frozen)
+    assert_type(tr.trim(frozen, mask), Frozen)
+    assert_type(tr.unpad(frozen, mask), tuple[Frozen, tr.Sequences])
+    assert_type(tr.unpad(frozen, mask)[1].pad(frozen), Frozen)
+    assert_type(tr.detach(tr.pin_memory(frozen)), Frozen)
+    assert_type(tr.move_data_to_device(frozen, "cpu"), Frozen)
+    assert_type(tr.apply_with_path(lambda path, leaf: leaf, frozen), Frozen)
+    assert_type(tr.distributed.all_gather(frozen), list[Frozen])
+    assert_type(tr.distributed.all_reduce(frozen), Frozen)
+    assert_type(tr.distributed.gather_rows(frozen), Frozen)
+    assert_type(tr.distributed.broadcast(frozen), Frozen)
+
+
+def a_structure_remembers_the_class(of_any_class: tr.Structure) -> None:
+    leaves, structure = tr.flatten(frozen)
+    assert_type(tr.unflatten(structure, leaves), Frozen)
+    assert_type(tr.unflatten(of_any_class, leaves), Any)
+    a_structure_remembers_the_class(structure)
+    assert structure != tr.flatten(counts)[1]
+
+
+def operations_keep_the_class() -> None:
+    assert_type(tr.ops.rebuild(frozen, {"x": x}), Frozen)
+    assert_type(tr.ops.map(frozen, lambda key, child: child), Frozen)
+    assert_type(tr.ops.zip(frozen, [frozen], lambda key, child, other: child), Frozen)
+    assert_type(tr.ops.transfer(frozen, target=tr.Target()), Frozen)
+    assert_type(tr.ops.concat(frozen, [frozen]), Frozen)
+    assert_type(tr.ops.take(frozen, [0]), Frozen)
+    tr.ops.transfer(frozen, "cpu")  # type: ignore[arg-type]

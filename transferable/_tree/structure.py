@@ -6,9 +6,10 @@ A structure is a tree of *nodes*, plain tuples whose layout `nodes.py` gives.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, Generic
 
 from torch import Tensor
+from typing_extensions import TypeVar
 
 from transferable._dispatch.cache import plan_of
 from transferable._dispatch.derive import check_rebuilt
@@ -35,11 +36,14 @@ from transferable._walk.map_loops import folding
 from transferable._walk.selector import Selecting
 from transferable._walk.walk import Step, entry_point
 
+# The class of a batch. The default lets an annotation say just `Structure`.
+T = TypeVar("T", default=Any)
+
 _FORMAT = 1
 _NEXT_LEAF = (NEXT_LEAF,)
 
 
-class Structure:
+class Structure(Generic[T]):
     """A batch without its leaves, from :func:`flatten`.
 
     It pickles, and compares by classes, keys and unselected values.
@@ -86,7 +90,7 @@ def check_format(what: str, stored: object, supported: int) -> None:
 
 
 @entry_point
-def flatten(batch: Any, *, on: Any = Tensor, exclude: Any = ()) -> tuple[list[Any], Structure]:
+def flatten(batch: T, *, on: Any = Tensor, exclude: Any = ()) -> tuple[list[Any], Structure[T]]:
     """Split a batch into a list of its tensors, and a :class:`Structure` that holds the rest.
 
     :func:`unflatten` undoes this. `on` and `exclude` select other values than tensors, as for
@@ -104,7 +108,7 @@ def flatten(batch: Any, *, on: Any = Tensor, exclude: Any = ()) -> tuple[list[An
 
 
 @entry_point
-def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
+def unflatten(structure: Structure[T], leaves: Iterable[Any]) -> T:
     """Build a batch from the :class:`Structure` that :func:`flatten` gave, and new leaves.
 
     There must be as many leaves as `flatten` gave, in the same order.
@@ -125,7 +129,8 @@ def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
         raise StructureError(
             f"the structure has {structure._count} leaves, but {len(leaves)} were given."
         )
-    return _Builder(leaves).build(structure._root)
+    built: T = _Builder(leaves).build(structure._root)
+    return built
 
 
 def runs_user_code(structure: Structure) -> bool:

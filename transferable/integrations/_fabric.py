@@ -8,7 +8,7 @@ plugin, the module wrapper and the loader that the stock Fabric makes (see `_sub
 from collections.abc import Iterator
 from importlib.util import find_spec
 from types import MethodType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakValueDictionary
 
 import torch
@@ -44,6 +44,8 @@ else:
     )
 
 import numpy
+
+T = TypeVar("T")
 
 # What Fabric's collectives turn into tensors.
 _NUMERIC = (Tensor, int, float, numpy.ndarray)
@@ -184,10 +186,10 @@ class Fabric(StockFabric):
             loader._destination = self.device
         return loaders if len(loaders) > 1 else loaders[0]
 
-    def to_device(self, obj: Any) -> Any:
-        if isinstance(obj, nn.Module):
-            return super().to_device(obj)
-        return _moved(obj, self.device)
+    def to_device(self, obj: T) -> T:
+        is_module = isinstance(obj, nn.Module)
+        moved: T = super().to_device(obj) if is_module else _moved(obj, self.device)
+        return moved
 
     def all_gather(self, data: Any, *args: Any, **kwargs: Any) -> Any:
         gather = super().all_gather
