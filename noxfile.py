@@ -50,6 +50,18 @@ def lint(session):
     session.run("ruff", "format", "--check", ".")
 
 
+@nox.session(venv_backend=CONDA, python="3.13")
+def typing(session):
+    """Run pyright on the typed usage. It reads the libraries that `nox -s tests` has installed."""
+    python = Path(session.virtualenv.location).with_name("tests") / "bin" / "python"
+    if not python.exists():
+        session.error("pyright needs the environment of the tests. Run `nox -s tests` first.")
+    # The package holds pyright's own code. Without a bound, it could get a node too old to run it.
+    session.conda_install("pyright=1.1.408", "nodejs>=20", channel="conda-forge")
+    offline = {"PYRIGHT_PYTHON_IGNORE_WARNINGS": "1"}  # Else it asks PyPI for a newer release.
+    session.run("pyright", "--pythonpath", str(python), "tests/project/typed_usage.py", env=offline)
+
+
 @nox.session
 def demo(session):
     """Train a small character model."""
