@@ -46,3 +46,16 @@ Record = TypeVar(
     | Tensor,
 )
 Key = TypeVar("Key")
+
+
+class PlainDict(Protocol[Key]):
+    """A `dict`, and no subclass, whose own methods a result typed as `dict` would hide.
+
+    The setter of `__class__` is what rules out a subclass, and `copy` gives the type of the keys.
+    """
+
+    @property  # type: ignore[override]
+    def __class__(self) -> type[dict[Key, Any]]: ...
+    @__class__.setter
+    def __class__(self, cls: type[dict[Key, Any]], /) -> None: ...
+    def copy(self) -> dict[Key, Any]: ...

@@ -2,6 +2,7 @@
 
 # pyright: reportUnnecessaryTypeIgnoreComment=error
 
+from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -128,6 +129,8 @@ def types_that_change_are_not_claimed(labelled: Labelled) -> None:
     assert_type(tr.collate(["a", "b"]), Any)
     assert_type(tr.collate([(x, 1)]), Any)
     assert_type(tr.collate([labelled]), Any)
+    assert_type(tr.collate([OrderedDict(counts)]), Any)
+    assert_type(tr.allocate(OrderedDict(counts), 4), Any)
     assert_type(tr.uncollate((x, ["a"])), list[Any])
     assert_type(tr.allocate(1.0, 4), Any)
     assert_type(tr.to_torch(np.ones(1)), Any)

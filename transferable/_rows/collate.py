@@ -58,7 +58,7 @@ from transferable._rules.keep import (
 )
 from transferable._rules.patterns import has_value
 from transferable._rules.rules import NO_RULES, Rules
-from transferable._signatures import Key, Record
+from transferable._signatures import Key, PlainDict, Record
 from transferable._tree.equality import check_frames
 from transferable._types.rows import Rows
 from transferable._walk.depth import Depth
@@ -89,7 +89,7 @@ def collate(
 ) -> Record: ...
 @overload
 def collate(
-    samples: Iterable[dict[Key, Any]], *, pad: Padding | None = None, keep: KeepRules | None = None
+    samples: Iterable[PlainDict[Key]], *, pad: Padding | None = None, keep: KeepRules | None = None
 ) -> dict[Key, Any]: ...
 @overload
 def collate(

@@ -17,7 +17,7 @@ from transferable._rows.columns.column import Memory
 from transferable._rows.dimensions import MOST_ROWS, as_shape, stack
 from transferable._rows.operations import table_of
 from transferable._rules.keep import KeepRules
-from transferable._signatures import Key, Record
+from transferable._signatures import Key, PlainDict, Record
 from transferable._storage.buffers.disk import on_disk
 from transferable._walk.walk import entry_point
 
@@ -33,7 +33,7 @@ def allocate(
 ) -> Record: ...
 @overload
 def allocate(
-    sample: dict[Key, Any],
+    sample: PlainDict[Key],
     shape: int | Sequence[int],
     *,
     device: Device | None = None,
