@@ -1,7 +1,8 @@
 """msgspec structs, rebuilt without running `__post_init__`.
 
-A struct's *frame*, what it takes to rebuild it besides its children, is a `_Blank`. In a structure
-that was pickled the frame is None, and the constructor has to run.
+A struct's *frame*, what it takes to rebuild it besides its children, is a `_Blank`. In a
+`Structure` or a `Packed` that was pickled the frame is None, so the constructor has to run, and
+with it `__post_init__`.
 """
 
 import copy

@@ -3,6 +3,9 @@
 A search reads slots, `__dict__` and the items of built-in containers directly. It always looks
 at every value, since one that stopped early would leave a tensor behind in silence. An object is
 *barren* if a search has looked into it and found nothing beneath it.
+
+Closures, bound methods, weak references, iterators and other objects that are written in C have no
+slots or `__dict__` to read, so a search does not see what they hold.
 """
 
 import sys

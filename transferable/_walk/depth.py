@@ -13,7 +13,8 @@ from torch.compiler import is_dynamo_compiling
 from transferable._messages.errors import MAX_DEPTH, DepthError, passed
 
 SHALLOW = 6
-# Containers that hold one another several times over can take exponential time to walk.
+# A walk enters a container wherever it occurs, so containers that hold one another several times
+# over can take exponential time. From this level on, a walk gives up after this many repeats.
 _REPEATS_COUNT_FROM, _MAX_REPEATS = 16, 100_000
 
 

@@ -6,7 +6,8 @@
 - A *step* is a function `(obj, run, depth)`, or `(obj, companion, run, depth)` in a zip. A
   container's step is a *loop*, which calls the steps of the children.
 - `run` holds whatever belongs to one call, such as the function given to `apply`. Walks and steps
-  are shared between calls, so they hold nothing of the kind.
+  are shared between calls, so they hold nothing of the kind. A finished call therefore keeps no
+  tensor alive, and it must leave no reference cycle either.
 - *Lanes* are a loop's ways to find the step of each child, from the quickest to the most general.
 - *Other instance state* is an object's attributes that are no fields, such as one set in
   `__post_init__`. Most walks enter such an attribute only if it holds tensors.

@@ -107,6 +107,7 @@ class _Module:
         write_back()
         output = precision.convert_output(output)
         # The hook only checks for `fabric.backward`, and would raise as soon as it was traced.
+        # So a module that is compiled after `setup` goes without that check.
         if not is_dynamo_compiling():
             or_stock(lambda part: _hook_backward(self, part), lambda part: part, output)
         return output
