@@ -6,7 +6,7 @@ from pydoc_data.topics import topics
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, RandomSampler
+from torch.utils.data import DataLoader, Dataset, RandomSampler
 
 from transferable import (
     DeviceDtypeModuleMixin,
@@ -52,7 +52,7 @@ class Batch:
         return self.window.ids == ord(" ")
 
 
-class Characters:
+class Characters(Dataset):
     def __init__(self):
         self.ids = torch.tensor(list(TEXT))
 

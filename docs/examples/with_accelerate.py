@@ -1,10 +1,11 @@
 """A custom batch type under accelerate, which moves it through the mixin's `.to`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 from transferable import BatchMixin, collate
 
@@ -13,18 +14,26 @@ from transferable import BatchMixin, collate
 class Batch(BatchMixin):
     x: torch.Tensor
     y: torch.Tensor
-    source: str | list[str]
+    source: Sequence[str]
+
+
+class Line(Dataset):
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        x = torch.rand(1)
+        return Batch(x, 3 * x, "synthetic")
 
 
 torch.manual_seed(0)
-samples = [Batch(x, 3 * x, "synthetic") for x in torch.rand(64, 1)]
 model = torch.nn.Linear(1, 1)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.3)
 
 # Only an IterableDataset needs this setting.
 accelerator = Accelerator(dataloader_config=DataLoaderConfiguration(dispatch_batches=False))
 model, optimizer, loader = accelerator.prepare(
-    model, optimizer, DataLoader(samples, batch_size=4, collate_fn=collate)
+    model, optimizer, DataLoader(Line(), batch_size=4, collate_fn=collate)
 )
 for batch in loader:
     loss = torch.nn.functional.mse_loss(model(batch.x), batch.y)

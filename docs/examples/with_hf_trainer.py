@@ -1,6 +1,7 @@
 """A custom batch type under Hugging Face's Trainer."""
 
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,12 +13,16 @@ from transferable import BatchMixin, collate
 @dataclass(frozen=True)
 class Features(BatchMixin):
     x: torch.Tensor
-    source: str | list[str]
+    source: Sequence[str]
 
 
-class Model(torch.nn.Linear):
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = torch.nn.Linear(1, 1)
+
     def forward(self, features: Features, labels: torch.Tensor):
-        logits = super().forward(features.x)
+        logits = self.linear(features.x)
         return {"loss": torch.nn.functional.mse_loss(logits, labels), "logits": logits}
 
 
@@ -29,7 +34,7 @@ with tempfile.TemporaryDirectory() as folder:
     arguments = TrainingArguments(
         folder, learning_rate=0.2, report_to="none", save_strategy="no", disable_tqdm=True
     )
-    trainer = Trainer(Model(1, 1), arguments, collate, samples, eval_dataset=samples)
+    trainer = Trainer(Model(), arguments, collate, samples, eval_dataset=samples)
     print(f"loss {trainer.evaluate()['eval_loss']:.3f} before")
     trainer.train()
     print(f"loss {trainer.evaluate()['eval_loss']:.3f} after")

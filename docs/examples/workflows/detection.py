@@ -43,11 +43,13 @@ class Rectangles(Dataset):
         return self.transform(tv_tensors.Image(image), target)
 
 
+class Backbone(nn.Sequential):
+    out_channels = 16
+
+
 def make_detector():
-    backbone = nn.Sequential(*(Conv2dNormActivation(n, 16, stride=2) for n in (3, 16, 16)))
-    backbone.out_channels = 16
     return FasterRCNN(
-        backbone,
+        Backbone(*(Conv2dNormActivation(n, 16, stride=2) for n in (3, 16, 16))),
         num_classes=3,
         min_size=64,
         max_size=64,
@@ -65,7 +67,7 @@ def train(model, data, device):
     for images, targets in tr.prefetch(loader, device):
         losses = model(images, targets)
         optimizer.zero_grad()
-        sum(losses.values()).backward()
+        torch.stack([*losses.values()]).sum().backward()
         optimizer.step()
         history.append(tr.detach(losses))
     return tr.collate(history)

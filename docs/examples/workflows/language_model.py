@@ -1,5 +1,6 @@
 """Sample sentences from a language model, and take the gradient that favours the short ones."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -17,15 +18,15 @@ PADDING, PROMPT, SAMPLED = range(3)
 
 @dataclass(frozen=True)
 class Rollouts:
-    text: str | list[str]
+    text: Sequence[str]
     ids: Annotated[Tensor, tr.Pad(0, side="left")]
     roles: Annotated[Tensor, tr.Pad(PADDING, side="left")]
 
 
 def encode(tokenizer, prompts):
     """A left-padded batch that has each prompt SAMPLES times."""
-    tokens = zip(prompts, tokenizer(prompts)["input_ids"], strict=True)
-    batch = tr.collate([Rollouts(text, ids, [PROMPT] * len(ids)) for text, ids in tokens])
+    pairs = zip(prompts, map(torch.tensor, tokenizer(prompts)["input_ids"]), strict=True)
+    batch = tr.collate([Rollouts(text, ids, torch.full_like(ids, PROMPT)) for text, ids in pairs])
     return tr.take(batch, torch.arange(len(prompts)).repeat_interleave(SAMPLES))
 
 
@@ -90,7 +91,7 @@ def main(device):
 
     for rollout, advantage, score in tr.uncollate((kept, advantages, scores)):
         print(f"{advantage:+.1f}  {score:5.1f}  {rollout.text!r}")
-    norm = torch.nn.utils.get_total_norm([weight.grad for weight in model.parameters()])
+    norm = torch.nn.utils.get_total_norm(tr.leaves([weight.grad for weight in model.parameters()]))
     print(f"kept {tr.batch_size(kept)} of {tr.batch_size(rollouts)}, gradient norm {norm:.1f}")
     return model, rollouts, kept, advantages, scores
 

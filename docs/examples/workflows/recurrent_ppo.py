@@ -54,7 +54,7 @@ class Step:
     """One step of several environments, or many such steps: the state is [layers, T, N, width]."""
 
     observation: dict[str, Tensor]
-    state: Annotated[tuple[Tensor, Tensor], tr.Axis(1)]
+    state: Annotated[tuple[Tensor, ...], tr.Axis(1)]
     action: Tensor
     log_prob: Tensor
     value: Tensor
@@ -125,7 +125,8 @@ def main(device):
         for _ in range(EPOCHS):
             for window, advantage in minibatches((rollout, advantages)):
                 optimizer.zero_grad()
-                ppo_loss(*unroll(agent, window), window, advantage).backward()
+                policy, value = unroll(agent, window)
+                ppo_loss(policy, value, window, advantage).backward()
                 optimizer.step()
         rollouts.append(rollout)
         print(f"update {update:2}  mean return {rollout.reward[rollout.done].mean():.2f}")
