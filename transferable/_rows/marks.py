@@ -14,14 +14,13 @@ from transferable._types.rows import Fields, Rows
 
 def marked(value: Any, meant: Reading, rules: Rules, *, is_outermost: bool) -> Any:
     """A result, as `Rows` or `Fields` if it would not be read as `meant` without `keep=`."""
-    if (
-        meant is Reading.ITEMS and rules.flags & LIST_BY_CLASS
-    ):  # The next call sees an annotation too.
-        return value
+    if meant is Reading.ITEMS and rules.flags & LIST_BY_CLASS:
+        return value  # The next call sees an annotation too.
     if meant is Reading.ITEMS and rules.flags & (PRIVATE | BESIDE_ITEMS):
         return _converted(value, Rows)  # In such an attribute, a plain list is a constant.
-    without_keep = NO_RULES if rules.axis is None else Rules(axis=rules.axis)
-    if reading_of(value, without_keep, is_outermost=is_outermost) is meant:
+    if rules.flags or rules.keep:
+        rules = NO_RULES if rules.axis is None else Rules(axis=rules.axis)
+    if reading_of(value, rules, is_outermost=is_outermost) is meant:
         return value
     return _converted(value, Rows if meant is Reading.ITEMS else Fields)
 

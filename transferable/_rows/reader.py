@@ -25,7 +25,7 @@ from transferable._rows.data import is_number
 from transferable._rows.joining.shapes import row_count
 from transferable._rows.places import Branch, ComputedMapping, Top
 from transferable._rows.row_walk import RowWalk
-from transferable._rows.rule import Reading, reading_of, refusal
+from transferable._rows.rule import Reading, always_holds_fields, reading_of, refusal
 from transferable._rows.table import Table
 from transferable._rules.keep import (
     AS_IS,
@@ -43,6 +43,9 @@ from transferable._rules.rules import Rules
 from transferable._types.rows import Rows
 from transferable._walk.depth import SHALLOW, Depth, deeper
 from transferable._walk.walk import Step
+
+# The classes of the keys of fields and items. Any other key may be that of an attribute.
+_PLAIN_KEYS = (str, int)
 
 
 class Reader(RowWalk):
@@ -102,7 +105,7 @@ class Reader(RowWalk):
             return self._data(plan, step)
         if plan.cls is list and not rules.flags & (LIST | FIELDS):
             return self._following_list_rule(step)
-        return enter if plan.cls is dict else step
+        return enter if always_holds_fields(plan) else step
 
     def _data(self, plan: Plan, by_rule: Step) -> Step:
         """The step for a tensor or an array. One that has a dimension always has rows."""
@@ -194,7 +197,7 @@ class Reader(RowWalk):
         find = self._finder(plan, find)
         rules, below = self.rules, self.under(self.rules_below(plan, None)).rules
         open_, close = _open_and_close(plan)
-        usual = Tensor if _reads_tensors_plainly(below) else None
+        usual, dim = Tensor if _reads_tensors_plainly(below) else None, below.dim
 
         def enter(value: Any, parent: Branch, key: Hashable, table: Table, depth: Depth) -> None:
             if depth >= SHALLOW:
@@ -206,8 +209,9 @@ class Reader(RowWalk):
             for key, child in children.items():
                 # An ordinary tensor skips its step, which would be most of a small call's time.
                 is_plain = type(child) is usual and child.layout is strided and not child.is_nested
-                if is_plain and type(key) is str and key not in routes and (shape := child.shape):
-                    columns.append(Strided(child, branch, key, below, shape[0]))
+                is_ruled = type(key) not in _PLAIN_KEYS or key in routes
+                if is_plain and not is_ruled and len(shape := child.shape) > dim:
+                    columns.append(Strided(child, branch, key, below, shape[dim]))
                     continue
                 try:
                     find(key, child)(child, branch, key, table, depth + 1)
@@ -252,9 +256,9 @@ def _cuts_itself(plan: Plan) -> bool:
 
 
 def _reads_tensors_plainly(rules: Rules) -> bool:
-    """Whether a tensor under these rules simply has its rows in its first dimension."""
+    """Whether a tensor under these rules simply has its rows in the dimension `rules.dim`."""
     is_counted = rules.axis is not None and rules.axis.counts
-    is_ruled = rules.flags & (WHOLE | AS_IS | LIST) or rules.dim or is_counted
+    is_ruled = rules.flags & (WHOLE | AS_IS | LIST) or rules.dim < 0 or is_counted
     return not (is_ruled or _cuts_itself(plan_of(Tensor)))
 
 

@@ -69,13 +69,14 @@ _CURES = {
 
 def reading_of(value: Any, rules: Rules = NO_RULES, *, is_outermost: bool = False) -> Reading:
     """How a value is read, unless its type has batching operations of its own."""
+    # The rest of the rule agrees with these two lines, but takes several times as long.
+    if type(value) is tuple and _is_tuple_of_fields(value, rules, is_outermost=is_outermost):
+        return Reading.FIELDS
     if _is_images_and_labels(value) and not rules.flags & LIST:
-        return Reading.FIELDS  # The lines below agree, but take several times as long.
+        return Reading.FIELDS
     items = items_of(value)
     if items is None:
         return _reading_by_type(value, rules)
-    if type(value) is tuple and _is_tuple_of_fields(value, rules, is_outermost=is_outermost):
-        return Reading.FIELDS  # This too only saves time.
     judged = judged_items(items)
     if said := _reading_as_said(value, judged, rules):
         return said
@@ -84,6 +85,11 @@ def reading_of(value: Any, rules: Rules = NO_RULES, *, is_outermost: bool = Fals
     if isinstance(value, tuple):
         return _reading_of_tuple(judged, is_outermost=is_outermost)
     return _reading_of_list(judged, rules, is_outermost=is_outermost)
+
+
+def always_holds_fields(plan: Plan) -> bool:
+    """Whether the class alone shows that its instances hold fields, as for a dataclass."""
+    return plan.cls is dict or not (plan.is_leaf or plan.kind in (SEQUENCE, MAPPING))
 
 
 def refusal(value: object, reading: Reading) -> StructureError:
@@ -163,9 +169,9 @@ def _is_tuple_of_fields(items: tuple[Any, ...], rules: Rules, *, is_outermost: b
     """Whether one item with rows shows at once that a tuple holds fields, as in `(h, c)`."""
     if rules.flags & LIST or not items:
         return False
-    if is_outermost:
-        return any(map(has_dimension, items[:JUDGED]))
     ndim = items[0].ndim if type(items[0]) is Tensor else 0
+    if is_outermost:
+        return ndim > 0 or any(map(has_dimension, items[:JUDGED]))
     may_be_images = ndim == 3 and (rules.axis is None or rules.axis.counts is not None)
     return ndim > 0 and not may_be_images
 

@@ -161,9 +161,11 @@ def _module_for(arrays: Sequence[Any]) -> Any:
 
 def _can_share(array: Any) -> bool:
     """Whether a tensor can lie in the array's memory."""
-    if not (array.flags.writeable and array.dtype.isnative):
-        return False
-    return not any(stride < 0 or stride % array.itemsize for stride in array.strides)
+    size = array.itemsize
+    for stride in array.strides:
+        if stride < 0 or stride % size:
+            return False
+    return bool(array.flags.writeable and array.dtype.isnative)
 
 
 def _promoted(arrays: Sequence[Any]) -> Sequence[Any]:

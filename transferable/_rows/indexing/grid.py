@@ -29,6 +29,8 @@ from transferable._rows.indexing.index import (
 
 # An index for one dimension. Nothing in it is negative, and a slice has all its three parts.
 _Part: TypeAlias = int | slice | Tensor
+# Up to this many cells, one call of `Tensor.take` is quicker than the three around `index_select`.
+_FEW_CELLS = 1024
 
 
 class Grid(Picks):
@@ -46,7 +48,7 @@ class Grid(Picks):
             self.total, self.count, self.is_on_host = prod(batch_shape), prod(self.shape), True
             self._on, self._positions = {}, None
         else:
-            cells = _cells(parts, batch_shape)
+            self._cells = cells = _cells(parts, batch_shape)
             super().__init__(cells.flatten(), prod(batch_shape))
             self.shape = tuple(cells.shape)
 
@@ -65,6 +67,9 @@ class Grid(Picks):
             return self._of_cells(tensor, dim)
         # Picking from one dimension is much quicker, and a contiguous tensor flattens for free.
         if type(tensor) is Tensor and tensor.is_contiguous() and self.is_on_host:
+            has_scalar_cells = tensor.ndim == self.ndim and tensor.dtype in INDEXABLE
+            if has_scalar_cells and self.count <= _FEW_CELLS and tensor.is_cpu:
+                return tensor.take(self._cells)
             return self._of_cells(tensor.flatten(dim, dim + self.ndim - 1), dim)
         at = along(dim, *self._coordinates_on(tensor.device))
         return tensor[at] if tensor.dtype in INDEXABLE else indexable(tensor)[at].view(tensor.dtype)
