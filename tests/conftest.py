@@ -3,6 +3,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import transferable
+from transferable._rows.unrolled import cache
 
 settings.register_profile(
     "quick",
@@ -13,6 +14,15 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--unrolled", action="store_true", help="unroll each structure at first sight")
+
+
+def pytest_configure(config):
+    if config.getoption("--unrolled"):
+        cache.SHORTEST_WAIT = 0
 
 
 @pytest.fixture(autouse=True)

@@ -1,9 +1,9 @@
 """Where a value lies in its batch. A table has a branch for each container, above its columns."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
-from transferable._dispatch.form import SEQUENCE, Children, Close
+from transferable._dispatch.form import SEQUENCE, Children, Close, Open
 from transferable._dispatch.plan import Plan
 from transferable._messages.errors import StructureError, passed
 from transferable._messages.paths import ROOT, Path, extend
@@ -13,6 +13,7 @@ from transferable._rules.rules import Rules
 from transferable._types.rows import Rows
 from transferable._walk.depth import Depth
 from transferable._walk.pairing import different_kinds
+from transferable._walk.walk import Step
 
 # What another batch has opposite each child of a branch, by key. In a join, each of those is a
 # tuple with one value for every batch, the first included.
@@ -89,10 +90,20 @@ class Place:
                 place = place.parent
 
 
+class Opener(NamedTuple):
+    """How the reader enters the containers of one class, and how a table makes one like them."""
+
+    # None for a dict, which is its own children.
+    open: Open | None
+    close: Close
+    # `(key, child)` -> the reader's step for that child.
+    find: Callable[[Hashable, object], Step]
+
+
 class Branch(Place):
     """A container of fields, as its form opened it. `index` is its number within its table."""
 
-    __slots__ = ("_close", "children", "frame", "index", "plan")
+    __slots__ = ("children", "frame", "index", "opener", "plan")
 
     def __init__(
         self,
@@ -103,7 +114,7 @@ class Branch(Place):
         plan: Plan,
         children: Children,
         frame: Any,
-        close: Close,
+        opener: Opener,
     ) -> None:
         # Not through `super()`, whose call would be a good part of the time to read a small batch.
         self.value = value
@@ -113,15 +124,18 @@ class Branch(Place):
         self.plan = plan
         self.children = children
         self.frame = frame
-        self._close = close
+        self.opener = opener
         self.index = 0
 
     def close(self, children: Children, *, is_sample: bool) -> Any:
-        """A container like this one around new children, which is read as fields again."""
-        new = self._close(children, self.frame)
-        if self.plan.kind != SEQUENCE or isinstance(new, Rows):
-            return new
-        if is_sample and type(new) is tuple:  # `collate` always takes a tuple for fields.
+        """A container like this one around new children."""
+        new = self.opener.close(children, self.frame)
+        return self.marked(new, is_sample) if self.plan.kind == SEQUENCE else new
+
+    def marked(self, new: Any, is_sample: bool) -> Any:
+        """A new sequence for this place, as `Fields` if it would not be read as fields again."""
+        # `collate` always takes a sample's tuple for fields.
+        if (is_sample and type(new) is tuple) or isinstance(new, Rows):
             return new
         if is_sample:
             return marked_in_sample(new, is_outermost=self.is_outermost)

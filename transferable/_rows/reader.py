@@ -1,6 +1,7 @@
 """Reading a batch into a table: a branch for each container of fields, and columns for the rest."""
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 from torch import Size, Tensor, strided
@@ -23,10 +24,11 @@ from transferable._rows.columns.whole import Undeclared, Whole
 from transferable._rows.contents import is_computed_mapping, items_of
 from transferable._rows.data import is_number
 from transferable._rows.joining.shapes import row_count
-from transferable._rows.places import Branch, ComputedMapping, Top
+from transferable._rows.places import Branch, ComputedMapping, Opener, Top
 from transferable._rows.row_walk import RowWalk
 from transferable._rows.rule import Reading, always_holds_fields, reading_of, refusal
 from transferable._rows.table import Table
+from transferable._rows.unrolled.cache import Structures
 from transferable._rules.keep import (
     AS_IS,
     BESIDE_ITEMS,
@@ -52,20 +54,19 @@ class Reader(RowWalk):
     """Each step takes `(value, parent, key, table, depth)`, and adds the value to the table."""
 
     def read(self, batch: object, top: Top) -> Table:
-        table = Table(top)
-        step = self.steps.get(type(batch)) or self.step(type(batch))
-        step(batch, top, None, table, top.depth)
-        if table.empty_lists:
-            _settle_empty_lists(table)
-        return table
+        if top.depth == 0 and not is_dynamo_compiling():
+            table: Table = self.cached(Reader._remembering, type(batch))(batch, top)
+        else:
+            table = _table_by(self.step(type(batch)), batch, top)
+        return _with_empty_lists_settled(table) if table.empty_lists else table
 
     def read_inside(self, batch: object, top: Top) -> Table:
         """`read`, as if the batch's own class had no batching operations."""
-        table = Table(top)
-        self.derived_step(type(batch))(batch, top, None, table, top.depth)
-        if table.empty_lists:
-            _settle_empty_lists(table)
-        return table
+        return _with_empty_lists_settled(_table_by(self.derived_step(type(batch)), batch, top))
+
+    def _remembering(self, plan: Plan) -> Step:
+        """The function that reads a whole batch, and is quicker at structures that repeat."""
+        return Structures(partial(_table_by, self.step(plan.cls))).read
 
     def choose(self, plan: Plan) -> Step:
         """A rule comes first, then the type's own operations, and then the rule for rows."""
@@ -194,16 +195,16 @@ class Reader(RowWalk):
     def _entering(self, plan: Plan) -> Step:
         """The step that adds a container as a branch, and then reads its children."""
         find, routes, *_ = self.lanes(plan)
-        find = self._finder(plan, find)
+        opener = Opener(*_open_and_close(plan), self._finder(plan, find))
+        open_, _, find = opener
         rules, below = self.rules, self.under(self.rules_below(plan, None)).rules
-        open_, close = _open_and_close(plan)
         usual, dim = Tensor if _reads_tensors_plainly(below) else None, below.dim
 
         def enter(value: Any, parent: Branch, key: Hashable, table: Table, depth: Depth) -> None:
             if depth >= SHALLOW:
                 depth = deeper(value, depth)
             children, frame = (value, None) if open_ is None else open_(value)
-            branch = Branch(value, parent, key, rules, plan, children, frame, close)
+            branch = Branch(value, parent, key, rules, plan, children, frame, opener)
             table.branches.append(branch)
             branch.index, columns = len(table.branches), table.columns
             for key, child in children.items():
@@ -220,6 +221,12 @@ class Reader(RowWalk):
                     raise
 
         return enter
+
+
+def _table_by(step: Step, batch: object, top: Top) -> Table:
+    table = Table(top)
+    step(batch, top, None, table, top.depth)
+    return table
 
 
 def _open_and_close(plan: Plan) -> tuple[Open | None, Close]:
@@ -241,13 +248,14 @@ def _add_items(column: Items, table: Table) -> None:
         table.empty_lists += (column,)
 
 
-def _settle_empty_lists(table: Table) -> None:
+def _with_empty_lists_settled(table: Table) -> Table:
     """Under Keep.LIST, an empty list beside rows is an absent value, as None would be."""
-    if any(column.count for column in table.columns):
+    if table.empty_lists and any(column.count for column in table.columns):
         table.columns[:] = [
             Whole(x.value, x.parent, x.key, x.rules) if x in table.empty_lists else x
             for x in table.columns
         ]
+    return table
 
 
 def _cuts_itself(plan: Plan) -> bool:

@@ -30,6 +30,8 @@ from transferable._types.rows import Rows
 from transferable._walk.pairing import different_kinds, opposites
 
 R = TypeVar("R")
+# `(branches, is_sample, *values)` -> what `Table.build` gives.
+UnrolledBuild: TypeAlias = Callable[..., Any]
 
 # Runs an iterator to its end, and keeps nothing.
 _run_all = deque[None](maxlen=0).extend
@@ -41,10 +43,12 @@ class Table:
     Attributes:
         has_lists: Whether a column is a list of samples.
         empty_lists: The empty lists under Keep.LIST, which the reader settles at its end.
+        unrolled_build: The loops of `build` as generated source, if the structure has repeated.
     """
 
     has_lists = False
     empty_lists: tuple[Column, ...] = ()
+    unrolled_build: UnrolledBuild | None = None
     # The result of `count`, once it is known to be a number.
     _count: int | None = None
 
@@ -185,6 +189,11 @@ class Table:
 
     def build(self, values: Sequence[Any], *, is_sample: bool = False) -> Any:
         """A batch of this layout, with a value for each column."""
+        if self.unrolled_build is not None:
+            try:
+                return self.unrolled_build(self.branches, is_sample, *values)
+            except Exception:
+                pass  # The loops below raise it again, with its path.
         made: list[Children] = [{}]  # The new children of each branch, by its index. 0 is the top.
         for branch in self.branches:
             made.append(branch.children.copy())
@@ -205,6 +214,12 @@ class Table:
         """`build` for `count` batches, from each column's `parts`, with the loops run in C."""
         if is_dynamo_compiling():
             return [self.build([x[at] for x in parts], is_sample=is_sample) for at in range(count)]
+        if self.unrolled_build is not None:
+            same = repeat(self.branches, count), repeat(is_sample)
+            try:
+                return list(map(self.unrolled_build, *same, *parts))
+            except Exception:
+                pass  # The loops below raise it again, with its path.
         if not self.branches:
             return list(parts[0])
         made = [[], *[list(map(dict.copy, repeat(x.children, count))) for x in self.branches]]
