@@ -222,7 +222,9 @@ class Table:
                 pass  # The loops below raise it again, with its path.
         if not self.branches:
             return list(parts[0])
-        made = [[], *[list(map(dict.copy, repeat(x.children, count))) for x in self.branches]]
+        made: list[list[Any]] = [[]]
+        for branch in self.branches:
+            made.append(list(map(type(branch.children).copy, repeat(branch.children, count))))
         for column, values in zip(self.columns, parts):  # noqa: B905 - The keyword is slow.
             _run_all(map(setitem, made[column.parent.index], repeat(column.key), values))
         try:

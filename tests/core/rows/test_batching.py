@@ -1,5 +1,5 @@
 import functools
-from collections import deque
+from collections import OrderedDict, deque
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import PurePath
@@ -329,3 +329,11 @@ def test_bad_parts():
     for options in ({}, {"sizes": 1, "parts": 1}):
         with pytest.raises(TypeError, match="either sizes or parts"):
             split(t(), **options)
+
+
+def test_an_ordered_dict_keeps_its_attributes_in_each_part():
+    batch = OrderedDict(x=torch.arange(4), y=torch.ones(4))
+    batch.unit = "metres"
+    parts = [*split(batch, 2), *uncollate(batch)]
+    assert [part["x"].tolist() for part in parts] == [[0, 1], [2, 3], 0, 1, 2, 3]
+    assert {(type(part), part.unit) for part in parts} == {(OrderedDict, "metres")}
