@@ -10,17 +10,13 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
-from transferable._devices.accelerator import target_for
-from transferable._devices.copying import DataCopy
-from transferable._devices.move import Order
-from transferable._devices.transfer import Device, transfer
+from transferable._devices.transfer import Device, data_copy_for, transfer
 from transferable._dispatch.cache import holds_tensors
 from transferable._dispatch.form import SEQUENCE, Children
 from transferable._dispatch.plan import Plan
 from transferable._inspect.unreached import refuse_unreached
 from transferable._loading.pack import unpacked
 from transferable._messages.paths import is_state, name_of
-from transferable._rows.data import kind_of
 from transferable._rows.marks import marked
 from transferable._rows.row_walk import RowWalk
 from transferable._rows.rule import Reading, reading_of
@@ -168,24 +164,23 @@ def to_torch(
         {'obs': tensor([0.5000, 2.0000]), 'done': tensor([False,  True])}
     """
     tensors = _ToTensors.of(None).walk(batch, {})
-    has_target = device is not None or dtype is not None
-    if not copy:
-        return transfer(tensors, device, dtype) if has_target else tensors
-    # The tensors still lie in the arrays' memory, so a move or a cast is their only copy.
-    order = Order(
-        target_for(device, dtype, False), is_partial=not has_target, refuses_strays=has_target
-    )
-    return DataCopy.of(order).move(tensors, {})
+    if copy:  # The tensors still lie in the arrays' memory, so a move or a cast is their only copy.
+        return data_copy_for(device, dtype).move(tensors, {})
+    return tensors if device is None and dtype is None else transfer(tensors, device, dtype)
 
 
 class _ToTensors(RowWalk):
     def derive(self, plan: Plan) -> Step:
         if plan.is_leaf:
-            return _convert if plan.is_array else leave
+            return partial(_convert, plan.leaf_kind) if plan.is_array else leave
         loop, rules = rebuilding(plan, self.lanes(plan)), self.rules
+        is_plain_tuple = plan.cls is tuple and rules == NO_RULES
 
         def sequence(obj: object, memo: _Memo, depth: Depth) -> object:
-            new, meant = loop(obj, memo, depth), reading_of(obj, rules, is_outermost=depth == 0)
+            new = loop(obj, memo, depth)
+            if depth == 0 and is_plain_tuple:  # There the rule takes an array for a tensor.
+                return new
+            meant = reading_of(obj, rules, is_outermost=depth == 0)
             is_read = meant is Reading.ITEMS or meant is Reading.FIELDS
             return marked(new, meant, rules, is_outermost=depth == 0) if is_read else new
 
@@ -196,8 +191,7 @@ class _ToTensors(RowWalk):
         return state if rules.flags else step
 
 
-def _convert(array: Any, memo: _Memo, depth: Depth) -> object:
-    kind = kind_of(array)
+def _convert(kind: Any, array: Any, memo: _Memo, depth: Depth) -> object:
     if not kind.is_numeric(array):
         return array
     if id(array) not in memo:

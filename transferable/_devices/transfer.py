@@ -13,7 +13,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from transferable._devices.accelerator import HOST, is_fixed_device, names_a_target, target_for
-from transferable._devices.copying import DeepCopy
+from transferable._devices.copying import DataCopy, DeepCopy
 from transferable._devices.move import UNREHEARSED, Move, Order, RehearsalRefusal
 from transferable._devices.strict import check_arrival
 from transferable._devices.tensors import IN_FLIGHT, Memo, wait_for_host_copies
@@ -36,6 +36,7 @@ _MAX_KNOWN_WALKS = 256
 # such a key is found under `(key, index of the current device)`.
 _keys_for_current_device: set[object] = set()
 _DEVICE_OR_NAME = (torch.device, str)
+_PLAIN_TARGETS = (*_DEVICE_OR_NAME, torch.dtype, type(None))
 
 
 def transfer(
@@ -84,9 +85,7 @@ def transfer(
         walk = _known_walks.get(key)
     except TypeError:  # An argument is not hashable.
         walk = key = None
-    if walk is None and key in _keys_for_current_device:
-        walk = _known_walks.get((key, torch.accelerator.current_device_index()))
-    if walk is None:
+    if walk is None and (walk := _walk_for_current_device(key)) is None:
         _refuse_swapped_arguments(batch, device)
         walk = move_for(device, dtype, non_blocking, copy, strict, keep)
         _remember_walk(key, device, walk)
@@ -157,6 +156,25 @@ def move_for(
     target = target_for(device, dtype, non_blocking)
     order = Order(target, bool(non_blocking), refuses_strays=True, is_strict=bool(strict))
     return (DeepCopy if copy else Move).of(order).under(rules_for(keep))
+
+
+def data_copy_for(device: Any, dtype: Any) -> Move:
+    """The walk that gives every tensor and array new memory, on that device and in that dtype."""
+    is_kept = isinstance(device, _PLAIN_TARGETS) and isinstance(dtype, _PLAIN_TARGETS)
+    key = (DataCopy, device, dtype) if is_kept and not is_dynamo_compiling() else None
+    walk = key and (_known_walks.get(key) or _walk_for_current_device(key))
+    if not walk:
+        is_moved = device is not None or dtype is not None
+        target = target_for(device, dtype, non_blocking=False)
+        walk = DataCopy.of(Order(target, is_partial=not is_moved, refuses_strays=is_moved))
+        _remember_walk(key, device, walk)
+    return walk
+
+
+def _walk_for_current_device(key: object) -> Move | None:
+    if key not in _keys_for_current_device:
+        return None
+    return _known_walks.get((key, torch.accelerator.current_device_index()))
 
 
 def _remember_walk(key: object, device: object, walk: Move) -> None:
