@@ -131,15 +131,16 @@ def where(mask: Any, a: Any, b: Any, *, keep: KeepRules | None = None) -> Any:
         )
     if mask.dtype is not torch.bool:
         mask = mask.bool()
-    if is_number(type(a)):
-        mask, a, b = mask.logical_not(), b, a
-    table, choice = table_of(a, keep), Choice(mask)
+    is_filled = is_number(type(a))
+    table, choice = table_of(b if is_filled else a, keep), Choice(mask)
     if (shape := table.shape(mask.ndim)) != choice.shape:
         raise IndexError(
             f"a mask of {list(mask.shape)} does not fit a batch of {list(shape)}. Give the mask "
             "the batch dimensions alone, and give an Axis to a field whose rows do not come first."
         )
-    return table.fill(choice, b) if is_number(type(b)) else table.where(choice, b)
+    if is_filled:
+        return table.fill(choice, a)
+    return table.fill(choice.opposite(), b) if is_number(type(b)) else table.where(choice, b)
 
 
 def as_shape(shape: Any) -> Shape:

@@ -276,7 +276,8 @@ class Table:
 
     def _check_dimensions(self) -> None:
         for column in self.columns:
-            if not column.has_dimensions or column.rules.axis is not None:
+            axis = column.rules.axis
+            if not column.has_dimensions or (axis is not None and axis.dim < 0):
                 _blaming(column, column.check_dimensions)
 
     def _checked(self, batches: Sequence[Any]) -> tuple[list[Twins], list[Counts], Counts]:

@@ -60,7 +60,7 @@ class Array(Dense):
         return _module_for(both).where(mask, *both)
 
     def fill(self, choice: Choice, number: complex) -> Any:
-        return self.choose(choice, ARRAYS.fitted(number, self.value))
+        return self.choose(choice.opposite(), ARRAYS.fitted(number, self.value))
 
 
 class ArrayKind(LeafKind):
@@ -70,9 +70,12 @@ class ArrayKind(LeafKind):
                 "a tensor cannot hold this array's mask. Call .filled(), and keep the mask in a "
                 "field of its own, or mark the field Keep.LIST in collate or allocate."
             )
-        if not _can_share(value):
-            value = value.astype(value.dtype.newbyteorder("="), order="C")
-        return torch.from_numpy(value)
+        if value.flags.writeable:
+            try:
+                return torch.from_numpy(value)
+            except ValueError:  # torch has no such strides or byte order.
+                pass
+        return torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))
 
     def from_tensor(self, tensor: Tensor) -> Any:
         return tensor.numpy()
@@ -151,21 +154,12 @@ register_kind("numpy.timedelta64", None)  # NumPy counts it among the integers.
 
 
 def _is_masked(value: object) -> bool:
-    return isinstance(value, _numpy().ndarray) and hasattr(value, "mask")
+    return hasattr(value, "mask") and isinstance(value, _numpy().ndarray)
 
 
 def _module_for(arrays: Sequence[Any]) -> Any:
     """NumPy's plain functions would drop a mask."""
     return _numpy().ma if any(map(_is_masked, arrays)) else _numpy()
-
-
-def _can_share(array: Any) -> bool:
-    """Whether a tensor can lie in the array's memory."""
-    size = array.itemsize
-    for stride in array.strides:
-        if stride < 0 or stride % size:
-            return False
-    return bool(array.flags.writeable and array.dtype.isnative)
 
 
 def _promoted(arrays: Sequence[Any]) -> Sequence[Any]:

@@ -70,7 +70,7 @@ class Column(Place):
         raise NotImplementedError
 
     def fill(self, choice: Choice, number: complex) -> Any:
-        """`where`, with a number in place of the other batch."""
+        """The value with a number in each row where the choice is true."""
         raise StructureError(
             f"a number cannot stand in for {instance_of(type(self.value))}. Pass a whole batch, "
             "such as a blank one. allocate makes one, unless a field is counted, sparse or nested."

@@ -152,7 +152,7 @@ class Dense(Column):
         return memory.tensor(self, self._shape_with(shape, len(shape)))
 
     def shape(self, ndim: int) -> Shape | None:
-        shape = tuple(self.value.shape)[self.dim : self.dim + ndim]
+        shape = (*self.value.shape,)[self.dim : self.dim + ndim]
         if len(shape) < ndim:
             raise StructureError(
                 f"this has the shape {list(self.value.shape)}, so it lacks {ndim} batch "
@@ -200,12 +200,14 @@ def chosen(choice: Choice, tensor: Tensor, other: Tensor, dim: int) -> Tensor:
 
 
 def filled(choice: Choice, tensor: Tensor, number: complex, dim: int) -> Tensor:
-    """The rows of `tensor` where the choice is true, and otherwise `number`."""
+    """`number` in the rows where the choice is true, and otherwise the rows of `tensor`."""
     dtype, device = tensor.dtype, tensor.device
     number = number_like(number, dtype)
-    if dtype in INDEXABLE:
-        return torch.where(choice.mask_for(device, tensor.ndim - dim), tensor, number)
-    return chosen(choice, tensor, torch.tensor(number, dtype=dtype, device=device), dim)
+    # `masked_fill` is the quicker, but would undo a layout such as channels-last.
+    if dtype in INDEXABLE and tensor.is_contiguous():
+        return tensor.masked_fill(choice.mask_for(device, tensor.ndim - dim), number)
+    scalar = torch.tensor(number, dtype=dtype, device=device)
+    return chosen(choice.opposite(), tensor, scalar, dim)
 
 
 def _other_shape(first: Any, other: Any) -> StructureError:

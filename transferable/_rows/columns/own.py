@@ -152,7 +152,7 @@ class Own(Column):
             return super().fill(choice, number)
         # What an in-place method returns may be a plain tensor, as for torchvision's classes.
         (full := self.value.clone()).fill_(number_like(number, self.value.dtype))
-        return self.where(choice, {self.key: full})
+        return self.where(choice.opposite(), {self.key: full})
 
     def allocate(self, shape: Shape, memory: Memory) -> Any:
         """Zeros need not make a sound object, so most types get copies of the sample."""

@@ -123,18 +123,17 @@ class Grid(Picks):
 
 def picks_in(index: Index, shape_of: Callable[[int], Shape]) -> Picks:
     """The picks for any index. `shape_of(ndim)` is the batch's size in that many dimensions."""
-    given = index if type(index) is tuple and index else (index,)
-    entries = [
-        each if isinstance(each, (int, slice, range)) else checkable(as_index(each))
-        for each in given
-    ]
-    ranks = [each.ndim if _is_mask(each) else 1 for each in entries]  # type: ignore[union-attr]
-    if len(entries) == 1 and getattr(entries[0], "ndim", 1) <= 1:
-        return picks_for(entries[0], shape_of(1)[0])
-    shape = shape_of(sum(ranks))
+    entries, ndim = [], 0
+    for each in index if type(index) is tuple and index else (index,):
+        entry = each if isinstance(each, (int, slice, range)) else checkable(as_index(each))
+        entries.append(entry)
+        ndim += entry.ndim if _is_mask(entry) else 1  # type: ignore[union-attr]
+    if len(entries) == 1 and getattr(entry, "ndim", 1) <= 1:
+        return picks_for(entry, shape_of(1)[0])
+    shape = shape_of(ndim)
     parts: list[_Part] = []
-    for entry, rank in zip(entries, ranks, strict=True):
-        parts += _parts_for(entry, shape[len(parts) : len(parts) + rank], prod(shape))
+    for entry in entries:
+        parts += _parts_for(entry, shape, len(parts))
     return Grid(parts, shape)
 
 
@@ -144,7 +143,13 @@ class Choice:
     def __init__(self, mask: Tensor) -> None:
         self.mask, self.shape = mask, tuple(mask.shape)
         self._views: dict[tuple[torch.device, int], Tensor] = {}
+        self._opposite: Choice | None = None
         self._picks: Picks | None = None
+
+    def opposite(self) -> "Choice":
+        if self._opposite is None:
+            self._opposite = Choice(self.mask.logical_not())
+        return self._opposite
 
     def mask_for(self, device: torch.device, dims: int) -> Tensor:
         """The mask, shaped for a tensor that has `dims` dimensions from that of its rows on."""
@@ -182,43 +187,47 @@ def _length(part: slice) -> int:
     return length
 
 
-def _parts_for(entry: Any, sizes: Shape, total: int) -> Sequence[_Part]:
-    """One entry of a tuple index, checked against the `sizes` of the dimensions that it spans."""
+def _parts_for(entry: Any, shape: Shape, dim: int) -> Sequence[_Part]:
+    """One entry of a tuple index, checked against the batch's `shape` from `dim` on."""
+    size = shape[dim]
+    if _are_checked_positions(entry, size):
+        return [entry]
     if _is_mask(entry):
-        if entry.shape != sizes:
+        if entry.shape != (sizes := shape[dim : dim + entry.ndim]):
             raise IndexError(
                 f"a mask of {list(entry.shape)} does not fit a batch of {list(sizes)}."
             )
         return entry.nonzero().unbind(1)  # type: ignore[no-any-return]
     if isinstance(entry, slice):
-        start, stop, step = entry.indices(sizes[0])
+        start, stop, step = entry.indices(size)
         if step < 0:
             raise IndexError("in a tuple, the step of a slice must be positive, as in torch.")
         return [slice(start, max(start, stop), step)]
-    if _are_checked_positions(entry, sizes[0]):
-        return [entry]
     is_deep = getattr(entry, "ndim", 0) > 1
-    picks = picks_for(entry.reshape(-1) if is_deep else entry, sizes[0])
+    picks = picks_for(entry.reshape(-1) if is_deep else entry, size)
     if not picks.shape:
         return [picks.positions()[0]]
     indices = picks.indices()
     # An index that is not checked yet must not spill over into the next row. This makes its cell
     # out of range too, for the device to refuse.
     if not picks.is_on_host or is_dynamo_compiling():
-        indices = indices.masked_fill((indices < 0) | (indices >= sizes[0]), total)
+        indices = indices.masked_fill((indices < 0) | (indices >= size), prod(shape))
     return [indices.view(entry.shape) if is_deep else indices]
 
 
 def _cells(parts: Sequence[_Part], shape: Shape) -> Tensor:
     """The numbers of the picked cells, in the shape that torch's indexing would give them."""
-    device = next((x.device for x in parts if isinstance(x, Tensor) and not x.is_cpu), HOST)
+    device = HOST
+    for part in parts[::-1]:
+        if isinstance(part, Tensor) and not part.is_cpu:
+            device = part.device
     spans: list[Tensor] = []
     picked, offset, stride = None, 0, 1
-    for part, size in zip(parts[::-1], shape[::-1], strict=True):
+    for part, size in zip(parts[::-1], shape[::-1]):  # noqa: B905 - The keyword is slow.
         if isinstance(part, slice):
             spans.insert(0, torch.arange(part.start, part.stop, part.step, device=device) * stride)
         elif isinstance(part, Tensor):
-            picked = _plus(picked, sent(part, device), stride)
+            picked = _plus(picked, part if device is HOST else sent(part, device), stride)
         else:
             offset += part * stride
         stride *= size
@@ -250,7 +259,7 @@ def _plus(cells: Tensor | None, index: Tensor, stride: int) -> Tensor:
     if cells is None:
         return index if stride == 1 else index * stride
     try:
-        return cells.add(index, alpha=stride)
+        return torch.add(cells, index, alpha=stride)
     except RuntimeError:
         raise IndexError(
             f"indices of the shapes {list(index.shape)} and {list(cells.shape)} do not broadcast."

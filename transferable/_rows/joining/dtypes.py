@@ -117,6 +117,8 @@ def _has_changed_sign(source: Tensor, cast: Tensor) -> bool:
 
 def holds_number(dtype: torch.dtype, number: complex) -> bool:
     """Whether a number from the caller, such as a padding, fits. A float dtype may round it."""
+    if not number:  # The commonest by far, and it saves asking torch for the dtype's range.
+        return True
     if number.imag and not dtype.is_complex:
         return False
     if is_inexact(dtype):
