@@ -62,7 +62,7 @@ def stack(batches: Iterable[T], dim: int = 0, *, keep: KeepRules | None = None) 
 
 def _suggest_collate(error: StructureError, given: Sequence[Any], keep: KeepRules | None) -> None:
     """`torch.stack` joins samples, so a user may well expect that of `stack`."""
-    with suppress(StructureError):
+    with suppress(Exception):  # A failure of this trial must not hide the error of the call.
         collate(given, keep=keep)
         hint = "If these are single samples, and not batches, use collate."
         error.args = (f"{error.args[0]}\n{hint}",)

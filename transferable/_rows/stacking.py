@@ -28,7 +28,7 @@ from transferable._walk.depth import Depth
 # for those of `_LARGE` bytes, and `pack` is about to copy the small ones anyway.
 _LARGE = 1 << 18
 _MANY = 32
-_STACKABLE = (torch.strided, torch.sparse_coo, torch.jagged)
+_STACKABLE = (torch.strided, torch.sparse_coo)
 
 
 class Stacking:
@@ -55,9 +55,7 @@ class Stacking:
         try:
             stacked = self._stack_tensors(tensors, rules)
         except (RuntimeError, IndexError):
-            _explain_failure(
-                tensors, rules
-            )  # Looking only after a failure keeps good batches fast.
+            _explain_failure(tensors, rules)  # Only now, which keeps good batches fast.
             raise
         return stacked if type(stacked) is Tensor else with_attributes(stacked, tensors)
 
@@ -105,8 +103,11 @@ class Stacking:
 
 def _explain_failure(tensors: Sequence[Tensor], rules: Rules) -> None:
     first = tensors[0]
-    if not first.is_nested:
-        check_shapes(tensors, None, rules)
+    if first.is_nested:
+        raise StructureError(
+            "torch cannot stack nested tensors. Mark the field Keep.LIST."
+        ) from None
+    check_shapes(tensors, None, rules)
     if first.layout not in _STACKABLE:
         raise StructureError(
             f"torch cannot stack tensors of {first.layout}. Call .to_sparse_coo() on them, or "

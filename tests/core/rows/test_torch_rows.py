@@ -156,3 +156,21 @@ def test_jagged_fields_keep_their_ragged_dimension_and_share_their_offsets():
         assert part["x"].shape[1] == 3
         expected = [samples[at] * samples[at] * 2 for at in rows]
         assert dense(part["x"] * part["y"]) == [each.tolist() for each in expected]
+
+
+def jagged_rows(*lengths):
+    return torch.nested.nested_tensor([torch.ones(n) for n in lengths], layout=torch.jagged)
+
+
+def test_jagged_samples_are_refused_with_a_cure():
+    samples = [{"x": jagged_rows(1, 2)}, {"x": jagged_rows(2, 3)}]
+    with pytest.raises(tr.StructureError, match=r"batch\['x'\].*Keep.LIST"):
+        tr.collate(samples)
+    assert tr.collate(samples, keep={"x": tr.Keep.LIST})["x"][1] is samples[1]["x"]
+    with pytest.raises(tr.StructureError, match="has one batch dimension"):
+        tr.stack(samples)
+
+
+def test_a_jagged_field_does_not_hide_the_error_of_another():
+    with pytest.raises(tr.StructureError, match="the batch size is unclear"):
+        tr.batch_size({"x": jagged_rows(1, 2), "y": torch.ones(3)})

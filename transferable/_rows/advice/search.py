@@ -16,7 +16,7 @@ from transferable._messages.errors import StructureError, TransferableError
 from transferable._messages.paths import name_of
 from transferable._rows.columns.counted import counts_in
 from transferable._rows.contents import A_LIST, items_of, most_held
-from transferable._rows.data import has_dimension
+from transferable._rows.data import has_dimension, kind_of
 from transferable._rows.places import Top
 from transferable._rows.reader import Reader
 from transferable._rows.rule import Reading, reading_of
@@ -261,7 +261,8 @@ class Site:
 
 def is_grid(value: Any) -> bool:
     """Whether each row may be a grid's time, height and width. Token ids have more columns."""
-    return bool(has_dimension(value) and value.ndim == 2 and value.shape[1] <= 3)
+    is_dense = has_dimension(value) and kind_of(value).is_dense(value)
+    return bool(is_dense and value.ndim == 2 and value.shape[1] <= 3)
 
 
 def _could_be_counts(value: Any) -> bool:
