@@ -21,7 +21,7 @@ from transferable._rows.marks import marked
 from transferable._rows.row_walk import RowWalk
 from transferable._rows.rule import Reading, reading_of
 from transferable._rules.rules import NO_RULES
-from transferable._signatures import Key, Record
+from transferable._signatures import Key, PlainDict, Record
 from transferable._tree.apply import Map, leaves
 from transferable._walk.depth import Depth
 from transferable._walk.map_loops import folding, rebuilding
@@ -126,7 +126,7 @@ def to_torch(
 ) -> Record: ...
 @overload
 def to_torch(
-    batch: dict[Key, Any],
+    batch: PlainDict[Key],
     device: Device | torch.dtype | Tensor | None = None,
     dtype: torch.dtype | None = None,
     *,

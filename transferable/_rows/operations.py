@@ -22,7 +22,7 @@ from transferable._rows.writing.writes import Writes
 from transferable._rules.arguments import Padding, rules_for
 from transferable._rules.keep import KeepRules
 from transferable._rules.rules import Rules
-from transferable._signatures import Key, Record
+from transferable._signatures import Key, PlainDict, Record
 from transferable._walk.keys import check_keys
 from transferable._walk.walk import entry_point
 
@@ -177,7 +177,7 @@ def split(
 @overload
 def uncollate(batch: Record, *, keep: KeepRules | None = None) -> list[Record]: ...
 @overload
-def uncollate(batch: dict[Key, Any], *, keep: KeepRules | None = None) -> list[dict[Key, Any]]: ...
+def uncollate(batch: PlainDict[Key], *, keep: KeepRules | None = None) -> list[dict[Key, Any]]: ...
 @overload
 def uncollate(batch: object, *, keep: KeepRules | None = None) -> list[Any]: ...
 @entry_point
