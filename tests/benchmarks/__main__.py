@@ -59,7 +59,12 @@ def main():
         *padding.against_peers(),
         *accelerator.on_cuda(),
     ]
-    data += [*rows.against_tensordict(), *rows.long_buffers(), *rows.costs()]
+    data += [
+        *rows.against_tensordict(),
+        *rows.new_structures(),
+        *rows.long_buffers(),
+        *rows.costs(),
+    ]
     data += [*rows.several_dimensions(), *rows.against_indexing()]
     data += [*rows.on_disk(), *files.cold_reads(), *files.saving()]
     data += [*sequences.unpadding(), *sequences.aligning(), *sequences.partitioning()]
@@ -67,6 +72,7 @@ def main():
     data += [
         *collectives.gathering(),
         *scaling.growth(),
+        *scaling.many_fields(),
         *scaling.many_keys(),
         *scaling.fixed_costs(),
     ]

@@ -1,5 +1,6 @@
 """The row functions against TensorDict, and how they grow."""
 
+import itertools
 import tempfile
 
 import numpy as np
@@ -51,6 +52,32 @@ def against_tensordict():
     yield "## Rows: 256 of a nested dict of eight tensors, from a buffer of 8,192"
     header = ["call", "microseconds", "speed against TensorDict"]
     yield table([*header, "time at ten times the size", "Python memory at ten times"], rows)
+
+
+def new_structures():
+    """The same calls on batches whose last key is never the same, so that nothing is unrolled."""
+    index, known, count = torch.randperm(256), rollout(256), itertools.count()
+
+    def renamed(suffix):
+        return {**known, "next": {f"position{suffix}": known["reward"], "velocity": known["done"]}}
+
+    calls = {
+        "`take`": lambda batch: tr.take(batch, index),
+        "read one row": lambda batch: tr.take(batch, 3),
+        "`split` in 8": lambda batch: tr.split(batch, 32),
+    }
+    rows = []
+    for name, call in calls.items():
+        times = race(
+            {
+                "new": lambda call=call: call(renamed(next(count))),
+                "known": lambda call=call: call(renamed(0)),
+            },
+            rounds=45,
+        )
+        rows.append([name, micros(times["new"]), f"{times['new'] / times['known']:.2f}x"])
+    yield "### A structure that never repeats"
+    yield table(["call", "microseconds", "time against one that repeats"], rows)
 
 
 def long_buffers():

@@ -8,7 +8,17 @@ import torch
 
 from tests.benchmarks.timing import peak_bytes, race, table, time_per_call
 from tests.support import ROOT, run_code
-from transferable import DeviceDtypeModuleMixin, Keep, apply, collate, transfer, trim
+from transferable import (
+    DeviceDtypeModuleMixin,
+    Keep,
+    apply,
+    collate,
+    concat,
+    put,
+    take,
+    transfer,
+    trim,
+)
 
 
 def growth():
@@ -27,6 +37,30 @@ def growth():
         rows.append([f"{count:,}", *cells])
     yield "## Time and peak extra memory for each leaf"
     yield table(["leaves", *jobs], rows)
+
+
+def _calls_on_fields(count):
+    buffer, batch = ({f"x{n}": torch.rand(rows, 4) for n in range(count)} for rows in (64, 8))
+    index, shared = torch.arange(8), {**batch, "x1": batch["x0"]}
+    return {
+        "`take`": lambda: take(buffer, index),
+        "`put`": lambda: put(buffer, index, batch),
+        "`put`, with one tensor as two of the sources": lambda: put(buffer, index, shared),
+        "`concat` of 2": lambda: concat([batch, batch]),
+    }
+
+
+def many_fields():
+    counts, rows = (528, 5_280), []
+    calls = {count: _calls_on_fields(count) for count in counts}
+    for name in calls[counts[0]]:
+        times = race({count: calls[count][name] for count in counts})
+        cells = [
+            f"{times[n] / n * 1e6:.1f} µs, {peak_bytes(calls[n][name]) / n:,.0f} B" for n in counts
+        ]
+        rows.append([name, *cells])
+    yield "## Time and peak extra memory for each field, in the row functions"
+    yield table(["call", *[f"{count:,} fields" for count in counts]], rows)
 
 
 def _calls_with_keys(count, prefix):
