@@ -20,7 +20,9 @@ def _is_usual(branch: Branch) -> bool:
     # The items of a list can change its rules, and a computed mapping is read as another value.
     if branch.plan.cls is list or type(branch) is not Branch or type(branch.children) is not dict:
         return False
-    # The key of an attribute is entered or not by what it holds. Any other key may be a tensor.
+    if not (branch.children or branch.plan.cls is dict):  # Another may compute its items.
+        return False
+    # An attribute is entered or not by what it holds, and any other key may be a tensor.
     return {str, int}.issuperset(map(type, branch.children)) and depth_of(branch) < SHALLOW
 
 

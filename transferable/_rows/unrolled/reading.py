@@ -21,9 +21,7 @@ from typing import Any
 
 from torch import Tensor, strided
 
-from transferable._dispatch.plan import Plan
 from transferable._rows.columns.strided import Strided
-from transferable._rows.contents import is_computed_mapping
 from transferable._rows.places import Branch, Place, Top
 from transferable._rows.rule import Reading, always_holds_fields, reading_of
 from transferable._rows.table import Table
@@ -65,7 +63,7 @@ def _open(branch: Branch, outline: Outline, source: Source) -> None:
     name, n, value = source.name, outline.numbers[branch], outline.value(branch)
     source.add(f"if type({value}) is not {name(branch.plan.cls)}: return None")
     if not always_holds_fields(branch.plan):
-        test = partial(_holds_fields, branch.plan, branch.rules, branch.is_outermost)
+        test = partial(_holds_fields, branch.rules, branch.is_outermost)
         source.add(f"if not {name(test)}({value}): return None")
     if branch.opener.open is None:
         source.add(f"children{n}, frame{n} = {value}, None")
@@ -87,9 +85,8 @@ def _open(branch: Branch, outline: Outline, source: Source) -> None:
         source.add(f"if type({outline.value(child)}) is not {name(Tensor)}: return None")
 
 
-def _holds_fields(plan: Plan, rules: Rules, is_outermost: bool, value: object) -> bool:
-    is_fields = reading_of(value, rules, is_outermost=is_outermost) is Reading.FIELDS
-    return is_fields and (type(value) is tuple or not is_computed_mapping(value, plan))
+def _holds_fields(rules: Rules, is_outermost: bool, value: object) -> bool:
+    return reading_of(value, rules, is_outermost=is_outermost) is Reading.FIELDS
 
 
 def _is_ordinary_tensor(place: Place) -> bool:
