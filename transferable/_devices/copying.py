@@ -42,6 +42,7 @@ class Copy(Move):
             moved = move(memo, tensor)
             # A cast of a sparse tensor can keep the old indices.
             is_new = moved is not tensor and moved.layout is strided
+            # torch's clone of a jagged tensor shares its offsets, which nothing writes to.
             return moved if is_new else _copy_once(memo, moved, lambda x: x.clone())
 
         self.mover = mover

@@ -60,6 +60,7 @@ def register_pytree(cls: Class) -> Class:
     if not isinstance(cls, type):
         raise RegistrationError(f"register_pytree takes a class, not {cls!r}.")
     if cls not in PYTREE_NODES:
+        # torch's pytree keeps the class for good, so a subclass of BatchMixin is never freed.
         register_pytree_node(
             cls,
             _flatten,

@@ -78,7 +78,9 @@ def snapshot(obj: Any, children: Mapping[Any, Any], leaves: Sequence[Any]) -> No
     """A node for the instance state of `obj`, with placeholders for its children and leaves.
 
     A user's `rebuild` takes the old object, but a structure must not keep the old leaves alive. So
-    `restore` makes a stand-in for the old object, from this node and the new leaves.
+    `restore` makes a stand-in for the old object, from this node and the new leaves. An object is
+    kept as it is, and so stays alive, if it is an extension type, lies over eight levels deep, or
+    links back to its owner.
     """
     # None is for an object that is kept as it is, or that is still being opened.
     node_by_id: dict[int, Node | None] = {id(obj): None}

@@ -137,7 +137,8 @@ def _is_bookkeeping(value: object, owner: type, length: int) -> bool:
     """
     if type(value) in _MUTABLE_BUILTINS:
         return True
-    if is_dynamo_compiling():  # torch.compile cannot trace `copy.copy` of other collections.
+    # torch.compile cannot trace `copy.copy` of other collections, so a SortedDict shares its index.
+    if is_dynamo_compiling():
         return False
     is_collection = isinstance(value, MutableSequence | MutableMapping | MutableSet)
     # An instance of the owner's class is a link to a parent, as in a nested config.

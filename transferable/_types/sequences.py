@@ -69,7 +69,7 @@ class Deque(BuiltinSequence):
     builtin = deque
 
     def setting(self, obj: Any) -> object:
-        return obj.maxlen
+        return obj.maxlen  # Before torch 2.16, compiled code reads it as None, and so drops it.
 
     def build(self, items: Children, setting: int | None) -> object:
         if self.cls is deque:
