@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.utils.data import DataLoader
 
-from transferable._dispatch.cache import plan_of
 from transferable._dispatch.plan import Plan
 from transferable._dispatch.search import Steps, is_searchable, may_hide_tensors, search
 from transferable._inspect.survey import Survey, path_of, rules_at
@@ -56,7 +55,7 @@ class StrayFinder:
     ) -> tuple[Steps, Tensor] | None:
         """The steps to the first stray in `obj`, and that stray. None if there is no stray."""
         if is_dynamo_compiling():
-            return self._first_stray(_tensor_attributes(obj), plan)
+            return self._first_stray(_traced_search(obj), plan)
         if (id(obj), self) in cleared:
             return None
         stray = self._first_stray(search(obj, (), cleared).tensors, plan)
@@ -127,20 +126,23 @@ def remedy_for(plan: Plan) -> str:
     return f"{remedy} For a transfer, its .to has no argument {missing}, which you could add."
 
 
-def _tensor_attributes(obj: Any) -> list[tuple[Steps, Tensor]]:
-    """As much of a search as torch.compile can trace.
+def _traced_search(obj: Any, owners: tuple[object, ...] = ()) -> list[tuple[Steps, Tensor]]:
+    """As much of a search as torch.compile can trace: lists, tuples, dicts and each `__dict__`.
 
-    It goes through lists, tuples and dicts, and finds the tensors that are direct attributes of an
-    unknown object.
+    `owners` are the objects on the way to `obj`, to which an attribute may link back.
     """
-    plan = plan_of(type(obj))
-    if plan.cls in (list, tuple, dict):
-        items = obj.items() if plan.cls is dict else enumerate(obj)
-        return [
-            (((key, item_label(key)), *steps), tensor)
-            for key, item in items
-            for steps, tensor in _tensor_attributes(item)
-        ]
-    is_plain = plan.is_leaf and not plan.is_registered_leaf and plan.cls.__dictoffset__ != 0
-    attributes = obj.__dict__.items() if is_plain else ()
-    return [(((key, field_label(key)),), x) for key, x in attributes if isinstance(x, Tensor)]
+    if isinstance(obj, Tensor):
+        return [((), obj)]
+    cls, items, label = type(obj), obj, item_label
+    if cls not in (list, tuple, dict):
+        has_attributes = may_hide_tensors(cls) and cls.__dictoffset__ != 0
+        if not has_attributes or any([obj is owner for owner in owners]):  # noqa: C419
+            return []
+        items, label, owners = obj.__dict__, field_label, (*owners, obj)
+    items = items if type(items) is dict else dict(enumerate(items))
+    return [
+        (((key, label(key)), *steps), tensor)
+        for key, item in items.items()
+        if not isinstance(item, (str, int, float))  # Tracing a call for each would take long.
+        for steps, tensor in _traced_search(item, owners)
+    ]

@@ -205,3 +205,20 @@ def test_a_hidden_tensor_in_an_attribute_is_refused_in_compiled_code_too():
     function, _ = compiled(lambda batch: transfer(batch, torch.half), fullgraph=False)
     with pytest.raises(tr.LeftBehindError, match="inside a Box"):
         function(batch)
+
+
+@pytest.mark.skipif(not TRACES_WHOLE, reason="needs torch 2.13")
+@pytest.mark.parametrize("hide", [lambda x: [x], lambda x: {"a": (x,)}, lambda x: Box(0, [x])])
+def test_a_tensor_deep_in_an_unknown_object_is_refused_in_compiled_code_too(hide):
+    function, _ = compiled(lambda batch: transfer(batch, torch.half), fullgraph=False)
+    with pytest.raises(tr.LeftBehindError, match="inside a Box"):
+        function({"x": t(), "box": Box(hide(t()), 0)})
+
+
+def test_an_unknown_object_that_links_back_to_itself_passes_in_compiled_code():
+    config = Box({"sizes": [1, 2]}, None)
+    config.y = Box([config], "name")
+    function, _ = compiled(lambda batch: transfer(batch, torch.half))
+    cast = function({"x": t(), "config": config})
+    assert cast["x"].dtype is torch.half
+    assert cast["config"] is config
