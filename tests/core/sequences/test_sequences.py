@@ -283,3 +283,11 @@ def test_pad_takes_new_fields_when_there_are_as_many_tokens_as_rows(mask):
     flat, sequences = unpad({"ids": mask * 5, "reward": torch.ones(len(mask))}, mask, ["ids"])
     per_token = {"ids": flat["ids"], "reward": flat["reward"].repeat_interleave(sequences.lengths)}
     assert same(sequences.pad(per_token), {"ids": mask * 5, "reward": mask.float()})
+
+
+@pytest.mark.parametrize(("dtype", "fill"), [(torch.uint16, 65535), (torch.float8_e4m3fn, -2)])
+def test_a_dtype_that_torch_cannot_index_is_padded_again(dtype, fill):
+    flat, sequences = unpad({"ids": IDS.to(dtype)}, MASK, ["ids"])
+    padded = sequences.pad(flat, fill)["ids"]
+    assert padded.dtype is dtype
+    assert padded.tolist() == IDS.where(MASK == 1, fill).tolist()

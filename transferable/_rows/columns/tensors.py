@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 from torch.overrides import has_torch_function
 
+from transferable._devices.accelerator import HOST
 from transferable._dispatch.leaf_kind import LeafKind, register_kind
 from transferable._rows.columns.sparse import Jagged, Nested, Sparse
 from transferable._rows.columns.strided import Strided, Subclass, have_one_dtype
+from transferable._rows.indexing.index import INDEXABLE, indexable
 from transferable._rows.joining.dtypes import is_inexact
 
 
@@ -24,6 +26,12 @@ class TensorKind(LeafKind):
 
     def compact(self, view: Tensor) -> Tensor:
         return view.contiguous()
+
+    def spread(self, value: Tensor, places: Tensor, rows: int, fill: complex) -> Any:
+        if value.dtype in INDEXABLE:
+            return super().spread(value, places, rows, fill)
+        bits = indexable(torch.tensor(fill, dtype=value.dtype, device=HOST)).item()
+        return super().spread(indexable(value), places, rows, bits).view(value.dtype)
 
     def stack_at_once(self, values: Any) -> Tensor | None:
         if has_torch_function(values):
