@@ -239,3 +239,11 @@ def test_processes_that_save_to_one_path_leave_one_whole_file(file):
 
     assert list(map(exit_code, [start(write, n) for n in range(3)])) == [0] * 3
     assert os.listdir(file.parent) == [file.name]
+
+
+def test_a_path_that_ends_in_a_slash_is_refused(tmp_path):
+    with pytest.raises(OSError, match="names a folder"):
+        tr.save(OLD, f"{tmp_path}/new/")
+    assert list(tmp_path.iterdir()) == []
+    tr.save(OLD, f"{tmp_path}/new/batch")
+    assert [each.name for each in (tmp_path / "new").iterdir()] == ["batch"]

@@ -44,6 +44,8 @@ def save(batch: Any, path: str | os.PathLike[str]) -> None:
         raise TypeError(
             f"save takes the batch first and then a path, but got {instance_of(type(path))} second."
         )
+    if os.fspath(path).endswith(("/", os.sep)):  # `Path` would drop the slash, and name a file.
+        raise OSError(f"{os.fspath(path)!r} names a folder. Give save the path of a file.")
     library, target = safetensors(), Path(path).expanduser()
     text, tensors = write_batch(batch)
     with _replacing(target) as draft:
