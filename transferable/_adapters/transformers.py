@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from transferable import (
+    Axis,
     Handler,
     Keep,
     StructureError,
@@ -38,6 +39,16 @@ _BY_LAYER = (
     "auxiliary_logits",
     "auxiliary_predictions",
 )
+# For each family of models, the fields of its outputs that have their rows in dimension 1. A name
+# alone does not tell: Deformable DETR's `intermediate_hidden_states` has its rows first.
+_ROWS_SECOND = {
+    "detr": ["intermediate_hidden_states"],
+    "table_transformer": ["intermediate_hidden_states"],
+    "conditional_detr": ["intermediate_hidden_states", "reference_points"],
+    "dab_detr": ["intermediate_hidden_states", "reference_points"],
+    "mask2former": ["transformer_decoder_hidden_states", "transformer_decoder_intermediate_states"],
+    "xlnet": ["mems"],
+}
 _ENCODER_DECODER_HALVES = ("self_attention_cache", "cross_attention_cache")
 
 
@@ -75,8 +86,12 @@ class ModelOutputs(Handler[Any]):
     def form(self, cls: type) -> Form:
         """A field with one item for each layer of the model has all the rows in each item."""
         names = getattr(cls, "__dataclass_fields__", ())
-        by_layer = [name for name in names if name.endswith(_BY_LAYER)]
-        return replace(forms.mapping(cls), rules=dict.fromkeys(by_layer, Keep.FIELDS))
+        rules: dict[str, Any] = {name: Keep.FIELDS for name in names if name.endswith(_BY_LAYER)}
+        for base in cls.__mro__:
+            family = base.__module__.partition("transformers.models.")[2].partition(".")[0]
+            second = _ROWS_SECOND.get(family, ())
+            rules |= {name: (Keep.FIELDS, Axis(1)) for name in second if name in names}
+        return replace(forms.mapping(cls), rules=rules)
 
 
 class _Caches(Handler[Any]):
