@@ -40,8 +40,9 @@ from transferable._conversion import to_numpy, to_torch
 from transferable._devices.batch_mixin import BatchMixin
 from transferable._devices.detaching import detach
 from transferable._devices.module_mixin import DeviceDtypeModuleMixin
-from transferable._devices.overlap import pin_memory, record_stream
+from transferable._devices.pinning import pin_memory
 from transferable._devices.pytree import register_pytree
+from transferable._devices.recording import record_stream
 from transferable._devices.transfer import move_data_to_device, transfer
 from transferable._dispatch.form import Handler, Target, Transferable, Visitor
 from transferable._dispatch.inlining import inline_only as _inline_only

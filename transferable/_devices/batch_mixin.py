@@ -8,8 +8,9 @@ import torch
 
 from transferable._devices.detaching import detach
 from transferable._devices.move import Move
-from transferable._devices.overlap import pin_memory, record_stream
+from transferable._devices.pinning import pin_memory
 from transferable._devices.pytree import register_pytree, require_structure
+from transferable._devices.recording import record_stream
 from transferable._devices.transfer import Device, move_for, run_checked, transfer
 from transferable._dispatch.cache import plan_of
 from transferable._dispatch.precedence import delegates

@@ -3,7 +3,7 @@
 - The *source* yields the batches, and the *consumer* is the loop that uses them.
 - The *side stream* runs the copies, while the consumer computes on the current stream.
 - A *flight* is one batch whose copy has been started, but which the consumer does not have yet.
-- *Users* are the tensors and objects that must be recorded on a stream. See `overlap.py`.
+- *Users* are the tensors and objects that must be recorded on a stream. See `recording.py`.
 
 A source may refill the memory of a batch as soon as it is asked for the next. So a tensor that
 needs no move is copied all the same, and the source is not asked while a copy still reads memory
@@ -27,7 +27,7 @@ from torch.utils.data import DataLoader
 from transferable._devices.accelerator import has_streams, parse_target, target_for
 from transferable._devices.copying import Copy
 from transferable._devices.move import Move, Order
-from transferable._devices.overlap import memory_users_in, plain_tensors_of, record_users
+from transferable._devices.recording import memory_users_in, plain_tensors_of, record_users
 from transferable._devices.transfer import Device, transfer
 from transferable._dispatch.cache import plan_of
 from transferable._dispatch.form import Target

@@ -1,4 +1,4 @@
-"""`pin_memory` and `record_stream`, which make a batch safe for copies that overlap.
+"""`record_stream`, which makes a batch safe to use on a stream other than its own.
 
 A *memory user* is a tensor, or an object with its own `record_stream`. To *record* one on a stream
 tells torch not to reuse its memory until that stream has done its work.
@@ -7,94 +7,20 @@ tells torch not to reuse its memory until that stream has done its work.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from transferable._arrays import components
-from transferable._devices.accelerator import can_pin, has_streams
-from transferable._devices.tensors import Memo
-from transferable._dispatch.own_to import Bodies
+from transferable._devices.accelerator import has_streams
 from transferable._dispatch.plan import Plan
 from transferable._dispatch.search import search
 from transferable._rules.rules import NO_RULES, Rules
 from transferable._walk.depth import Depth
-from transferable._walk.map_loops import folding, rebuilding
-from transferable._walk.walk import Step, Walk, entry_point, leave
-
-T = TypeVar("T")
-
-
-class _ByOwnMethod(Walk[str]):
-    """A walk whose setting is the name of a method. It does not enter an object that has it."""
-
-    def by_method(self, plan: Plan) -> Step:
-        """The step for an object that has the method."""
-        raise NotImplementedError
-
-    def choose(self, plan: Plan) -> Step:
-        derived = super().choose(plan)
-        if self.rules.flags or self.setting not in plan.operations:
-            return derived
-        bodies, own = Bodies(plan.cls, self.setting), self.by_method(plan)
-
-        def step(obj: object, run: object, depth: Depth) -> object:
-            # If the object's own method has called us, it wants the children walked.
-            return (derived if depth == 0 and bodies.is_running_on(obj) else own)(obj, run, depth)
-
-        return step
-
-
-@entry_point
-def pin_memory(batch: T) -> T:
-    """Return the batch with its host tensors in pinned memory, ready for overlapped copies.
-
-    An object that has its own ``.pin_memory()`` is pinned by that method.
-
-    Raises:
-        RuntimeError: There is no accelerator.
-
-    Example:
-        >>> import torch, transferable as tr
-        >>> batch = {"x": torch.tensor([1, 2]), "name": ["a", "b"]}
-        >>> if torch.cuda.is_available():
-        ...     batch = tr.transfer(tr.pin_memory(batch), "cuda", non_blocking=True)
-        >>> batch["x"].tolist()
-        [1, 2]
-    """
-    pinned: T = _Pin.of("pin_memory").walk(batch, {})
-    return pinned
-
-
-class _Pin(_ByOwnMethod):
-    def by_method(self, plan: Plan) -> Step:
-        def step(obj: Any, memo: Memo, depth: Depth) -> object:
-            if id(obj) not in memo:
-                pinned = obj.pin_memory()
-                memo[id(obj)] = (obj, obj if pinned is None else pinned)
-            return memo[id(obj)][1]
-
-        return step
-
-    def derive(self, plan: Plan) -> Step:
-        if plan.is_leaf:
-            return _pin_tensor if plan.is_tensor else leave
-        return rebuilding(plan, self.lanes(plan))
-
-
-def _pin_tensor(tensor: Tensor, memo: Memo, depth: Depth) -> object:
-    if (key := id(tensor)) in memo:
-        return memo[key][1]
-    if not (tensor.is_cpu and can_pin()):
-        return tensor
-    source = tensor
-    # Pinning keeps the strides, and so fails on an expanded tensor, whose elements overlap.
-    if tensor.layout is torch.strided and not (tensor.is_contiguous() or tensor.is_nested):
-        source = tensor.clone() if 0 in tensor.stride() else tensor
-    pinned = source.pin_memory()
-    memo[key] = (tensor, pinned)
-    return pinned
+from transferable._walk.map_loops import folding
+from transferable._walk.own_method import ByOwnMethod
+from transferable._walk.walk import Step, entry_point, leave
 
 
 @entry_point
@@ -144,7 +70,7 @@ def record_users(users: list[Any], stream: torch.Stream) -> None:
             tensor.record_stream(stream)
 
 
-class _MemoryUsers(_ByOwnMethod):
+class _MemoryUsers(ByOwnMethod):
     """The walk of `memory_users_in`. Its `run` is the list to which it adds each user."""
 
     def by_method(self, plan: Plan) -> Step:
