@@ -12,8 +12,9 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from transferable._devices.accelerator import HOST, is_fixed_device, names_a_target, target_for
+from transferable._devices.accelerator import HOST, names_a_target, target_for
 from transferable._devices.copying import DataCopy, DeepCopy
+from transferable._devices.known_walks import known_walks, remember_walk, walk_for_current_device
 from transferable._devices.move import UNREHEARSED, Move, Order, RehearsalRefusal
 from transferable._devices.strict import check_arrival
 from transferable._devices.tensors import IN_FLIGHT, Memo, wait_for_host_copies
@@ -28,13 +29,6 @@ from transferable._walk.walk import Step
 T = TypeVar("T")
 Device: TypeAlias = torch.device | str | int
 
-# The walk for each of the first sets of arguments seen. Parsing the arguments again would cost more
-# than walking a small batch.
-_known_walks: dict[object, Move] = {}
-_MAX_KNOWN_WALKS = 256
-# The keys whose device has no index, like "cuda", and so means the current device. The walk for
-# such a key is found under `(key, index of the current device)`.
-_keys_for_current_device: set[object] = set()
 _DEVICE_OR_NAME = (torch.device, str)
 _PLAIN_TARGETS = (*_DEVICE_OR_NAME, torch.dtype, type(None))
 
@@ -82,13 +76,13 @@ def transfer(
     rules = tuple(keep.items()) if type(keep) is dict else keep
     key: object = (device, dtype, non_blocking, copy, strict, rules)
     try:
-        walk = _known_walks.get(key)
+        walk = known_walks.get(key)
     except TypeError:  # An argument is not hashable.
         walk = key = None
-    if walk is None and (walk := _walk_for_current_device(key)) is None:
+    if walk is None and (walk := walk_for_current_device(key)) is None:
         _refuse_swapped_arguments(batch, device)
         walk = move_for(device, dtype, non_blocking, copy, strict, keep)
-        _remember_walk(key, device, walk)
+        remember_walk(key, device, walk)
     # The rest is `entry_point` and `run_checked` written out, since a small batch feels each call.
     refresh()
     try:
@@ -125,12 +119,12 @@ def move_data_to_device(batch: T, device: Device) -> T:
     if not is_dynamo_compiling():
         refresh()
         key = device if isinstance(device, _DEVICE_OR_NAME) else None
-        walk = _known_walks.get(key)
+        walk = known_walks.get(key)
     if walk is None:
         _refuse_swapped_arguments(batch, device)
         target = target_for(device, None, non_blocking=True)
         walk = Move.of(Order(target, may_overlap=target.device is not HOST))
-        _remember_walk(key, device, walk)
+        remember_walk(key, device, walk)
     try:
         # No copy to the host is left running, so nothing has to be waited for.
         moved: T = walk.walk(batch, walk.bound({}))
@@ -162,33 +156,13 @@ def data_copy_for(device: Any, dtype: Any) -> Move:
     """The walk that gives every tensor and array new memory, on that device and in that dtype."""
     is_kept = isinstance(device, _PLAIN_TARGETS) and isinstance(dtype, _PLAIN_TARGETS)
     key = (DataCopy, device, dtype) if is_kept and not is_dynamo_compiling() else None
-    walk = key and (_known_walks.get(key) or _walk_for_current_device(key))
+    walk = key and (known_walks.get(key) or walk_for_current_device(key))
     if not walk:
         is_moved = device is not None or dtype is not None
         target = target_for(device, dtype, non_blocking=False)
         walk = DataCopy.of(Order(target, is_partial=not is_moved, refuses_strays=is_moved))
-        _remember_walk(key, device, walk)
+        remember_walk(key, device, walk)
     return walk
-
-
-def _walk_for_current_device(key: object) -> Move | None:
-    if key not in _keys_for_current_device:
-        return None
-    return _known_walks.get((key, torch.accelerator.current_device_index()))
-
-
-def _remember_walk(key: object, device: object, walk: Move) -> None:
-    """Keep `walk` for later calls with the arguments in `key`.
-
-    A tensor as the target is never kept, since it can change and its memory must be freed.
-    """
-    if key is None or len(_known_walks) >= _MAX_KNOWN_WALKS or isinstance(device, torch.Tensor):
-        return
-    if is_fixed_device(device):
-        _known_walks[key] = walk
-    elif (index := getattr(walk.setting.target.device, "index", None)) is not None:
-        _keys_for_current_device.add(key)
-        _known_walks[key, index] = walk
 
 
 def run_checked(walk: Move, batch: T, step: Step | None = None) -> T:
