@@ -18,11 +18,12 @@ from torch.optim import Optimizer
 from transferable._arrays import array_classes, is_numpy
 from transferable._devices.accelerator import HOST
 from transferable._devices.move import BoundMover, Move, Order
+from transferable._devices.pandas_copy import copy_pandas, pandas_classes
 from transferable._devices.tensors import Memo, Mover
 from transferable._dispatch.cache import plan_of
 from transferable._dispatch.form import Target
 from transferable._dispatch.plan import Plan
-from transferable._dispatch.search import PLAIN, is_searchable, search
+from transferable._dispatch.search import is_searchable, search
 from transferable._rules.rules import Rules
 from transferable._walk.depth import Depth
 from transferable._walk.walk import Step, leave
@@ -60,7 +61,7 @@ class Copy(Move):
             return leave
         if is_numpy(cls, "void"):  # The row of a structured array is a view of it.
             return _at_unknown
-        return _at_pandas if issubclass(cls, _pandas_classes()) else leave
+        return _at_pandas if issubclass(cls, pandas_classes()) else leave
 
 
 class DataCopy(Copy):
@@ -101,7 +102,7 @@ class DeepCopy(DataCopy):
         return self._copying_first(plan)
 
     def passing_on(self, cls: type) -> Step:
-        if is_dynamo_compiling() or issubclass(cls, _pandas_classes()):
+        if is_dynamo_compiling() or issubclass(cls, pandas_classes()):
             return super().passing_on(cls)
         return _at_unknown if is_searchable(cls) or plan_of(cls).is_array else leave
 
@@ -124,48 +125,19 @@ def _copy_by_kind(array: object) -> object:
     return kind.copy(array)
 
 
-def _pandas_classes() -> tuple[type, ...]:
-    """The classes of pandas that hold data. Until pandas is imported there are none."""
-    if (pandas := sys.modules.get("pandas")) is None:
-        return ()
-    return pandas.DataFrame, pandas.Series, pandas.api.extensions.ExtensionArray
-
-
 def _data_classes() -> tuple[type, ...]:
     """The classes besides tensors whose instances must not be shared with the input."""
     rows = (sys.modules["numpy"].void,) if array_classes() else ()
-    return *array_classes(), *rows, *_pandas_classes()
+    return *array_classes(), *rows, *pandas_classes()
 
 
 def _at_pandas(obj: object, run: BoundMover, depth: Depth) -> object:
     return _copy_pandas(obj, run.__self__)
 
 
-def _copy_pandas(obj: Any, memo: Memo) -> object:
-    """Copy a frame, a series or an array of pandas, whose own deep copy shares its cells."""
+def _copy_pandas(obj: object, memo: Memo) -> object:
     deepcopy_memo = memo.setdefault(_DEEPCOPY_MEMO, {})
-    if id(obj) in deepcopy_memo:
-        return deepcopy_memo[id(obj)]
-    new = deepcopy_memo[id(obj)] = obj.copy()
-    if obj.ndim == 1:
-        _copy_cells(getattr(new, "array", new), memo)
-        return new
-    for at, dtype in enumerate(obj.dtypes):
-        if dtype == "object" and _copy_cells((column := obj.iloc[:, at].copy()).array, memo):
-            new.isetitem(at, column)
-    return new
-
-
-def _copy_cells(column: Any, memo: Memo) -> bool:
-    """Replace each object in a pandas array with its copy. Returns whether there were any."""
-    if str(column.dtype) != "object":
-        return False
-    cells = column.to_numpy()
-    if PLAIN.issuperset(map(type, cells)):
-        return False
-    for at, cell in enumerate(_copy_unknown(list(cells), memo)):
-        cells[at] = cell
-    return True
+    return copy_pandas(obj, deepcopy_memo, lambda cells: _copy_unknown(cells, memo))
 
 
 def _at_unknown(obj: Any, run: BoundMover, depth: Depth) -> object:
@@ -215,7 +187,7 @@ def _deep_copy(obj: object, memo: Memo, copy: Mover) -> object:
     for other in finds.others:
         if plan_of(type(other)).is_plain_array(other):
             deepcopy_memo[id(other)] = _copy_once(memo, other, _copy_by_kind)
-        elif issubclass(type(other), _pandas_classes()):
+        elif issubclass(type(other), pandas_classes()):
             _copy_pandas(other, memo)
     _copy_optimizers([x for x in finds.others if issubclass(type(x), Optimizer)], deepcopy_memo)
     return deepcopy(obj, deepcopy_memo)
