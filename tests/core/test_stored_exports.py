@@ -48,7 +48,7 @@ def store(release):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="older ones cannot read what 2.13 wrote")
-@pytest.mark.parametrize("release", ["0.1", "0.2", "0.3"])
+@pytest.mark.parametrize("release", ["0.1", "0.2", "0.3", "0.4"])
 def test_an_export_with_constants(release):
     with torch.serialization.safe_globals([Input]):
         module = torch.export.load(STORED / f"export-constants-{release}.pt2").module()

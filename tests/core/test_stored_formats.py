@@ -18,13 +18,14 @@ import transferable as tr
 from tests.core.devices.test_module_mixin import Net
 from tests.samples import Frozen, Graph, Point, TaggedList
 from tests.support import TRACES_WHOLE, same, t, unmarked
-from transferable import Axis, Keep, Pad, Rows, unflatten
+from transferable import Axis, Fields, Keep, Pad, Rows, unflatten
 
 STORED = Path(__file__).with_name("stored")
 # The stored modules know their class by the name that its file had then.
 sys.modules["tests.core.test_module_mixin"] = sys.modules[Net.__module__]
-every_release = pytest.mark.parametrize("release", ["0.1", "0.2", "0.3"])
-since_rows = pytest.mark.parametrize("release", ["0.2", "0.3"])
+every_release = pytest.mark.parametrize("release", ["0.1", "0.2", "0.3", "0.4"])
+since_rows = pytest.mark.parametrize("release", ["0.2", "0.3", "0.4"])
+since_fields = pytest.mark.parametrize("release", ["0.4"])
 
 
 def stored_batch():
@@ -56,6 +57,15 @@ def examples():
     return [Example(torch.arange(n), torch.ones(n, 4), extra(n)) for n in (1, 2)]
 
 
+FIELD_RULES = {"maps": Keep.FIELDS, "patches": Axis(counts="grid")}
+
+
+def with_fields():
+    """Two rows, whose lists and counts can be read only by `FIELD_RULES`."""
+    maps = [torch.arange(2.0 * width).view(2, width) for width in (1, 2, 3)]
+    return {"maps": maps, "grid": torch.tensor([[1, 2], [3, 1]]), "patches": torch.arange(5)}
+
+
 def uneven():
     """Sizes that leave gaps in a buffer, or are flattened to avoid wide ones."""
     shapes = [(3,), (1, 3), (), (1, 101), (2, 101), (0, 2), (5,)]
@@ -73,12 +83,17 @@ def exported_input():
 
 def store(release):
     batch = tr.collate(examples(), keep=RULES)
+    pairs = tr.collate([[t(1.0), t(2.0)]] * 3)
+    ids = torch.tensor([[0, 5, 6], [7, 0, 0]])
     contents = {
         "packed": tr.pack(stored_batch(), keep={"kept": Keep.DTYPE}),
         "structure": tr.flatten(stored_batch()),
         "module": Net().half(),
         "rows": (batch, tr.pack(batch, keep=RULES), tr.flatten(batch), RULES, Pad(1, side="left")),
         "uneven": tr.pack(uneven()),
+        "fields": (pairs, tr.pack(with_fields(), keep=FIELD_RULES), FIELD_RULES),
+        "pads": (Pad(0), Pad(0, side="left", multiple_of=4)),
+        "sequences": tr.unpad(ids, ids != 0),
     }
     for name, content in contents.items():
         with (STORED / f"{name}-{release}.pickle").open("xb") as file:
@@ -124,6 +139,31 @@ def test_a_collated_batch_keeps_its_rows(release):
     assert (rules, pad.side, tr.batch_size(packed)) == (RULES, "left", 2)
     for each in (batch, packed.unpack(), unflatten(structure, found)):
         assert same(unmarked(tr.take(each, 1, keep=rules)), examples()[1])
+
+
+@since_fields
+def test_fields_stay_fields(release):
+    pairs, packed, rules = load("fields", release)
+    assert same(pairs, Fields([torch.ones(3, 1), torch.full((3, 1), 2.0)]))
+    assert (rules, tr.batch_size(pairs), tr.batch_size(packed)) == (FIELD_RULES, 3, 2)
+    assert same(unmarked(packed.unpack()), with_fields())
+    assert tr.take(packed.unpack(), [1], keep=rules)["patches"].tolist() == [2, 3, 4]
+
+
+@since_fields
+def test_a_pad_knows_whether_its_side_and_size_were_given(release):
+    plain, left = load("pads", release)
+    assert (plain, left) == (Pad(0), Pad(0, side="left", multiple_of=4))
+    samples = [Example(torch.arange(n), t(), {}) for n in (1, 2)]
+    assert tr.collate(samples, pad=left).ids.tolist() == [[-1, -1, -1, 0], [-1, -1, 0, 1]]
+
+
+@since_fields
+def test_sequences_put_the_padding_back(release):
+    flat, sequences = load("sequences", release)
+    assert sequences.pad(flat).tolist() == [[0, 5, 6], [7, 0, 0]]
+    assert (sequences.offsets.tolist(), sequences.position_ids.tolist()) == ([0, 2, 3], [0, 1, 0])
+    assert (sequences.lengths.tolist(), sequences.max_length) == ([2, 1], 2)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,7 @@
-"""The buffer that the tests of buffers on disk share. Release 0.3 wrote it into `STORED`."""
+"""The buffer that the tests of buffers on disk share. Release 0.3 wrote it into `STORED`.
+
+To store a release's buffer, call `filled` under that release, with a new folder beside `STORED`.
+"""
 
 from pathlib import Path
 

@@ -25,9 +25,20 @@ def test_numpy_alone_can_read_it(tmp_path):
     assert np.load(tmp_path / "0.npy")[:, 0, 0].tolist() == [0, 1, 2, 3]
 
 
-def test_what_a_release_stored_opens(tmp_path):
-    folder = shutil.copytree(STORED, tmp_path / "buffer")
+@pytest.mark.parametrize("release", ["0.3", "0.4"])
+def test_what_a_release_stored_opens(tmp_path, release):
+    folder = shutil.copytree(STORED.with_name(f"buffer-{release}"), tmp_path / "buffer")
     assert same(allocate(sample(), 4, path=folder, keep=KEEP), EXPECTED)
+
+
+def test_a_stored_digest_still_knows_the_first_value_of_a_refilled_tensor(tmp_path):
+    folder = shutil.copytree(STORED.with_name("buffer-0.4"), tmp_path / "buffer")
+    allocate(sample(), 4, path=folder, keep=KEEP).y["mean"].fill_(7)
+    assert allocate(sample(), 4, path=folder, keep=KEEP).y["mean"].tolist() == [7, 7]
+    other = sample()
+    other.y["mean"] += 1
+    with pytest.raises(StructureError, match="other values"):
+        allocate(other, 4, path=folder, keep=KEEP)
 
 
 def test_the_order_of_keys_does_not_count(tmp_path):
