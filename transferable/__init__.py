@@ -79,7 +79,7 @@ from transferable._tree.structure import Structure, flatten, unflatten
 from transferable._types.families import register_attributes
 from transferable._types.rows import Fields, Rows
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "Axis",
