@@ -21,7 +21,7 @@ from transferable._dispatch.cache import holds_tensors, plan_of, refresh
 from transferable._dispatch.form import Children
 from transferable._loading.pack import Packed
 from transferable._messages.errors import show
-from transferable._messages.formatting import plural
+from transferable._messages.formatting import brief, plural
 from transferable._messages.paths import ROOT, Path, extend, is_state, name_of
 from transferable._tree.equality import defines_equality, has_meaningful_equality, same_value
 from transferable._types.layout import Layout
@@ -83,12 +83,8 @@ class _Comparison:
         cls, ids = type(actual), (id(actual), id(expected))
         if ids in self.seen or (self.in_state and actual is expected):
             return
-        if isinstance(actual, Tensor) and isinstance(expected, Tensor):
-            yield from self._by_torch(actual, expected, path)
-            if cls is type(expected):
-                yield from self.between(
-                    _tensor_attributes(actual), _tensor_attributes(expected), path
-                )
+        if _are_related_tensors(actual, expected, self.options):
+            yield from self._between_tensors(actual, expected, path)
         elif cls is not type(expected):
             other = type(expected).__qualname__
             yield path, f"got the class {cls.__qualname__}, expected {other}."
@@ -118,14 +114,25 @@ class _Comparison:
         ):
             yield path, f"what the {plan.cls.__qualname__} holds besides its children differs."
 
+    def _between_tensors(self, actual: Tensor, expected: Tensor, path: Path) -> Differences:
+        if actual.is_nested != expected.is_nested:
+            yield path, f"got {brief(actual)}, expected {brief(expected)}."
+            return
+        yield from self._by_torch(actual, expected, path)
+        if type(actual) is type(expected):
+            yield from self.between(_tensor_attributes(actual), _tensor_attributes(expected), path)
+
     def _between_arrays(self, actual: Any, expected: Any, path: Path) -> Differences:
         if "numpy.ma" in sys.modules and sys.modules["numpy.ma"].isMaskedArray(actual):
-            return self.between(_unmasked(actual), _unmasked(expected), path)
-        if actual.dtype.kind == "O":
-            return self.between(actual.tolist(), expected.tolist(), path)
-        if actual.dtype.kind in "biufc" and actual.dtype.char not in _LONG_DOUBLES:
-            return self._by_torch(actual, expected, path)
-        return self._by_equality(actual, expected, path)
+            yield from self.between(_unmasked(actual), _unmasked(expected), path)
+        elif _fits_a_tensor(actual) and _fits_a_tensor(expected):
+            yield from self._by_torch(actual, expected, path)
+        elif _fits_a_tensor(actual) != _fits_a_tensor(expected) and _checks_dtype(self.options):
+            yield path, f"got the dtype {actual.dtype}, expected {expected.dtype}."
+        elif actual.dtype.kind == "O" and actual.shape == expected.shape:
+            yield from self.between(actual.tolist(), expected.tolist(), path)
+        else:
+            yield from self._by_equality(actual, expected, path)
 
     def _by_torch(self, actual: Any, expected: Any, path: Path) -> Differences:
         try:
@@ -137,6 +144,23 @@ class _Comparison:
         if not same_value(actual, expected, loosely=self.in_state):
             hint = _hint(type(actual))
             yield path, f"got {reprlib.repr(actual)}, expected {reprlib.repr(expected)}.{hint}"
+
+
+def _are_related_tensors(actual: object, expected: object, options: dict[str, Any]) -> bool:
+    """Whether both are tensors whose classes torch pairs, as a `Parameter` and a `Tensor` are."""
+    if not (isinstance(actual, Tensor) and isinstance(expected, Tensor)):
+        return False
+    if not options.get("allow_subclasses", True):
+        return type(actual) is type(expected)
+    return isinstance(actual, type(expected)) or isinstance(expected, type(actual))
+
+
+def _fits_a_tensor(array: Any) -> bool:
+    return array.dtype.kind in "biufc" and array.dtype.char not in _LONG_DOUBLES
+
+
+def _checks_dtype(options: dict[str, Any]) -> bool:
+    return bool(options.get("check_dtype", True))
 
 
 def _compares_by_attributes(obj: object) -> bool:
@@ -211,9 +235,10 @@ def _hint(cls: type) -> str:
 
 def _comparable(actual: Any, expected: Any, options: dict[str, Any]) -> list[Any]:
     """Two tensors or arrays as torch can compare them: float8 widened, nested tensors unbound."""
-    if not isinstance(actual, Tensor):  # torch takes no negative strides or foreign byte order.
-        return [each.astype(each.dtype.newbyteorder("=")) for each in (actual, expected)]
+    if not isinstance(actual, Tensor):
+        # torch takes no negative strides or foreign byte order, and only one of NumPy's two uint64.
+        return [each.astype(each.dtype.newbyteorder("=").str) for each in (actual, expected)]
     pair = [actual, expected]
-    if actual.dtype == expected.dtype or not options.get("check_dtype", True):
+    if actual.dtype == expected.dtype or not _checks_dtype(options):
         pair = [x.float() if x.is_floating_point() and x.itemsize == 1 else x for x in pair]
     return [each.unbind() if each.is_nested else each for each in pair]

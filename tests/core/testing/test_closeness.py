@@ -51,6 +51,7 @@ def test_an_attribute_that_only_one_unknown_object_has_is_a_difference():
         lambda *values: np.array(values, ">i8")[::-1],
         lambda *values: np.array(values, np.longdouble),
         lambda *values: np.array(values, np.uint16),
+        lambda *values: np.array(values, np.ulonglong),
         lambda *values: np.float32(sum(values)),
         lambda *values: t(*values).to(torch.float8_e4m3fn),
         lambda *values: t(*values).to(torch.float8_e5m2fnuz),
@@ -99,3 +100,43 @@ def test_batches_with_a_cycle_compare():
     assert_close(cyclic(t()), cyclic(t()))
     with pytest.raises(AssertionError, match=r"1 place:\n  batch\['x'\]"):
         assert_close(cyclic(t()), cyclic(t() + 1))
+
+
+class Image(torch.Tensor):
+    pass
+
+
+class Mask(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "text"),
+    [
+        (t().as_subclass(Image), t().as_subclass(Mask), "the class (Image|Mask), expected"),
+        (torch.nested.nested_tensor([t()], layout=torch.jagged), t()[None], r"f32\[1,ragged\]"),
+        (np.array([1, 2]), np.array(["1", "2"]), "the dtype .*<U1"),
+        (np.array([1, 2]), np.array([1, 2], "M8[s]"), "the dtype .*datetime64"),
+        (np.array([1, 2]), np.array([1, 2], object), "the dtype .*object"),
+        (np.empty((0, 2), object), np.empty((0, 3), object), "got array"),
+    ],
+    ids=["subclasses", "nested", "text", "dates", "objects", "no objects"],
+)
+def test_a_pair_that_torch_cannot_compare_differs_in_either_order(first, second, text):
+    for actual, expected in ((first, second), (second, first)):
+        with pytest.raises(AssertionError, match=rf"1 place:\n  batch\['x'\]: .*{text}"):
+            assert_close({"x": actual}, {"x": expected})
+
+
+def test_numbers_and_objects_compare_without_check_dtype():
+    numbers, objects = np.array([1, 2]), np.array([1, 2], object)
+    for actual, expected in ((numbers, objects), (objects, numbers)):
+        assert_close(actual, expected, check_dtype=False)
+        with pytest.raises(AssertionError, match="differ"):
+            assert_close(actual, expected + 1, check_dtype=False)
+
+
+def test_a_subclass_is_a_difference_only_without_allow_subclasses():
+    assert_close([t().as_subclass(Image)], [t()])
+    with pytest.raises(AssertionError, match=r"batch\[0\]: got the class Image, expected Tensor"):
+        assert_close([t().as_subclass(Image)], [t()], allow_subclasses=False)
