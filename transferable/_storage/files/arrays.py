@@ -4,13 +4,15 @@ import re
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from torch import Tensor
+
 from transferable._arrays import is_numpy
 from transferable._messages.errors import StructureError
 from transferable._messages.formatting import instance_of
 from transferable._rows.columns.arrays import ARRAYS
 from transferable._storage.files.nodes import Node, expect
-from transferable._storage.files.tensors import Tensors, read_tensor
 
+# Gives the value of a node that lies within an array's own.
 Read: TypeAlias = Callable[[Node], Any]
 
 # Dtypes, as `dtype.str` spells them. A tensor can hold the first kind. The second kind is stored
@@ -58,25 +60,25 @@ def _write_array(array: Any, write: Callable[[object], Node]) -> Node:
     )
 
 
-def _read_array(content: Node, tensors: Tensors, read: Read) -> Any:
-    return read_tensor(content, tensors).numpy()
+def _read_array(content: Node, read: Read) -> Any:
+    return expect(Tensor, read(content)).numpy()
 
 
-def _read_byte_array(content: Any, tensors: Tensors, read: Read) -> Any:
+def _read_byte_array(content: Any, read: Read) -> Any:
     if not _OF_BYTES.fullmatch(content["dtype"]):
         raise ValueError("an array has an unknown dtype")
-    data = read_tensor(content["data"], tensors).numpy()
+    data = _read_array(content["data"], read)
     return data.view(content["dtype"]).reshape(expect(list, content["shape"]))
 
 
-def _read_object_array(content: Any, tensors: Tensors, read: Read) -> Any:
+def _read_object_array(content: Any, read: Read) -> Any:
     import numpy as np
 
     items = read(expect(list, content["items"]))
     return np.fromiter(items, object, len(items)).reshape(expect(list, content["shape"]))
 
 
-def _read_scalar(content: Any, tensors: Tensors, read: Read) -> Any:
+def _read_scalar(content: Any, read: Read) -> Any:
     import numpy as np
 
     if content["type"] not in _SCALARS:
@@ -86,7 +88,7 @@ def _read_scalar(content: Any, tensors: Tensors, read: Read) -> Any:
         return cls(expect(type(cls().item()), value))
 
 
-def _read_element(content: Node, tensors: Tensors, read: Read) -> Any:
+def _read_element(content: Node, read: Read) -> Any:
     import numpy as np
 
     return expect(np.ndarray, read(content))[()]

@@ -54,10 +54,7 @@ class _Reader:
         self._readers: dict[str, Callable[[Any], Any]] = {
             **plain_values.READERS,
             **{tag: partial(read, tensors=named) for tag, read in tensors.READERS.items()},
-            **{
-                tag: partial(read, tensors=named, read=self.read)
-                for tag, read in arrays.READERS.items()
-            },
+            **{tag: partial(reader, read=self.read) for tag, reader in arrays.READERS.items()},
             "dict": self._read_mapping,
             "tuple": lambda content: tuple(self._read_list(content)),
             "rows": lambda content: Rows(self._read_list(content)),
