@@ -191,6 +191,14 @@ def test_a_parameter_stays_one_and_a_graph_is_left_behind():
     assert [each.requires_grad for each in back] == [True, False, False]
 
 
+@pytest.mark.parametrize("device", [None, "meta"])
+def test_a_parameter_or_a_wide_complex_tensor_in_two_places_comes_back_as_one(device):
+    weight, wide = torch.nn.Parameter(t()), t(1j).cdouble()
+    back = reloaded([weight, weight, wide, wide, weight.detach()], device=device)
+    assert (back[0] is back[1], back[2] is back[3]) == (True, True)
+    assert [each.requires_grad for each in back] == [True, True, False, False, False]
+
+
 def test_a_detectors_rows():
     found = Rows({"boxes": torch.rand(n, 4), "labels": torch.arange(n)} for n in (2, 0, 1))
     back = reloaded({"found": found, "maps": Fields([torch.rand(3, 2), torch.rand(3, 2)])})

@@ -53,7 +53,7 @@ class _Reader:
         self._items: dict[int, Any] = {}
         self._readers: dict[str, Callable[[Any], Any]] = {
             **plain_values.READERS,
-            **{tag: partial(read, tensors=named) for tag, read in tensors.READERS.items()},
+            **tensors.readers_for(named),
             **{tag: partial(reader, read=self.read) for tag, reader in arrays.READERS.items()},
             "dict": self._read_mapping,
             "tuple": lambda content: tuple(self._read_list(content)),

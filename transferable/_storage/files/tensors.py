@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cache
 from typing import Any, TypeAlias
 
 import torch
@@ -114,19 +115,19 @@ def _check_elements(tensor: Tensor) -> None:
     raise StructureError(f"a file cannot hold this tensor, since it {problem}. {cure}")
 
 
-def read_tensor(node: Node, tensors: Tensors) -> Tensor:
-    """The tensor for a node that `TensorWriter.write` gave for a plain tensor."""
-    if "complex_tensor" in expect(dict, node):
-        return READERS["complex_tensor"](node["complex_tensor"], tensors)
-    return tensors[node["tensor"]]
+def readers_for(named: Tensors) -> dict[str, Callable[[Any], Tensor]]:
+    """The reader for each tag of a tensor. Equal nodes give one object, so ties are kept."""
+    plain: dict[str, Callable[[Any], Tensor]] = {
+        "tensor": named.__getitem__,
+        "complex_tensor": cache(lambda name: torch.view_as_complex(named[name])),
+    }
 
+    @cache
+    def parameter(tag: str, name: str, requires_grad: bool) -> Tensor:
+        return Parameter(plain[tag](name), requires_grad)
 
-def _read_parameter(content: Any, tensors: Tensors) -> Tensor:
-    return Parameter(read_tensor(content["data"], tensors), expect(bool, content["requires_grad"]))
+    def read_parameter(content: Any) -> Tensor:
+        [(tag, name)] = expect(dict, content["data"]).items()
+        return parameter(tag, name, expect(bool, content["requires_grad"]))
 
-
-READERS: dict[str, Callable[..., Tensor]] = {
-    "tensor": lambda name, tensors: tensors[name],
-    "complex_tensor": lambda name, tensors: torch.view_as_complex(tensors[name]),
-    "parameter": _read_parameter,
-}
+    return {**plain, "parameter": read_parameter}
