@@ -95,6 +95,15 @@ def test_what_cannot_be_stored_whole_is_refused_with_its_path(file, make, compla
     assert same(load(file), cure(value))
 
 
+def test_a_lazy_parameter_is_saved_once_its_module_has_run(file):
+    module = torch.nn.LazyLinear(1)
+    with pytest.raises(StructureError, match=r"At batch\['weight'\]: .*lazy.*Run its module"):
+        save(module.state_dict(), file)
+    module(t())
+    save(module.state_dict(), file)
+    assert same(load(file), module.state_dict())
+
+
 def test_swapped_arguments(file):
     with pytest.raises(TypeError, match="the batch first and then a path, but got a dict"):
         save(file, OLD)

@@ -86,6 +86,11 @@ def _identity_of(tensor: Tensor) -> Hashable:
 
 
 def _check_class(tensor: Tensor) -> None:
+    if torch.nn.parameter.is_lazy(tensor):
+        raise StructureError(
+            "a file cannot hold this tensor, since it is lazy, and has no values yet. Run its "
+            "module once first."
+        )
     if type(tensor) not in (Tensor, Parameter):
         raise StructureError(
             f"a file holds plain tensors, and this is {instance_of(type(tensor))}. Save its "
