@@ -79,7 +79,7 @@ class _Writer:
         if issubclass(cls, Tensor):
             return lambda value: self.tensors.write(value, self._keys)
         if issubclass(cls, Enum):
-            return self._write_enum
+            return partial(self._write_enum, StoredClass.of(cls))
         if is_numpy(cls, "ndarray", "generic"):
             return self._write_numpy
         return self._object_writer(cls)
@@ -111,9 +111,9 @@ class _Writer:
         self._item_positions = outer
         return nodes
 
-    def _write_enum(self, member: Enum) -> Node:
+    def _write_enum(self, stored: StoredClass, member: Enum) -> Node:
         [value] = self._write_children(member, [("value", member.value)], field_label)
-        return {"enum": {"class": self._position_of(StoredClass.of(type(member))), "value": value}}
+        return {"enum": {"class": self._position_of(stored), "value": value}}
 
     def _write_numpy(self, value: Any) -> Node:
         self._check_depth(value)  # An array of objects can hold itself.
