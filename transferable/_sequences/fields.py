@@ -14,8 +14,8 @@ from transferable._rows.indexing.index import Picks
 from transferable._rules.arguments import rules_for
 from transferable._rules.keep import AS_IS, LIST, PAD_IS_GIVEN, PADDED, WHOLE, KeepRules, Pad
 from transferable._rules.rules import Rules
+from transferable._sequences.dropped_tokens import DroppedTokenSearch
 from transferable._sequences.layout import Layout, layout_of
-from transferable._sequences.strays import StraySearch
 from transferable._sequences.walk import Change, Outcome, change_flagged
 from transferable._walk.keys import check_keys
 
@@ -50,16 +50,16 @@ class TokenFields:
         """
         if self._are_named or self._is_one_field or is_dynamo_compiling():
             return numbers.tolist()
-        search = StraySearch(kept())
+        search = DroppedTokenSearch(kept())
 
         def add(grid: Any, rules: Rules) -> None:
             assert rules.fill is not None
             search.add(grid, rules.fill.value)
 
         self._visit(add)
-        listed, has_strays = search.read_with(numbers)
-        if any(has_strays):
-            self._refuse_first(has_strays)
+        listed, loses_tokens = search.read_with(numbers)
+        if any(loses_tokens):
+            self._refuse_first(loses_tokens)
         return listed
 
     def change(self, change: Callable[[Any, Layout], Any]) -> Outcome:
@@ -106,9 +106,9 @@ class TokenFields:
             raise self._misfit(problem, _FOR_OTHER_DIMENSIONS if has_both_sizes else "")
         return layout
 
-    def _refuse_first(self, has_strays: list[bool]) -> None:
-        """Walk to the first field that has stray tokens, so that the error gets its path."""
-        answers = iter(has_strays)
+    def _refuse_first(self, loses_tokens: list[bool]) -> None:
+        """Walk to the first field that would lose tokens, so that the error gets its path."""
+        answers = iter(loses_tokens)
 
         def refuse(grid: Any, rules: Rules) -> None:
             if next(answers):

@@ -1,4 +1,4 @@
-"""Finding stray tokens: values other than padding, in places that `trim` or `unpad` would drop.
+"""Finding the tokens that `trim` or `unpad` would drop. A token is any value but the padding.
 
 A field may have the mask's shape by chance, as the targets of a translation do beside its sources.
 The search runs on each field's device, and its answers reach the host in one copy.
@@ -14,13 +14,13 @@ from transferable._rows.data import is_array, kind_of
 from transferable._rows.indexing.index import sent
 
 
-class StraySearch:
+class DroppedTokenSearch:
     """Searches fields for tokens outside `kept`, a boolean `[B, S]` or `[1, S]` tensor."""
 
     def __init__(self, kept: Tensor) -> None:
         self._dropped = ~kept
         self._dropped_on: dict[torch.device, Tensor] = {}
-        # For each field so far, whether it has a stray token. An answer may lie on a device.
+        # For each field so far, whether it would lose a token. An answer may lie on a device.
         self._answers: list[Any] = []
 
     def add(self, field: Any, padding: complex) -> None:
