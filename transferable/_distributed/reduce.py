@@ -27,6 +27,7 @@ from transferable._loading.buffers import fuse, is_dense, unfuse_to
 from transferable._loading.pack import Packed
 from transferable._messages.errors import StructureError, at
 from transferable._messages.formatting import brief, instance_of
+from transferable._rows.joining.dtypes import is_inexact
 from transferable._rules.arguments import rules_for
 from transferable._rules.keep import AS_IS, WHOLE, KeepRules
 from transferable._tree.structure import Flatten, Structure, paths_of_leaves, unflatten
@@ -117,8 +118,7 @@ def _check_op(op: object, name: str, sync_grads: bool) -> None:
 
 def _dtype_for_sum(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which to add up for a mean: at least float32, or int64 for integers."""
-    is_inexact = dtype.is_floating_point or dtype.is_complex
-    return torch.promote_types(dtype, torch.float) if is_inexact else torch.long
+    return torch.promote_types(dtype, torch.float) if is_inexact(dtype) else torch.long
 
 
 def _mean(total: Tensor, dtype: torch.dtype, count: int) -> Tensor:

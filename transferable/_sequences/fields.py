@@ -6,10 +6,9 @@ from typing import Any, TypeAlias
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from transferable._dispatch.cache import plan_of
 from transferable._messages.errors import StructureError
 from transferable._messages.formatting import brief, instance_of
-from transferable._rows.data import is_array, kind_of
+from transferable._rows.data import is_array, is_data, kind_of
 from transferable._rows.indexing.index import Picks
 from transferable._rules.arguments import rules_for
 from transferable._rules.keep import AS_IS, LIST, PAD_IS_GIVEN, PADDED, WHOLE, KeepRules, Pad
@@ -155,7 +154,7 @@ def tokens_at(places: Picks, grid: Any) -> Any:
 
 
 def is_dense(value: Any) -> bool:
-    return plan_of(type(value)).is_data and kind_of(value).is_dense(value)
+    return is_data(value) and kind_of(value).is_dense(value)
 
 
 def described(value: Any) -> str:

@@ -24,7 +24,7 @@ from transferable._messages.errors import show
 from transferable._messages.formatting import brief, plural
 from transferable._messages.paths import ROOT, Path, extend, is_state, name_of
 from transferable._tree.equality import defines_equality, has_meaningful_equality, same_value
-from transferable._types.layout import Layout
+from transferable._types.layout import layout_of
 
 Differences = Iterator[tuple[Path, str]]
 
@@ -165,12 +165,13 @@ def _checks_dtype(options: dict[str, Any]) -> bool:
 
 def _compares_by_attributes(obj: object) -> bool:
     """Whether `obj` is an unknown object that has attributes and no `__eq__`."""
-    return not has_meaningful_equality(obj) and not Layout(type(obj)).has_no_attributes
+    cls: type = type(obj)
+    return not has_meaningful_equality(obj) and not layout_of(cls).has_no_attributes
 
 
 def _children(obj: object) -> Children:
     plan = plan_of(type(obj))
-    return Layout(plan.cls).read(obj) if plan.is_leaf else plan.form.open(obj)[0]
+    return layout_of(plan.cls).read(obj) if plan.is_leaf else plan.form.open(obj)[0]
 
 
 def _dimensions(obj: object) -> dict[str, object]:
@@ -187,7 +188,7 @@ def _besides_children(obj: object) -> object:
     """
     plan = plan_of(type(obj))
     if plan.declared_form is None or plan.is_leaf:
-        return Layout(plan.cls).read(obj) if plan.is_its_own_frame else None
+        return layout_of(plan.cls).read(obj) if plan.is_its_own_frame else None
     parts, frame = plan.declared_form.open(obj)
     if not plan.is_its_own_frame:
         return None if plan.declared_form.is_transparent else frame

@@ -8,7 +8,7 @@ from torch import Tensor
 from transferable._dispatch.cache import plan_of
 from transferable._tree.apply import apply
 from transferable._tree.equality import same_value
-from transferable._types.layout import Layout
+from transferable._types.layout import layout_of
 
 
 def attributes_to_compare(obj: Any) -> dict[str, Any]:
@@ -19,7 +19,7 @@ def attributes_to_compare(obj: Any) -> dict[str, Any]:
     """
     plan = plan_of(type(obj))
     is_vouched_for = plan.declared_form is not None and plan.declared_form.is_transparent
-    state = {} if is_vouched_for and not plan.has_unknown_frame else Layout(type(obj)).read(obj)
+    state = {} if is_vouched_for and not plan.has_unknown_frame else layout_of(plan.cls).read(obj)
     return {name: value for name, value in state.items() if not inspect.isroutine(value)}
 
 
