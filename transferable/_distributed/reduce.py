@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from enum import Enum
 from numbers import Number
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -23,7 +23,7 @@ from transferable._distributed.gradients import (
 )
 from transferable._distributed.world import SUM, World
 from transferable._inspect.unreached import refuse_unreached
-from transferable._loading.buffers import fuse, is_dense, unfuse_to
+from transferable._loading.buffers import Grouping, fuse, is_dense, unfuse_to
 from transferable._loading.pack import Packed
 from transferable._messages.errors import StructureError, at
 from transferable._messages.formatting import brief, instance_of
@@ -71,12 +71,12 @@ def all_reduce(
         >>> totals["correct"] / totals["seen"]
         tensor(0.7500)
     """
-    world, name = World(group), str(getattr(op, "op", op)).rpartition(".")[2]
+    world, name = World(group), _name_of(op)
     # Not every backend has AVG, so a mean is a SUM, in a dtype wide enough not to overflow.
     is_mean = name == "AVG"
     carries_gradients = sync_grads and torch.is_grad_enabled()
 
-    def prepare() -> tuple[Any, tuple[dict[str, str], GradNeeds]]:
+    def prepare() -> tuple[_Staged, tuple[dict[str, str], GradNeeds]]:
         _check_op(op, name, sync_grads)
         walk = _Summands.of(TENSORS).under(check_keys(batch, rules_for(keep)))
         tensors, structure = walk.flatten(batch, [])
@@ -84,26 +84,55 @@ def all_reduce(
         refuse_unreached(batch, "it would not be reduced", walk.rules, _is_whole)
         world.choose_device(list(by_path.values()))
         # Sorted by path, since mappings pair by key and ranks may have filled them in any order.
-        buffers, grouping = fuse([world.staged(by_path[x]).contiguous() for x in sorted(by_path)])
-        staged = [(x.to(_dtype_for_sum(x.dtype)) if is_mean else x, x.dtype) for x in buffers]
+        paths = sorted(by_path)
+        buffers, grouping = fuse([world.staged(by_path[path]).contiguous() for path in paths])
+        dtypes = [buffer.dtype for buffer in buffers]
+        if is_mean:
+            buffers = [buffer.to(_dtype_for_sum(buffer.dtype)) for buffer in buffers]
         signature = {path: brief(tensor) for path, tensor in by_path.items()}
         needs = [grad_need_of(*each) for each in by_path.items()] if carries_gradients else []
-        return (by_path, structure, staged, grouping), (signature, needs)
+        return _Staged(by_path, structure, paths, buffers, dtypes, grouping), (signature, needs)
 
     call = f"all_reduce with op={name}{sync_grads_text(sync_grads)}"
-    local, messages = world.announce(call, prepare)
+    mine, messages = world.announce(call, prepare)
     signatures, needs = map(list, zip(*messages, strict=True))
     _require_agreement(signatures, world.ranks)
-    by_path, structure, staged, grouping = local
-    totals = [(world.all_reduce(x, SUM if is_mean else op), dtype) for x, dtype in staged]
-    buffers = [_mean(x, dtype, len(world.ranks)) if is_mean else x for x, dtype in totals]
-    paths = sorted(by_path)
-    tensors = unfuse_to(buffers, grouping, [by_path[path].device for path in paths])
-    reduced = dict(zip(paths, tensors, strict=True))
+    totals = [world.all_reduce(buffer, SUM if is_mean else op) for buffer in mine.buffers]
+    if is_mean:
+        totals = [_mean(*each, len(world.ranks)) for each in zip(totals, mine.dtypes, strict=True)]
+    reduced = mine.tensors_in(totals)
     if carries_gradients:
-        reduced = link_reduced(by_path, reduced, needs, world, len(world.ranks) if is_mean else 1)
-    result: T = world.conclude(lambda: unflatten(structure, [reduced[path] for path in by_path]))
+        divisor = len(world.ranks) if is_mean else 1
+        reduced = link_reduced(mine.by_path, reduced, needs, world, divisor)
+    result: T = world.conclude(lambda: mine.batch_of(reduced))
     return result
+
+
+class _Staged(NamedTuple):
+    """This rank's batch, with its tensors fused into the buffers that are reduced."""
+
+    # The original tensors, in the order of the structure's leaves.
+    by_path: dict[str, Tensor]
+    structure: Structure
+    # The order in which the tensors were fused, which is the same on all ranks.
+    paths: list[str]
+    buffers: list[Tensor]
+    # The dtype of each buffer before it was widened for a mean.
+    dtypes: list[torch.dtype]
+    grouping: Grouping
+
+    def tensors_in(self, totals: list[Tensor]) -> dict[str, Tensor]:
+        """The tensors in the reduced buffers by path, each on the device of its original."""
+        devices = [self.by_path[path].device for path in self.paths]
+        return dict(zip(self.paths, unfuse_to(totals, self.grouping, devices), strict=True))
+
+    def batch_of(self, reduced: dict[str, Tensor]) -> Any:
+        return unflatten(self.structure, [reduced[path] for path in self.by_path])
+
+
+def _name_of(op: object) -> str:
+    """The name of a `ReduceOp`, such as "SUM". One with a factor keeps its kind in `.op`."""
+    return str(getattr(op, "op", op)).rpartition(".")[2]
 
 
 def _check_op(op: object, name: str, sync_grads: bool) -> None:
