@@ -118,9 +118,7 @@ def _argument_text(name: str, argument: object) -> str:
 def _checked_ids(ids: Any, batch: object, keep: KeepRules | None) -> Tensor:
     """`ids` as a host tensor. Refuses anything but one integer for each row of `batch`."""
     listed = ids.tolist() if hasattr(ids, "tolist") else ids
-    if not isinstance(listed, Sequence) or not all(
-        type(x) is int or _is_integer(x) for x in listed
-    ):
+    if not isinstance(listed, Sequence) or not _are_integers(listed):
         raise StructureError(f"ids= takes one integer for each row, but got {reprlib.repr(ids)}.")
     numbers = list(map(int, listed))
     try:
@@ -134,6 +132,10 @@ def _checked_ids(ids: Any, batch: object, keep: KeepRules | None) -> Tensor:
     if size:
         _refuse_single_values(batch, keep)
     return torch.tensor(numbers, dtype=torch.long, device="cpu")
+
+
+def _are_integers(values: Sequence[object]) -> bool:
+    return all(type(value) is int or _is_integer(value) for value in values)
 
 
 def _is_integer(value: object) -> bool:

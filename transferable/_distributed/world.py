@@ -95,7 +95,8 @@ class World:
         except Exception as error:
             self._failures(f"{type(error).__name__}: {error}")
             raise
-        for rank, failure in self._failures(None).items():
+        if failures := self._failures(None):
+            rank, failure = next(iter(failures.items()))
             raise TransferableError(f"rank {rank} could not rebuild the batch. {failure}")
         return result
 

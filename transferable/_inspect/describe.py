@@ -75,29 +75,31 @@ def describe(batch: Any, *, values: bool = False) -> str:
     survey = Survey()
     root = survey.of(batch)
     assert root is not None
+    # Innermost first, so that a hidden tensor is listed under its nearest owner.
     for spot in reversed(list(root.with_descendants())):
         spot.inside += survey.hidden_in(spot)
     tensors = _tensors_in([root])
     devices = Counter(tensor.device for tensor in tensors)
     usual_device = devices.most_common(1)[0][0] if devices else None
     facts = _Facts(usual_device, values_of(root.with_descendants()) if values else {})
-    lines = _aligned(list(_lines(root, None, facts, 0)))
-
-    total = f"total: {plural(len(tensors), 'tensor')}, {size_text(sum(map(byte_count, tensors)))}"
-    if len(devices) > 1:
-        total += (
-            f" ({', '.join(f'{count} on {device}' for device, count in devices.most_common())})"
-        )
-    elif devices:
-        total += f" on {usual_device}"
-    lines.append(total)
-    owners = {p.plan.cls.__qualname__ for p in root.with_descendants() if _has_unreached(p)}
+    lines = [*_aligned(list(_lines(root, None, facts, 0))), _total_line(tensors, devices)]
+    hiding = filter(_has_unreached, root.with_descendants())
+    owners = {spot.plan.cls.__qualname__ for spot in hiding}
     if owners:
         lines.append(
             f"No walk reaches some tensors in {', '.join(sorted(owners))}. Describe them with "
             "register_attributes, register_collection or __transfer__."
         )
     return "\n".join(lines)
+
+
+def _total_line(tensors: list[torch.Tensor], devices: Counter[torch.device]) -> str:
+    """Such as "total: 3 tensors, 96 B (2 on cuda:0, 1 on cpu)"."""
+    total = f"total: {plural(len(tensors), 'tensor')}, {size_text(sum(map(byte_count, tensors)))}"
+    if len(devices) > 1:
+        counts = ", ".join(f"{count} on {device}" for device, count in devices.most_common())
+        return f"{total} ({counts})"
+    return f"{total} on {tensors[0].device}" if tensors else total
 
 
 def _lines(spot: Spot, parent: Spot | None, facts: _Facts, depth: int) -> Iterator[_Line]:
@@ -141,16 +143,16 @@ def _folded_line(folded: list[Spot], indent: str, facts: _Facts) -> _Line:
 
 def _span_in(spots: list[Spot], facts: _Facts) -> str:
     """The range of all the finite numbers at or beneath `spots`."""
-    beneath = [p for spot in spots for p in spot.with_descendants()] if facts.values else []
-    return span_text([end for p in beneath for end in facts.values_at(p).span])
+    beneath = _at_or_beneath(spots) if facts.values else []
+    return span_text([end for each in beneath for end in facts.values_at(each).span])
 
 
 def _faults_in(child: Spot, facts: _Facts) -> frozenset[Hashable]:
     """Each kind of fault at or beneath `child`, with the name of the field that has it."""
     return frozenset(
-        (None if p is child else p.path[-1], faults)
-        for p in (child.with_descendants() if facts.values else ())
-        if (faults := facts.values_at(p).faults)
+        (None if each is child else each.path[-1], faults)
+        for each in (child.with_descendants() if facts.values else ())
+        if (faults := facts.values_at(each).faults)
     )
 
 
@@ -208,8 +210,8 @@ def _fold(spot: Spot, facts: _Facts) -> tuple[list[Spot], list[Spot]]:
     counts: Counter[Hashable] = Counter()
     for child in spot.inside:
         likeness = frozenset(
-            (p.plan.cls, bool(p.hidden_at), p.rules.flags, _kind_of_data(p))
-            for p in child.with_descendants()
+            (each.plan.cls, bool(each.hidden_at), each.rules.flags, _kind_of_data(each))
+            for each in child.with_descendants()
         )
         faults = _faults_in(child, facts)
         counts[likeness, faults] += 1
@@ -227,8 +229,12 @@ def _kind_of_data(spot: Spot) -> Hashable:
 
 def _tensors_in(spots: Iterable[Spot]) -> list[torch.Tensor]:
     """The tensors at or beneath `spots`, each once."""
-    found = {id(p.value): p.value for spot in spots for p in spot.with_descendants() if p.is_tensor}
+    found = {id(each.value): each.value for each in _at_or_beneath(spots) if each.is_tensor}
     return list(found.values())
+
+
+def _at_or_beneath(spots: Iterable[Spot]) -> list[Spot]:
+    return [each for spot in spots for each in spot.with_descendants()]
 
 
 def _aligned(lines: list[_Line]) -> list[str]:

@@ -77,11 +77,9 @@ class Survey:
     def spots(self, batch: object, rules: Rules) -> list[Spot]:
         """Every spot of the batch in one list, without those under Keep.AS_IS."""
         root = self.of(batch, rules)
-        return (
-            [each for each in root.with_descendants() if not each.rules.flags & AS_IS]
-            if root
-            else []
-        )
+        if root is None:
+            return []
+        return [each for each in root.with_descendants() if not each.rules.flags & AS_IS]
 
     def hidden_in(self, spot: Spot) -> list[Spot]:
         """A new spot for each hidden tensor in the value of `spot`."""

@@ -63,7 +63,8 @@ def assert_close(actual: Any, expected: Any, **tolerances: Any) -> None:
     found = list(_Comparison(tolerances).between(actual, expected, ROOT))
     if found:
         lines = [f"  {show(path)}: {text}" for path, text in found[:_MOST_SHOWN]]
-        lines += [f"  and {len(found) - _MOST_SHOWN} more"] * (len(found) > _MOST_SHOWN)
+        if len(found) > _MOST_SHOWN:
+            lines.append(f"  and {len(found) - _MOST_SHOWN} more")
         heading = f"the batches differ in {plural(len(found), 'place')}:"
         raise AssertionError("\n".join([heading, *lines]))
 
@@ -109,9 +110,9 @@ class _Comparison:
             other = getattr(expected, name, None)
             found += self._by_equality(value, other, extend(path, name, f".{name}"))
         yield from found
-        if not found and any(
-            in_state.between(_besides_children(actual), _besides_children(expected), path)
-        ):
+        if found:
+            return
+        if any(in_state.between(_besides_children(actual), _besides_children(expected), path)):
             yield path, f"what the {plan.cls.__qualname__} holds besides its children differs."
 
     def _between_tensors(self, actual: Tensor, expected: Tensor, path: Path) -> Differences:
@@ -197,9 +198,8 @@ def _besides_children(obj: object) -> object:
 
 def _different_keys(mine: Children, theirs: Children, path: Path) -> Differences:
     for verb, has, lacks in (("has the surplus", mine, theirs), ("lacks the", theirs, mine)):
-        if keys := [
-            name_of(key) for key in has if key not in lacks and not _is_private_note(key, has)
-        ]:
+        keys = [name_of(key) for key in has if key not in lacks and not _is_private_note(key, has)]
+        if keys:
             yield path, f"it {verb} keys {reprlib.repr(keys)}."
 
 
