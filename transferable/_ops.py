@@ -59,7 +59,7 @@ class Operation(Generic[P, R]):
         self.__wrapped__ = function
 
     def __get__(self, instance: object, owner: type | None = None) -> Self:
-        """`help` shows a signature only for a routine, which this method makes an operation."""
+        """With this method an operation counts as a routine, so `help` shows its signature."""
         return self
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -159,7 +159,7 @@ def _derived_zip(obj: object, others: Sequence[Any], visit: Visitor) -> object:
 
 
 def _transfer_of(plan: Plan) -> Callable[[Any, Target], Any]:
-    """The `transfer` of this very plan, which an override may replace before it is called."""
+    """The `transfer` of `plan`. It keeps to that plan, whatever is registered later."""
 
     def transfer(obj: object, target: Target) -> object:
         walk = Move.of(Order(target_for(*target), refuses_strays=True))

@@ -120,7 +120,7 @@ class World:
         """This rank's device for a tensor that its sender had on a `kind` of device, as "cuda"."""
         if kind == accelerator_type():
             return own_device(self._used_devices)
-        # torch does not count every device as an accelerator. XLA's is one that it does not.
+        # torch does not count some devices as accelerators, such as XLA's.
         return next(
             (device for device in self._used_devices if device.type == kind != "meta"), HOST
         )

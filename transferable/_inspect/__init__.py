@@ -1,1 +1,1 @@
-"""Finding the tensors that no walk reaches."""
+"""`describe`, and finding the tensors that no walk reaches."""

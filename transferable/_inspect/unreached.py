@@ -24,7 +24,7 @@ from transferable._rules.rules import NO_RULES, Rules
 from transferable._walk.depth import Depth
 
 # The objects that one call need not search again. `search` notes those with no tensor by id, and a
-# stray_finder those with no stray by `(id, stray_finder)`. Each call starts with an empty dict.
+# `StrayFinder` those with no stray by `(id, finder)`. Each call starts with an empty dict.
 Cleared: TypeAlias = dict[Any, Any]
 
 # The classes that make their items on demand, so that a search cannot see the items.

@@ -1,1 +1,1 @@
-"""Grouping sequences, taking their padding off and putting it back. None of this needs a table."""
+"""`partition`, `trim` and `unpad`: grouping sequences, and taking their padding off."""

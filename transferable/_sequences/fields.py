@@ -43,9 +43,10 @@ class TokenFields:
         self._is_one_field = names is None and is_dense(batch)
 
     def read_checked(self, numbers: Tensor, kept: Callable[[], Tensor]) -> list[int]:
-        """`numbers.tolist()`. In the same wait, refuse a field that has tokens outside `kept()`.
+        """Return `numbers.tolist()`, and refuse a field that has tokens outside the mask `kept()`.
 
-        A field that the caller has named is not searched, since the caller means it to be cut.
+        The two are done together so that the host waits for an accelerator only once. A field that
+        the caller has named is not searched, since the caller means it to be cut.
         """
         if self._are_named or self._is_one_field or is_dynamo_compiling():
             return numbers.tolist()
@@ -137,7 +138,7 @@ def _rules_for(batch: object, fields: Keys | None, keep: KeepRules | None) -> Ru
     keys = [fields] if isinstance(fields, str | int) else list(() if fields is None else fields)
     if not all(isinstance(key, str | int) for key in keys):
         raise TypeError("fields= takes the names or positions of fields, such as ['input_ids'].")
-    # A mapping may give a field's Pad. Any other value counts for nothing, so a batch will do too.
+    # A mapping may give a field's Pad. Its other values are ignored, so `fields=batch` works too.
     given = fields if isinstance(fields, Mapping) else {}
     pads = {key: given[key] if isinstance(given.get(key), Pad) else 0 for key in keys}
     try:

@@ -115,7 +115,7 @@ def _is_real(value: object) -> bool:
 def _checked_parts(parts: Any, rows: int) -> int:
     if not isinstance(parts := _plain(parts), Integral):
         raise TypeError(f"parts must be an int, not {parts!r}.")
-    return len(even_cuts(int(parts), rows).sizes)  # It refuses what `split` refuses.
+    return len(even_cuts(int(parts), rows).sizes)  # `even_cuts` refuses a bad count.
 
 
 def _checked_budget(given: object, costs: list[float]) -> float:

@@ -68,7 +68,7 @@ def unpad(
 
 
 def _offsets_and_positions(ones: Tensor, lengths: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
-    """`ones` is the mask as int64."""
+    """The `offsets` and `position_ids` of a `Sequences`. `ones` is the mask as int64."""
     offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
     return offsets.int(), ones.cumsum(1).flatten().index_select(0, places) - 1
 

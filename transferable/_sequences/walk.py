@@ -55,7 +55,7 @@ class _Run:
 
 
 class _Tokens(Walk[int]):
-    """Its setting is the flag that selects a field."""
+    """The walk that changes the selected fields. Its setting is the flag that selects one."""
 
     obeys = AS_IS | WHOLE | LIST | PADDED | PAD_IS_GIVEN
 

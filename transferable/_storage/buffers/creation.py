@@ -31,7 +31,8 @@ def create_if_new(folder: Path, needs: Needs) -> None:
     """See to it that `folder` has a manifest, or refuse a folder that holds something else."""
     if (folder / MANIFEST).exists():
         return
-    # In this order: a process that takes the space for this very buffer makes the folder first.
+    # The space is tested before the folder. Another process that makes this same buffer makes the
+    # folder before it takes the space, so that space is never the reason for a refusal here.
     if _byte_count(needs) > free_bytes(folder) and not folder.exists():
         raise _no_room(folder, needs)
     try:

@@ -22,7 +22,7 @@ from transferable._storage.buffers.refusals import OPEN_AS_MADE, refusal
 from transferable._storage.buffers.space import fill_holes
 
 # Reading ahead fetches hundreds of KiB around each page that is missed. That is waste for a small
-# row that was picked at random, but a row of this size arrives sooner so than page by page.
+# row that was picked at random. For a row of this many bytes it is quicker than reading by page.
 _LEAST_ROW_TO_READ_AHEAD = 64 * 1024
 
 
@@ -36,7 +36,8 @@ def on_disk(table: Table, shape: Shape, path: str | os.PathLike[str]) -> Any:
     files = {field: folder / npy.file_name(at) for at, field in enumerate(stored.tensors)}
     tensors = _mapped_tensors(files, needs)
     for field in stored.digests.keys() & wanted.digests.keys():
-        # A `put` to all the rows refills such a tensor, so its present value is right too.
+        # A `put` to all the rows refills a tensor of the whole batch, so the sample may have either
+        # the value that the tensor started with, or the one that it has now.
         if wanted.digests[field] not in (stored.digests[field], digest_of(tensors[field])):
             raise refusal(folder, f"has other values at {field} than this sample", OPEN_AS_MADE)
     return table.allocate(shape, _MappedMemory(tensors))
@@ -60,7 +61,8 @@ def _mapped_tensors(files: dict[str, Path], needs: Needs) -> dict[str, Tensor]:
         field: npy.checked_offset(file, field, needs.tensors[field])
         for field, file in files.items()
     }
-    why_read_only, tensors = _prepare_for_writing(list(files.values())), {}
+    why_read_only = _prepare_for_writing(list(files.values()))
+    tensors = {}
     for field, file in files.items():
         needed = needs.tensors[field]
         mapped = MappedFile(
@@ -86,7 +88,7 @@ def _prepare_for_writing(files: list[Path]) -> str | None:
 
 
 def _is_writable(file: Path) -> bool:
-    """Whether permissions and the file system allow it. `os.access` asks for the real user only."""
+    """Whether this process may write `file`. `os.access` would answer for the real user only."""
     try:
         file.open("r+b").close()
     except OSError as error:

@@ -15,8 +15,8 @@ from transferable._storage.files.nodes import Node, expect
 # Gives the value of a node that lies within an array's own.
 Read: TypeAlias = Callable[[Node], Any]
 
-# Dtypes, as `dtype.str` spells them. A tensor can hold the first kind. The second kind is stored
-# as its bytes: the other byte order, text of a fixed width, dates and durations.
+# Dtypes, as `dtype.str` spells them. A tensor can hold those of `_OF_TENSORS`. Those of `_OF_BYTES`
+# are stored as their bytes: the other byte order, text of a fixed width, dates and durations.
 _OF_TENSORS = re.compile(r"\|[biu]1|<([iuf][248]|c8|c16)")
 _OF_BYTES = re.compile(r">([iuf][248]|c8|c16)|[<>|][SU]\d{1,9}|[<>][mM]8(\[\d{0,9}[a-zA-Z]+\])?")
 # The classes of the scalars that `item()` gives without loss, by their names in NumPy.

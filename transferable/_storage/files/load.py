@@ -77,7 +77,7 @@ def _contents_of(file: Path) -> tuple[str, dict[str, Tensor]]:
 
 @contextmanager
 def _held(file: Path) -> Iterator[str]:
-    """A name that goes on meaning this very file, even if a `save` puts another in its place.
+    """A path that leads to the present `file`, even after a `save` has put another in its place.
 
     safetensors opens a path once for the header and again for the tensors, and so could pair the
     header of one file with the tensors of the next. Windows lets nobody replace an open file.

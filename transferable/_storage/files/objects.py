@@ -53,7 +53,7 @@ def opener_for(plan: Plan, stored: StoredClass) -> Callable[[Any], Parts]:
         raise _cannot_hold_whole(cls)
     else:
         form = plan.declared_form or builders.record(cls)
-    # A tokenizer's offsets are objects of a compiled library.
+    # Row state, such as a tokenizer's offsets, is stored as None: its objects are no plain values.
     dropped = () if plan.has_unknown_frame else plan.form.row_state
 
     def open_(obj: Any) -> Parts:

@@ -45,7 +45,7 @@ class _Reader:
     def __init__(
         self, named: Tensors, stored: list[StoredClass], classes: list[type | None]
     ) -> None:
-        # By position, as dicts, so that a negative position is no way in.
+        # Dicts by position. A list would accept a negative position from a damaged file.
         self._stored, self._classes = dict(enumerate(stored)), dict(enumerate(classes))
         self._closers: dict[int, Callable[[Parts], object]] = {}
         self._depth = 0
@@ -99,7 +99,8 @@ class _Reader:
 
     def _read_keys(self, content: object) -> list[Any]:
         """The keys of a dict or the members of a set. An enum's value may be unfit for either."""
-        # An item could be a tuple of items in turn, whose hash takes exponential time.
+        # A key may hold no "item" node. With such nodes, a small file could nest tuples that share
+        # their parts, and hashing those takes exponential time.
         outer, self._items = self._items, {}
         keys, self._items = self._read_list(content), outer
         if _are_distinct(keys):

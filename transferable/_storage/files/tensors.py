@@ -15,7 +15,7 @@ from transferable._storage.files.nodes import Node, expect
 
 Tensors: TypeAlias = Mapping[str, Tensor]
 
-# By name, since an older torch lacks some. safetensors has none for the other complex dtypes.
+# The dtypes of safetensors, by name, since an older torch lacks some.
 _STORED_AS_THEY_ARE = {
     f"torch.{name}"
     for name in (
@@ -24,6 +24,7 @@ _STORED_AS_THEY_ARE = {
         *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"),
     )
 }
+# The complex dtypes that safetensors lacks. Each element is stored as two real numbers.
 _STORED_AS_PAIRS = (torch.complex32, torch.complex128)
 
 
@@ -34,7 +35,7 @@ class TensorWriter:
         self._tensors: dict[str, Tensor] = {}
         # Each tensor that was added and its node, by the elements that the tensor shows.
         self._added: dict[Hashable, tuple[Tensor, Node]] = {}
-        # How often each name was asked for. safetensors keeps this one for itself.
+        # How often each name was asked for. safetensors reserves the name `__metadata__`.
         self._uses = Counter({"__metadata__": 1})
 
     def write(self, tensor: Tensor, keys: Sequence[Hashable]) -> Node:

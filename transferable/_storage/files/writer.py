@@ -171,7 +171,10 @@ class _Writer:
         return nodes
 
     def _check_depth(self, owner: object) -> Depth:
-        """The depth of the children of `owner`. A walk's errors advise a rule, which is no cure."""
+        """The depth of the children of `owner`. Refuses a cycle, and a batch that is too deep.
+
+        The errors of a walk are not used, since they advise a Keep rule, which `save` ignores.
+        """
         if id(owner) in self._above:
             raise DepthError("the batch has a cycle here, which a file cannot hold. Break it.")
         try:
