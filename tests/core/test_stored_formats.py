@@ -166,6 +166,13 @@ def test_sequences_put_the_padding_back(release):
     assert (sequences.lengths.tolist(), sequences.max_length) == ([2, 1], 2)
 
 
+@since_rows
+def test_a_pad_gives_its_side_to_an_annotated_field(release):
+    *_, pad = load("rows", release)
+    samples = [Example(t(*ids), t(3.0), {}) for ids in ([5], [6, 7])]
+    assert tr.collate(samples, pad=pad).ids.tolist() == [[-1, 5], [6, 7]]
+
+
 @pytest.mark.parametrize(
     "name",
     [

@@ -108,11 +108,11 @@ def with_layout_of(general: Pad, annotated: Pad) -> Pad:
 
 def has_side(pad: Pad) -> bool:
     """Whether the user gave the side, which is otherwise the right by default."""
-    return pad._has_side
+    return pad._has_side or pad.side == "left"  # A Pad that 0.3 stored lacks `_has_side`.
 
 
 def _first_side(*pads: Pad) -> Any:
-    return [*[pad.side for pad in pads if pad._has_side], _NOT_GIVEN][0]
+    return [*[pad.side for pad in pads if has_side(pad)], _NOT_GIVEN][0]
 
 
 def takes_size_of(general: Pad, annotated: Pad) -> bool:
