@@ -6,8 +6,18 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from numbers import Integral, Number
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-# The default of an argument of Pad, until `__post_init__` has noted that it was left out.
-_NOT_GIVEN: Any = None
+
+class _Default(enum.Enum):
+    """Stands for an argument of `Pad` that was left out. `help` shows it as its value.
+
+    torch.compile accepts an enum's member as a default, and no plain object.
+    """
+
+    SIDE = "right"
+    MULTIPLE = 1
+
+    def __repr__(self) -> str:
+        return repr(self.value)
 
 
 @dataclass(frozen=True)
@@ -51,18 +61,19 @@ class Pad:
 
     value: complex = 0
     _: KW_ONLY
-    side: Literal["right", "left"] = _NOT_GIVEN
-    multiple_of: int = _NOT_GIVEN
+    side: Literal["right", "left"] = _Default.SIDE  # type: ignore[assignment]
+    multiple_of: int = _Default.MULTIPLE  # type: ignore[assignment]
     length: int | None = None
     dim: int | tuple[int, ...] | None = None
     # Makes Pad(-0.0) differ from Pad(0). Else a cache would hand out one for the other.
     _spelling: str = field(default="", init=False, repr=False)
+    # Whether the user gave these, even as the defaults. Stored pickles hold both names.
     _has_side: bool = field(default=False, init=False, repr=False)
     _has_size: bool = field(default=False, init=False, repr=False)
 
     def __post_init__(self) -> None:
-        has_multiple = self.multiple_of is not _NOT_GIVEN
-        object.__setattr__(self, "_has_side", self.side is not _NOT_GIVEN)
+        has_multiple = not isinstance(self.multiple_of, _Default)
+        object.__setattr__(self, "_has_side", not isinstance(self.side, _Default))
         object.__setattr__(self, "_has_size", has_multiple or self.length is not None)
         object.__setattr__(self, "side", self.side if self._has_side else "right")
         object.__setattr__(self, "multiple_of", self.multiple_of if has_multiple else 1)
@@ -112,10 +123,12 @@ def has_side(pad: Pad) -> bool:
 
 
 def _first_side(*pads: Pad) -> Any:
-    return [*[pad.side for pad in pads if has_side(pad)], _NOT_GIVEN][0]
+    """The `side=` for a Pad that follows the first of `pads` that has a side."""
+    return [*[pad.side for pad in pads if has_side(pad)], _Default.SIDE][0]
 
 
 def takes_size_of(general: Pad, annotated: Pad) -> bool:
+    """Whether `annotated` leaves its size open, and sizes the same dimensions as `general`."""
     return not annotated._has_size and annotated.dim == general.dim
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from dataclasses import dataclass
 from typing import Annotated, Final, Literal, NamedTuple, NewType, TypeVar
 
@@ -152,3 +153,11 @@ def test_as_is_is_never_entered_or_copied():
 def test_bad_rules(keep):
     with pytest.raises(TypeError, match="keep= maps field names"):
         transfer([], "cpu", keep=keep)
+
+
+def test_the_signature_of_pad_shows_the_real_defaults():
+    shown = {
+        name: repr(each.default) for name, each in inspect.signature(tr.Pad).parameters.items()
+    }
+    assert shown == {name: repr(getattr(tr.Pad(), name)) for name in shown}
+    assert (shown["side"], shown["multiple_of"]) == ("'right'", "1")
