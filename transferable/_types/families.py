@@ -66,14 +66,14 @@ class Records(Handler[Any]):
 
 
 @register_collection(when=_is_openable_sequence)
-class Sequences(Handler[Any]):
+class OpenableSequences(Handler[Any]):
     def form(self, cls: type) -> Form:
         return builders.collection(cls, Kind.SEQUENCE)
 
 
 @register_collection(MappingProxyType)
 @register_collection(when=_is_openable_mapping)
-class Mappings(Handler[Any]):
+class OpenableMappings(Handler[Any]):
     def form(self, cls: type) -> Form:
         return builders.collection(cls, Kind.MAPPING)
 
