@@ -74,10 +74,8 @@ class DataCopy(Copy):
         """The step that copies an object and then moves the copy, which may change in place."""
         move, own_to = Move.of(self.setting, self.rules), plan.own_to
         # A module or an optimizer is copied straight to the host, since its device may be full.
-        has_shipped_transfer = "transfer" in plan.operations and not plan.user_decides_moves
-        copy_order = Order(
-            Target(HOST if has_shipped_transfer and self.target.device is HOST else None)
-        )
+        goes_to_host = plan.has_shipped_transfer and self.target.device is HOST
+        copy_order = Order(Target(HOST if goes_to_host else None))
 
         def copied_first(obj: object, run: BoundMover, depth: Depth) -> object:
             if depth == 0 and own_to is not None and own_to.is_running_on(obj):

@@ -62,8 +62,7 @@ class _Detach(Map):
 
     def derive(self, plan: Plan) -> Step:
         # A module or an optimizer is no result of a computation, and must go on training.
-        is_trained = "transfer" in plan.operations and not plan.user_decides_moves
-        if not is_unknown(plan) or is_trained:
+        if not is_unknown(plan) or plan.has_shipped_transfer:
             return super().derive(plan)
         is_array = plan.is_array and not is_dynamo_compiling()
         has_method = callable(getattr(plan.cls, "detach", None))

@@ -97,6 +97,11 @@ class Plan(Resolution):
         return (self.declared_form and self.declared_form.stored_as) or self.cls
 
     @property
+    def has_shipped_transfer(self) -> bool:
+        """Whether this library registered the class's `transfer`, as for modules and optimizers."""
+        return "transfer" in self.operations and not self.user_decides_moves
+
+    @property
     def batches_itself(self) -> bool:
         """Whether the class has a batching operation of its own, such as `take` or `collate`."""
         return not self.operations.keys().isdisjoint(BATCHING)
