@@ -161,7 +161,8 @@ def test_every_epoch_of_every_prefetch_uses_one_stream(device):
     assert len(STREAMS) == made
 
 
-def test_a_device_without_an_index_is_the_current_one_at_each_call(device, monkeypatch):
+@pytest.mark.parametrize("move", [transfer, tr.move_data_to_device])
+def test_a_device_without_an_index_is_the_current_one_at_each_call(device, monkeypatch, move):
     class Asking:
         def __transfer__(self, visit):
             seen.append(visit.target.device.index)
@@ -170,7 +171,7 @@ def test_a_device_without_an_index_is_the_current_one_at_each_call(device, monke
     seen = []
     for index in (0, 1, 0, 1):
         monkeypatch.setattr(torch.accelerator, "current_device_index", lambda index=index: index)
-        transfer(Asking(), device)
+        move(Asking(), device)
     assert seen == [0, 1, 0, 1]
 
 

@@ -119,7 +119,7 @@ def move_data_to_device(batch: T, device: Device) -> T:
     if not is_dynamo_compiling():
         refresh()
         key = device if isinstance(device, _DEVICE_OR_NAME) else None
-        walk = known_walks.get(key)
+        walk = known_walks.get(key) or walk_for_current_device(key)
     if walk is None:
         _refuse_swapped_arguments(batch, device)
         target = target_for(device, None, non_blocking=True)
