@@ -13,7 +13,7 @@ from .releases import rows_since
 @rows_since("pandas", "2.2")
 class _ByPosition(Handler[Any]):
     def form(self, cls: type) -> forms.Form:
-        return forms.LEAF  # So no error advises describing a frame by its attributes.
+        return forms.LEAF  # Else an error would advise register_attributes for a frame.
 
     def batch_size(self, obj: Any) -> int:
         return len(obj)

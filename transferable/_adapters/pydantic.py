@@ -17,8 +17,7 @@ def _is_model(cls: type) -> bool:
 @register_collection(when=_is_model)
 class Models(Handler[Any]):
     def form(self, cls: Any) -> Form:
-        """The children are the fields, the extra fields, and then other attributes under `Attr`
-        keys.
+        """The children are the fields, the extra fields, and other attributes under `Attr`.
 
         The frame names the fields that were set, the extra fields and the private attributes.
         Either of the last two is None if the model has no dict for them.

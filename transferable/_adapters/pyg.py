@@ -41,10 +41,8 @@ _BOOKKEEPING = ("_slice_dict", "_inc_dict", "_num_graphs")
 # The element count of an attribute that is no dense tensor.
 _UNCOUNTED = -1
 # What the library does for a type without row operations of its own.
-_derived_batch_size, _derived_collate = (
-    ops.batch_size.dispatch(object),
-    ops.collate.dispatch(object),
-)
+_derived_batch_size = ops.batch_size.dispatch(object)
+_derived_collate = ops.collate.dispatch(object)
 _TYPED_STORES = ("_node_store_dict", "_edge_store_dict")
 _needs_release = rows_since("torch_geometric", "2.5")
 
@@ -331,8 +329,9 @@ def _element_count(value: Any) -> int:
 def _per_attribute(
     graph: Any, of: Callable[[Any], Any] = _element_count
 ) -> dict[tuple[Any, str], Any]:
-    """`of(value)` for each attribute, by `(node or edge type, name)`. The main store's type is
-    None.
+    """`of(value)` for each attribute, by `(node or edge type, name)`.
+
+    The type is None for an attribute of the main store.
     """
     return {
         (vars(store).get("_key"), name): of(value)

@@ -53,9 +53,7 @@ class Coordinates(TVTensors):
         return forms.LEAF  # So a strict transfer leaves their dtype to this handler.
 
     def transfer(self, obj: Tensor, target: Target) -> Tensor:
-        """Cast to float32 at the narrowest, since bfloat16 would round a coordinate of 1001 to
-        1000.
-        """
+        """Cast to float32 at the narrowest: bfloat16 rounds a coordinate of 1001 to 1000."""
         device, dtype, non_blocking = target
         if dtype is not None and dtype.is_floating_point and dtype.itemsize < 4:
             dtype = torch.float32

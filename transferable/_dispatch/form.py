@@ -98,9 +98,8 @@ Open: TypeAlias = Callable[[Any], tuple[Children, Any]]
 Close: TypeAlias = Callable[[Children, Any], Any]
 # A class, or a picklable recipe `(function, *arguments)` for one that has no importable name.
 ClassToken: TypeAlias = type | tuple[Any, ...]
-
-
-# Given a plain list, it says how the row functions read it, or None to leave that to their rule.
+# A function that says what a plain list holds: Keep.LIST for samples, Keep.FIELDS for fields, or
+# None to let the rule for rows decide.
 ListRule: TypeAlias = Callable[[list[Any]], Keep | None]
 
 

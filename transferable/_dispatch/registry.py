@@ -20,7 +20,8 @@ from transferable._messages.errors import RegistrationError
 
 # The operations on the rows of a batch.
 BATCHING = ("batch_size", "collate", "split", "concat", "uncollate", "take", "put", "sample")
-# Without its shortcut `sample`, one sample comes from these, so a new one of them outdates it.
+# The operations for which `sample` is a shortcut. A class that overrides one of them loses its
+# inherited `sample`, which would bypass the override.
 BEHIND_SAMPLE = ("split", "uncollate", "take")
 OPERATIONS = ("form", "children", "rebuild", "map", "zip", "transfer", *BATCHING)
 # Registered and inherited as an operation is, but private: see `leaf_kind.py`.

@@ -32,6 +32,7 @@ def keeping(rules: Rules, keep: KeepRules) -> Rules:
 
 
 def rules_for(keep: KeepRules | None, pad: Padding | None = None) -> Rules:
+    """The rules at the top of a batch, for a call's `keep=` and `pad=`."""
     if keep is None and pad is None:
         return NO_RULES
     if is_dynamo_compiling():

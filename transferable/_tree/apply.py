@@ -1,4 +1,4 @@
-"""`apply`, `apply_with_path` and `leaves`: calling a function on the selection leaves of a batch.
+"""`apply`, `apply_with_path` and `leaves`: calling a function on the selected leaves of a batch.
 
 A *walk* is one such operation, and holds a *step* for each class: the function that handles an
 instance. `_walk/walk.py` defines both.
@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 
 class Map(Selecting):
-    """The walk that rebuilds a batch with `fn(leaf)` in place of each selection leaf."""
+    """The walk that rebuilds a batch with `fn(leaf)` in place of each selected leaf."""
 
     def enter(self, plan: Plan) -> Step:
         return rebuilding(plan, self.lanes(plan))
@@ -182,7 +182,7 @@ def leaves(batch: Any, *, on: Any = Tensor, exclude: Any = ()) -> list[Any]:
 
 
 class Leaves(Selecting):
-    """The walk that calls a function on each selection leaf, and rebuilds nothing."""
+    """The walk that calls a function on each selected leaf, and rebuilds nothing."""
 
     def enter(self, plan: Plan) -> Step:
         return folding(plan, self.lanes(plan))

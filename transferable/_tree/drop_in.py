@@ -132,8 +132,9 @@ class _Map(_InitFalseAsState, Map):
 
 
 class _DropNone(_InitFalseAsState):
-    """The walk for `include_none=False`: an item that maps to None goes, and a field keeps its
-    value.
+    """The walk for `include_none=False`.
+
+    An item that maps to None is dropped, and a field that does so keeps its old value.
     """
 
     def enter(self, plan: Plan) -> Step:

@@ -38,9 +38,7 @@ class ZipMany(Selecting):
         return twins
 
     def pairing(self) -> Pair:
-        """The function that gives each child's companion, from a container's children and
-        companion.
-        """
+        """The function that gives each child's companion, from that of its container."""
         return columns
 
     def at_leaf(self) -> Step:

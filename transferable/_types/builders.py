@@ -140,9 +140,7 @@ def why_items_are_out_of_reach(cls: type, kind: Kind) -> str | None:
 
 
 def collection(cls: type, kind: Kind, wrapper: type[Wrapper] = UnregisteredWrapper) -> Form:
-    """The form of a mapping or a sequence. `wrapper` serves a class with no built-in container
-    base.
-    """
+    """The form of a mapping or a sequence. `wrapper` serves one with no built-in base."""
     name = str(kind.name).lower()
     _check_class(cls, name)
     if reason := why_items_are_out_of_reach(cls, kind):

@@ -118,8 +118,7 @@ layout_of = lru_cache(maxsize=256)(Layout)
 
 
 def _hash_caches(cls: type) -> dict[str, object]:
-    """The attributes in which `__hash__` stores its result, each with its value before the first
-    hash.
+    """The attributes in which `__hash__` stores its result, each with its initial value.
 
     They are read off the method's bytecode. `if self._hash == -1: self._hash = ...` gives
     `{"_hash": -1}`. A method that tests by `hasattr` gives `_UNSET`, and any other None.

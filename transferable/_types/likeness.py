@@ -9,7 +9,7 @@ from torch import Tensor
 from transferable._dispatch.cache import plan_of
 from transferable._types.rows import Fields
 
-# A list is judged by this many items, so that its length does not count in the time.
+# A list is judged by this many items, so that a long list takes no longer than a short one.
 JUDGED = 16
 
 
@@ -22,7 +22,10 @@ def judged_items(items: Sequence[Any]) -> Sequence[Any]:
 
 
 def still_fields(old: list[Any], new: list[Any]) -> list[Any]:
-    """The cast of a list, as `Fields` if only the dtypes of its tensors showed it to be fields."""
+    """`new`, which is the cast of the list `old`, as `Fields` if the cast made its items alike.
+
+    `[float_tensor, half_tensor]` holds fields. Unmarked, its cast would no longer show that.
+    """
     if len({item.dtype for item in old[:JUDGED] if isinstance(item, Tensor) and item.ndim}) < 2:
         return new
     is_now_alike = are_alike(judged_items(new)) and not are_alike(judged_items(old))

@@ -120,9 +120,7 @@ class Record(Storage):
 
 
 def _has_no_attribute_hooks(class_attributes: Mapping[str, object]) -> bool:
-    """Whether `getattr` on a slot runs no code of the user's, as a `__getattr__` would if it is
-    unset.
-    """
+    """Whether reading a slot runs no user code. An unset slot would call a `__getattr__`."""
     fallback = class_attributes.get("__getattr__")
     return class_attributes["__getattribute__"] is object.__getattribute__ and (
         fallback is None or bool(attrs_cached_slots(fallback))

@@ -65,7 +65,8 @@ class ArgumentCast(Cast):
         step = super().choose(plan)
         if step is leave:
             return leave
-        is_its_own_frame = plan.is_leaf or plan.moves_itself
+        # A container that the walk enters is always rebuilt, so only the count shows a change.
+        is_new_only_if_changed = plan.is_leaf or plan.moves_itself
         may_be_spared = plan.own_to is not None and not (plan.is_leaf or is_dynamo_compiling())
 
         def sparing(obj: object, run: BoundMover, depth: Depth) -> object:
@@ -74,7 +75,7 @@ class ArgumentCast(Cast):
             memo = run.__self__
             before = memo.setdefault(_CHANGE_COUNT, 0)
             new = step(obj, run, depth)
-            is_unchanged = new is obj if is_its_own_frame else memo[_CHANGE_COUNT] == before
+            is_unchanged = new is obj if is_new_only_if_changed else memo[_CHANGE_COUNT] == before
             if is_unchanged:
                 return obj
             memo[_CHANGE_COUNT] += 1

@@ -8,8 +8,7 @@ from transferable._rows.operations import size_without_offers
 def weight_of(batch: object) -> int:
     """The number of samples in `batch`.
 
-    If `batch_size` refuses the batch, but all its tensors have the same first dimension, that
-    counts.
+    If `batch_size` refuses the batch, its tensors' first dimension is used, if they agree on it.
     """
     try:
         return size_without_offers(batch)
