@@ -1,7 +1,8 @@
 """The errors of walks, rules, moves and descriptions are provoked, and their cures followed."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, make_dataclass
+from datetime import date
 from functools import reduce
 from typing import Annotated, TypedDict
 
@@ -308,6 +309,18 @@ def test_an_optimizer_goes_on_training_what_was_cast():
     assert (state["exp_avg"].dtype, state["step"]) == (torch.float, 2)
 
 
+def test_a_module_that_gets_new_parameters_is_moved_before_its_optimizer_is_made(request):
+    # With this option, torch replaces parameters in any move, as it always does on XLA.
+    set_replacing = torch.__future__.set_overwrite_module_params_on_conversion
+    request.addfinalizer(lambda: set_replacing(False))
+    set_replacing(True)
+    model = nn.Linear(1, 1)
+    with pytest.raises(tr.LeftBehindError, match="Move the module first"):
+        transfer((model, torch.optim.SGD(model.parameters())), "cpu")
+    model = transfer(model, "cpu")
+    step(model, torch.optim.SGD(model.parameters(), lr=1))
+
+
 def test_two_children_under_one_key(cls):
     def describe_with(*keys):
         describe(cls, map=lambda obj, visit: cls(list(map(visit, keys, obj.x))))
@@ -333,3 +346,53 @@ def test_a_class_that_keeps_its_contents_in_c():
     describe(Weighted, map=lambda obj, visit: weighted(obj, visit("x", obj.x)))
     result = doubled(weighted(0.5, t()))
     assert (result, plain(result.x)) == (0.5, [2, 4])
+
+
+def dated(cls, x):
+    """An instance of a subclass of `date`, which is written in C, with the attribute `x`."""
+    obj = cls(2000, 1, 2)
+    obj.x = x
+    return obj
+
+
+def sequence_in_c():
+    methods = {"__getitem__": lambda self, at: [self.x][at], "__len__": lambda self: 1}
+    return type("Dated", (date, Sequence), methods)
+
+
+def record_in_c():
+    return make_dataclass("Dated", [("x", Tensor)], bases=(date,), init=False)
+
+
+@pytest.mark.parametrize(
+    ("make_class", "words"),
+    [(sequence_in_c, "from its items"), (record_in_c, "without its constructor")],
+)
+def test_a_class_that_only_its_constructor_can_make(make_class, words):
+    cls = make_class()
+    obj = dated(cls, t())
+    with pytest.raises(RebuildError, match=f"{words}.*with register_collection.*register_leaf"):
+        doubled(obj)
+    tr.register_leaf(cls)
+    assert doubled(obj) is obj
+    describe(cls, map=lambda obj, visit: dated(cls, visit("x", obj.x)))
+    result = doubled(obj)
+    assert (result.year, plain(result.x)) == (2000, [2, 4])
+
+
+@pytest.mark.parametrize("builder", [forms.mapping, forms.sequence])
+def test_a_collection_whose_items_are_out_of_reach(builder):
+    cls = sequence_in_c()
+    with pytest.raises(RegistrationError, match=r"contents in C.*Write its Form"):
+        builder(cls)
+    form = written_form(cls, close=lambda children, _: dated(cls, children["x"]))
+    describe(cls, form=lambda cls: form)
+    assert plain(doubled(dated(cls, t()))[0]) == [2, 4]
+
+
+def test_a_record_that_is_a_set():
+    cls = type("Tags", (frozenset,), {})
+    with pytest.raises(RegistrationError, match=r"in C.*or register_collection"):
+        forms.record(cls)
+    describe(cls, map=lambda obj, visit: cls(visit(at, x) for at, x in enumerate(obj)))
+    assert plain([*doubled(cls([t()]))]) == [[2, 4]]
