@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 
 from transferable._devices.accelerator import HOST, names_a_target, target_for
 from transferable._devices.copying import DataCopy, DeepCopy
-from transferable._devices.known_walks import known_walks, remember_walk, walk_for_current_device
+from transferable._devices.known_walks import known_walk, remember_walk, walk_for_current_device
 from transferable._devices.move import UNREHEARSED, Move, Order, RehearsalRefusal
 from transferable._devices.strict import check_arrival
 from transferable._devices.tensors import IN_FLIGHT, Memo, wait_for_host_copies
@@ -76,7 +76,7 @@ def transfer(
     rules = tuple(keep.items()) if type(keep) is dict else keep
     key: object = (device, dtype, non_blocking, copy, strict, rules)
     try:
-        walk = known_walks.get(key)
+        walk = known_walk(key)
     except TypeError:  # An argument is not hashable.
         walk = key = None
     if walk is None and (walk := walk_for_current_device(key)) is None:
@@ -119,7 +119,7 @@ def move_data_to_device(batch: T, device: Device) -> T:
     if not is_dynamo_compiling():
         refresh()
         key = device if isinstance(device, _DEVICE_OR_NAME) else None
-        walk = known_walks.get(key) or walk_for_current_device(key)
+        walk = known_walk(key) or walk_for_current_device(key)
     if walk is None:
         _refuse_swapped_arguments(batch, device)
         target = target_for(device, None, non_blocking=True)
@@ -156,7 +156,7 @@ def data_copy_for(device: Any, dtype: Any) -> Move:
     """The walk that gives every tensor and array new memory, on that device and in that dtype."""
     is_kept = isinstance(device, _PLAIN_TARGETS) and isinstance(dtype, _PLAIN_TARGETS)
     key = (DataCopy, device, dtype) if is_kept and not is_dynamo_compiling() else None
-    walk = key and (known_walks.get(key) or walk_for_current_device(key))
+    walk = key and (known_walk(key) or walk_for_current_device(key))
     if not walk:
         is_moved = device is not None or dtype is not None
         target = target_for(device, dtype, non_blocking=False)
