@@ -72,16 +72,21 @@ def _complete_field(
         parents[at][key] = value
     if len(present) == len(parents) or not _is_optional(plan, key, rules):
         return
-    if values and below.axis is not None and below.axis.counts:
-        raise StructureError(
-            "a counted field cannot be absent. Give it with no rows, and with a count of 0."
-        )
-    is_padded = values and below.fill is not None and not below.flags & (LIST | WHOLE | AS_IS)
+    is_padded = bool(values) and _is_padded(below)
     for at, children in parents.items():
         # A model's output has an attribute that is None in place of an item, and cannot have both.
         is_hidden = key not in children and name_of(key) in map(name_of, children)
         if at not in present and not is_hidden:
             children[key] = padding(values, below, at) if is_padded else None
+
+
+def _is_padded(rules: Rules) -> bool:
+    """Whether an absent field under these rules gets padding, and not None."""
+    if rules.axis is not None and rules.axis.counts:
+        raise StructureError(
+            "a counted field cannot be absent. Give it with no rows, and with a count of 0."
+        )
+    return rules.fill is not None and not rules.flags & (LIST | WHOLE | AS_IS)
 
 
 def _holds_fields(plan: Plan, value: object, rules: Rules) -> bool:

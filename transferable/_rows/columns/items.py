@@ -196,9 +196,8 @@ def placed_like(new: object, old: object, *, casts: bool = True) -> object:
     if theirs and [(x.device, x.dtype) for x in mine] != [(x.device, x.dtype) for x in theirs]:
         try:
             new = apply(place, new, old)
-        except (
-            StructureError
-        ):  # Items need not have one structure. Then only the device carries over.
+        except StructureError:
+            # Items need not have one structure. Then only the device carries over.
             new = apply(lambda x: transfer(x, theirs[0].device), new)
     return new
 

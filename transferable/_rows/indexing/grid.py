@@ -48,7 +48,7 @@ class Grid(Picks):
             self.total, self.count, self.is_on_host = prod(batch_shape), prod(self.shape), True
             self._on, self._positions = {}, None
         else:
-            self._cells = cells = _cells(parts, batch_shape)
+            self._cells_in_shape = cells = _cells(parts, batch_shape)
             super().__init__(cells.flatten(), prod(batch_shape))
             self.shape = tuple(cells.shape)
 
@@ -69,7 +69,7 @@ class Grid(Picks):
         if type(tensor) is Tensor and tensor.is_contiguous() and self.is_on_host:
             has_scalar_cells = tensor.ndim == self.ndim and tensor.dtype in INDEXABLE
             if has_scalar_cells and self.count <= _FEW_CELLS and tensor.is_cpu:
-                return tensor.take(self._cells)
+                return tensor.take(self._cells_in_shape)
             return self._of_cells(tensor.flatten(dim, dim + self.ndim - 1), dim)
         at = along(dim, *self._coordinates_on(tensor.device))
         return tensor[at] if tensor.dtype in INDEXABLE else indexable(tensor)[at].view(tensor.dtype)

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from transferable._dispatch.form import Children
+from transferable._dispatch.cache import plan_of
+from transferable._dispatch.form import MAPPING, RECORD, Children
 from transferable._dispatch.plan import Plan
 from transferable._messages.errors import StructureError
 from transferable._walk.pairing import columns, opposites
@@ -16,7 +17,7 @@ def paired_children(noun: str, plan: Plan, children: Children, values: Sequence[
     except StructureError as error:
         at = next(at for at, value in enumerate(values) if not _pairs(plan, children, value))
         where = f"The first {noun} that differs is number {at}, counted from 0."
-        if str(error).startswith("the keys differ"):
+        if plan.kind & plan_of(type(values[at])).kind & (MAPPING | RECORD):  # So the keys differ.
             where += (
                 ' If a field may be absent, use collate or concat, and end its key with "?", as in '
                 'pad={"score?": 0}.'
