@@ -220,6 +220,15 @@ def test_a_link_is_followed_and_a_tilde_is_the_home_folder(file, monkeypatch):
     assert (load("~/latest"), load(file)) == ("new", "new")
 
 
+def test_a_tilde_after_a_dot_is_a_folder_of_that_name(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    save("here", "./~/batch")
+    tr.allocate({"x": 0}, 2, path="./~/buffer")
+    assert load("./~/batch") == "here"
+    assert sorted(each.name for each in (tmp_path / "~").iterdir()) == ["batch", "buffer"]
+
+
 def test_what_is_no_file_is_not_replaced(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     for path in (tmp_path, tmp_path / "pipe"):

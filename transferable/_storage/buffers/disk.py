@@ -28,7 +28,7 @@ _LEAST_ROW_TO_READ_AHEAD = 64 * 1024
 
 def on_disk(table: Table, shape: Shape, path: str | os.PathLike[str]) -> Any:
     """The buffer in the folder `path`, whose rows are like those of `table`."""
-    folder, needs = Path(path).expanduser().absolute(), Needs(shape)
+    folder, needs = Path(os.path.expanduser(path)).absolute(), Needs(shape)
     table.allocate(shape, needs)
     create_if_new(folder, needs)
     stored, wanted = read_manifest(folder), Manifest.of(needs)

@@ -54,7 +54,7 @@ def load(path: str | os.PathLike[str], *classes: type, device: Device | None = N
                 f"load takes classes after the path, but got {reprlib.repr(cls)}. Give each class "
                 "as an argument of its own, and a device as device=."
             )
-    file = Path(path).expanduser()
+    file = Path(os.path.expanduser(path))
     batch = _batch_from(file, *_contents_of(file), classes)
     return batch if device is None else transfer(batch, device)
 

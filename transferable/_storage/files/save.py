@@ -46,7 +46,7 @@ def save(batch: Any, path: str | os.PathLike[str]) -> None:
         )
     if os.fspath(path).endswith(("/", os.sep)):  # `Path` would drop the slash, and name a file.
         raise OSError(f"{os.fspath(path)!r} names a folder. Give save the path of a file.")
-    library, target = safetensors(), Path(path).expanduser()
+    library, target = safetensors(), Path(os.path.expanduser(path))
     text, tensors = write_batch(batch)
     with _replacing(target) as draft:
         try:
