@@ -18,6 +18,11 @@ def is_numpy(cls: type, *names: str) -> bool:
     return numpy is not None and issubclass(cls, tuple(getattr(numpy, name) for name in names))
 
 
+def has_own_kernels(cls: type[Tensor]) -> bool:
+    """Whether a subclass computes by itself, and so may only wrap other tensors or hold no data."""
+    return cls.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 def components(tensor: Tensor) -> tuple[Tensor, ...]:
     if torch.nn.parameter.is_lazy(tensor):
         return ()

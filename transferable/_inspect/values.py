@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from transferable._arrays import components
+from transferable._arrays import components, has_own_kernels
 from transferable._inspect.statistics import Fault, Statistics, statistics_of
 from transferable._inspect.survey import Spot
 from transferable._messages.errors import StructureError
@@ -80,9 +80,7 @@ def _elements_of_tensor(tensor: Tensor) -> tuple[str, Tensor] | None:
         tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
     if tensor.is_nested or tensor.layout is not torch.strided:
         label, tensor = "stored: ", tensor.values() if tensor.is_nested else components(tensor)[-1]
-    # A subclass with kernels of its own, such as a fake tensor, may have no elements to read.
-    has_own_kernels = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    if has_own_kernels or not _READABLE_DTYPE.fullmatch(str(tensor.dtype)):
+    if has_own_kernels(type(tensor)) or not _READABLE_DTYPE.fullmatch(str(tensor.dtype)):
         return None
     return label, tensor.as_subclass(Tensor)
 

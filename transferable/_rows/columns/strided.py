@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import has_torch_function
 
+from transferable._arrays import has_own_kernels
 from transferable._dispatch.cache import plan_of
 from transferable._messages.errors import StructureError
 from transferable._messages.formatting import instance_of
@@ -158,8 +159,7 @@ def with_attributes(result: Tensor, sources: Sequence[Any]) -> Tensor:
 def _shared_attributes(tensors: Sequence[Any]) -> dict[str, Any]:
     """The public attributes of the tensors, which must be equal in all, and must have no rows."""
     cls = type(tensors[0])
-    # A class with its own `__torch_dispatch__` sets the attributes of each result by itself.
-    if cls.__torch_dispatch__ is not Tensor.__torch_dispatch__:
+    if has_own_kernels(cls):  # It sets the attributes of each result by itself.
         return {}
     first, *others = (
         {name: value for name, value in getattr(each, "__dict__", {}).items() if name[0] != "_"}

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from transferable._arrays import has_own_kernels
 from transferable._devices.accelerator import DEVICES_THAT_CHECK_INDICES, HOST, has_streams
 from transferable._dispatch.leaf_kind import LeafKind
 from transferable._messages.errors import StructureError
@@ -338,8 +339,7 @@ def as_index(index: Any) -> Tensor:
         return index
     if isinstance(index, Tensor):
         # A subclass would spread to all that it indexes. A wrapper has no memory to view plainly.
-        is_wrapper = type(index).__torch_dispatch__ is not Tensor.__torch_dispatch__
-        return index if is_wrapper else index.as_subclass(Tensor)
+        return index if has_own_kernels(type(index)) else index.as_subclass(Tensor)
     try:
         if getattr(index, "ndim", 0) and hasattr(index, "__array__"):
             array = index.__array__()  # A pandas series, for one, is no array itself.
