@@ -20,6 +20,14 @@ from transferable._messages.formatting import instance_of
 from transferable._messages.paths import is_state, name_of
 
 _SAME_STRUCTURE = "The batches must have the same structure."
+# By the names of two classes that do not pair.
+_CURES = {
+    frozenset(["Tensor", "ndarray"]): "Call to_torch on the batch that has arrays.",
+    frozenset(["Tensor", "list"]): (
+        f"{_SAME_STRUCTURE} If collate made the list of samples that were all empty, name the "
+        "field in its pad=."
+    ),
+}
 
 
 def opposites(
@@ -136,8 +144,7 @@ def different_kinds(cls: type, other: object) -> StructureError:
             "all of them or in none. In collate and concat, a key such as pad={'score?': 0} fills "
             "it, and in collate Keep.LIST keeps each None."
         )
-    is_mixed = {cls.__name__, type(other).__name__} == {"Tensor", "ndarray"}
-    cure = "Call to_torch on the batch that has arrays." if is_mixed else _SAME_STRUCTURE
+    cure = _CURES.get(frozenset([cls.__name__, type(other).__name__]), _SAME_STRUCTURE)
     return StructureError(
         f"{instance_of(cls)} cannot be paired with {instance_of(type(other))}. {cure}"
     )

@@ -221,7 +221,7 @@ JOINING = [
     case("in a batch, make it Rows. To stack a loss", lambda: concat(xs(0.5, 1.5)),
          lambda: concat(xs(Rows([0.5]), Rows([1.5]))), {"x": [0.5, 1.5]},
          lambda: concat(xs(torch.tensor(0.5), torch.tensor(1.5))), {"x": [0.5, 1.5]}),
-    case("Keep.LIST in place of any other rule",
+    case("Take any rule off the field",
          lambda: collate(xs("a", "b"), keep={"x": Keep.WHOLE}),
          lambda: listed("a", "b"), ["a", "b"]),
     case("must be one shared object", lambda: concat(xs(object(), object())),

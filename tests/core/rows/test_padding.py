@@ -336,3 +336,11 @@ def test_token_lists_under_counts_are_one_tensor():
 
 def test_a_bare_pad_makes_no_tensor_of_lists_that_are_all_empty():
     assert collate([{"ids": [4], "tools": []}], pad=Pad(0, length=2))["tools"] == [[]]
+
+
+def test_a_field_that_is_empty_in_a_whole_batch_joins_once_it_is_named():
+    parts = [[{"id": 1, "tags": []}], [{"id": 2, "tags": [3]}]]
+    with pytest.raises(StructureError, match="name the field in its pad="):
+        concat([collate(part, pad=0) for part in parts], pad=0)
+    joined = concat([collate(part, pad={"tags": 0}) for part in parts], pad=0)
+    assert joined["tags"].tolist() == [[0], [3]]

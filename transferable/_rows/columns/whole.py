@@ -160,8 +160,8 @@ def carried_along(values: Sequence[Any], rules: Rules) -> Any:
 def _different_values(first: object, other: object) -> StructureError:
     message = (
         f"the values differ: {reprlib.repr(first)} against {reprlib.repr(other)}, and the result "
-        "could keep only one. Give the field one value for each sample: in collate, mark it "
-        "Keep.LIST in place of any other rule, and in a batch, make it Rows."
+        "could keep only one. Take any rule off the field, and give it one value for each sample: "
+        "in collate, mark it Keep.LIST, and in a batch, make it Rows."
     )
     if isinstance(first, float):
         message += " To stack a loss, make it a 0-dim tensor."
