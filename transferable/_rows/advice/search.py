@@ -214,9 +214,17 @@ class Site:
 
     @cached_property
     def _may_be_constant(self) -> bool:
-        """Keep.WHOLE would hand every part all of a column's rows, so only plain values get it."""
-        is_said = self.reader.rules.flags & LIST
-        return self.items is not None and not is_said and most_held([self.value]) <= A_LIST
+        """Keep.WHOLE would hand every part all of a column's rows, so no column gets it."""
+        if self.reader.rules.flags & LIST:
+            return False
+        is_plain = self.items is not None and most_held([self.value]) <= A_LIST
+        return is_plain or self.may_be_stacked_losses
+
+    @property
+    def may_be_stacked_losses(self) -> bool:
+        """Whether it looks like what `concat` makes of the 0-dim losses of several outputs."""
+        is_named = isinstance(self.key, str) and "loss" in self.key.split("_")
+        return is_named and has_dimension(self.value) and self.value.ndim == 1
 
     @property
     def _may_have_an_axis(self) -> bool:

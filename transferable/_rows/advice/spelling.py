@@ -91,6 +91,8 @@ def _clause(setting: Setting, settlement: Settlement) -> str:
         return f"{subject} has one {noun_for(items)} for each sample"
     if rule is Keep.FIELDS:
         return f"{subject} is {plural(len(items), 'field')}"
+    if rule is Keep.WHOLE and place.may_be_stacked_losses:
+        return f"{subject} has no rows, but one loss for each batch that concat has joined"
     if isinstance(rule, Keep):
         return f"{subject} is one constant for all samples"
     if rule.counts is None:
