@@ -105,6 +105,9 @@ def collate(
     gathered into lists. A field that is ``None`` in every sample stays ``None``. A list that would
     be misread later comes back as :class:`Rows` or :class:`Fields`.
 
+    A Hugging Face processor, or a tokenizer under ``return_tensors="pt"``, returns a batch of one
+    even for a single input. Make that a sample with ``take(output, 0)`` in the dataset.
+
     Args:
         samples: One or more samples of the same structure.
         pad: What to fill tensors of unequal sizes with. See :class:`transferable.Pad`.

@@ -14,6 +14,7 @@ from transferable._rules.keep import (
     AS_IS_BY_CLASS,
     BESIDE_ITEMS,
     FIELDS,
+    FILLS_A_MASK,
     LIST,
     LIST_BY_CLASS,
     PAD_FLAGS,
@@ -27,6 +28,9 @@ from transferable._rules.rules import Rules
 from transferable._types.rows import Rows
 from transferable._walk.walk import Step, Walk
 
+# Hugging Face's names for the masks that lie beside token ids, and must not get their padding.
+_ATTENTION_MASKS = ("attention_mask", "decoder_attention_mask")
+
 
 class RowWalk(Walk[None]):
     """A walk that sets a flag on each attribute that is no declared field, to say what it is."""
@@ -35,7 +39,8 @@ class RowWalk(Walk[None]):
     obeys |= PRIVATE | UNDECLARED | BESIDE_ITEMS | ROW_STATE
 
     def special_keys(self, plan: Plan) -> list[str | int]:
-        return [*super().special_keys(plan), *_fields_not_passed_in(plan.cls)]
+        masks = _ATTENTION_MASKS if self.rules.fill is not None and self.rules.fill.value else ()
+        return [*super().special_keys(plan), *_fields_not_passed_in(plan.cls), *masks]
 
     def rules_below(self, plan: Plan, key: Hashable) -> Rules:
         rules = super().rules_below(plan, key)
@@ -43,6 +48,8 @@ class RowWalk(Walk[None]):
             # The outer list of `Rows` of `Rows` is one of the dimensions before the rows.
             rules = rules._replace(axis=Axis(rules.dim - 1, counts=rules.axis.counts))
         flags = rules.flags & ~UNDECLARED | _flag_for(plan, key)
+        if key in _ATTENTION_MASKS and rules.fill and rules.fill is self.rules.fill:
+            flags |= FILLS_A_MASK if rules.fill.value else 0
         return rules._replace(flags=flags, in_state=False)
 
     def inert(self) -> Step:

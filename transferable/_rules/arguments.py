@@ -23,7 +23,8 @@ from transferable._rules.keep import (
 from transferable._rules.patterns import Pattern, Patterns, grouped
 from transferable._rules.rules import NO_RULES, Rules
 
-Padding: TypeAlias = float | Pad | Mapping[Any, float | Pad]
+# mypy takes the values of a dict that mixes a number and a Pad for objects, so any value passes.
+Padding: TypeAlias = float | Pad | Mapping[Any, Any]
 
 
 def keeping(rules: Rules, keep: KeepRules) -> Rules:

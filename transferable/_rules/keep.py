@@ -37,8 +37,10 @@ class Pad:
         pad={"labels": -100, ...: 0}     that field, and 0 for all the others
         pad={"score?": -1}               a field that some samples lack, or have as None
 
-    Without a dict, a value other than 0 may fill only one field, so that no mask is filled with a
-    token's id. A field's key wins over its annotation, which wins over the `Pad` for all fields.
+    So that no mask is filled with a token's id, a value other than 0 needs a dict if several fields
+    have a dimension, and fills an ``attention_mask`` only by that field's own key.
+
+    A field's key wins over its annotation, which wins over the `Pad` for all fields.
     The side and the size come from the first of those three that gives them.
 
     Attributes:
@@ -225,7 +227,8 @@ class Axis:
 
 
 Rule: TypeAlias = Keep | Axis | tuple[Keep | Axis, ...]
-KeepRules: TypeAlias = Rule | Mapping[Any, Rule]
+# mypy takes the values of a dict that mixes a Keep and an Axis for objects, so any value passes.
+KeepRules: TypeAlias = Rule | Mapping[Any, Any]
 
 # Walks carry rules as plain ints, which are faster than enum flags and which compile.
 DEVICE, DTYPE, AS_IS, WHOLE, LIST, FIELDS = (rule.value for rule in Keep)
@@ -243,8 +246,10 @@ PAD_IS_GIVEN = 256
 SIZED_FOR_ALL = 16384
 # Set if the key `...` of `pad=` gave the Pad, which says that its value may fill any field.
 FILLS_ALL = 32768
+# Set on an attention mask that a value other than 0 reaches from above, as one for the ids may.
+FILLS_A_MASK = 65536
 # All the flags that a walk must carry in order to pad.
-PAD_FLAGS = PADDED | PAD_IS_GIVEN | SIZED_FOR_ALL | FILLS_ALL
+PAD_FLAGS = PADDED | PAD_IS_GIVEN | SIZED_FOR_ALL | FILLS_ALL | FILLS_A_MASK
 # The row functions set the next four on attributes that are no ordinary fields.
 # An attribute whose name starts with an underscore.
 PRIVATE = 64

@@ -10,6 +10,7 @@ from transferable._messages.errors import StructureError
 from transferable._messages.formatting import brief, instance_of
 from transferable._rows.data import is_array, is_data, kind_of
 from transferable._rows.indexing.index import Picks
+from transferable._rows.joining.shapes import DROP_THE_ONE
 from transferable._rules.arguments import rules_for
 from transferable._rules.keep import AS_IS, LIST, PAD_IS_GIVEN, PADDED, WHOLE, KeepRules, Pad
 from transferable._rules.rules import Rules
@@ -126,9 +127,11 @@ class TokenFields:
 
 def _used_places(mask: Any) -> Tensor:
     if not is_dense(mask) or mask.ndim != 2:
+        cure = "Pass the mask itself, such as batch['attention_mask']."
+        if is_dense(mask) and mask.ndim == 3 and mask.shape[1] == 1:
+            cure = DROP_THE_ONE
         raise StructureError(
-            f"mask must be a tensor or array of shape [B, S], but is {described(mask)}. Pass the "
-            "mask itself, such as batch['attention_mask']."
+            f"mask must be a tensor or array of shape [B, S], but is {described(mask)}. {cure}"
         )
     return kind_of(mask).as_tensor(mask != 0 if is_array(mask) else mask.bool())
 

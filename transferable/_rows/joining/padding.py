@@ -16,8 +16,8 @@ from torch.compiler import is_dynamo_compiling
 from transferable._messages.errors import StructureError
 from transferable._private_torch import is_in_dispatch_mode
 from transferable._rows.joining.dtypes import holds_number, promoted
-from transferable._rows.joining.shapes import check_shapes
-from transferable._rules.keep import FILLS_ALL, PADDED, SIZED_FOR_ALL, Pad, has_side
+from transferable._rows.joining.shapes import DROP_THE_ONE, are_batches_of_one, check_shapes
+from transferable._rules.keep import FILLS_A_MASK, FILLS_ALL, PADDED, SIZED_FOR_ALL, Pad, has_side
 from transferable._rules.rules import Rules
 
 Sizes: TypeAlias = Sequence[int]
@@ -74,8 +74,8 @@ class Padder:
         self.goal = list(map(max, zip(*shapes, strict=True)))
 
         sample_dims, is_bare = self._sample_dims(), not rules.flags & PADDED
-        if pad.value and sample_dims and not rules.flags & (PADDED | FILLS_ALL):
-            claim_bare_value(pad.value, memo, _BY_FIELD)
+        if pad.value and sample_dims:
+            _check_reach(pad.value, rules, memo)
         if pad.dim is not None or pad.length is not None or pad.multiple_of > 1:
             sized = self._size(sample_dims, is_bare=is_bare or bool(rules.flags & SIZED_FOR_ALL))
             if sized and rules.flags & SIZED_FOR_ALL:
@@ -135,6 +135,11 @@ class Padder:
             )
         if pad.dim is not None:
             self._refuse_ragged_outside(sized, sample_dims)
+        elif self.rows_dim is None and are_batches_of_one(self.shapes) and len({*self.shapes}) > 1:
+            raise StructureError(
+                "the Pad's size would lengthen the first dimension, though the samples differ only "
+                f"in a later one. {DROP_THE_ONE} Otherwise give the Pad a dim."
+            )
         for dim in set(sized):
             self.goal[dim] = _padded_size(self.goal[dim], pad)
         return sized
@@ -261,11 +266,23 @@ def _padded_size(longest: int, pad: Pad) -> int:
     return int(size + -size % pad.multiple_of)
 
 
+def _check_reach(value: complex, rules: Rules, memo: dict[Any, Any]) -> None:
+    """Refuse a value other than 0 that was probably meant for another field."""
+    if not rules.flags & (PADDED | FILLS_ALL):
+        claim_bare_value(value, memo, _BY_FIELD)
+    if rules.flags & FILLS_A_MASK:
+        raise StructureError(
+            f"this mask would be filled with {value}, and so hide no padding. Give that value to "
+            f"the ids alone, as in pad={{'input_ids': {value}, ...: 0}}, or name this field too."
+        )
+
+
 def claim_bare_value(value: complex, memo: dict[Any, Any], cure: str) -> None:
     """In one call, a value that names no field may fill only one field."""
     if _BARE_VALUE in memo:
         raise StructureError(
-            f"{value} would fill this field and others alike, though one may be a mask. {cure}"
+            f"{value} would fill this field and others alike in any batch where they are ragged, "
+            f"though one may be a mask. {cure}"
         )
     memo[_BARE_VALUE] = True
 

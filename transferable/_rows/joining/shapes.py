@@ -1,11 +1,21 @@
 """The number of rows in a tensor or an array, and why some shapes cannot be joined."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from transferable._messages.errors import StructureError
 from transferable._messages.formatting import brief
 from transferable._rules.rules import Rules
+
+DROP_THE_ONE = (
+    "If a sample's first dimension, of size 1, comes from a tokenizer or a processor, drop it in "
+    "the dataset with take(output, 0)."
+)
+
+
+def are_batches_of_one(shapes: Iterable[Sequence[int]]) -> bool:
+    """Whether samples of these shapes may each be a batch already, as `[1, tokens]` is."""
+    return all(len(shape) > 1 and shape[0] == 1 for shape in shapes)
 
 
 def row_count(data: Any, dim: int) -> int:
@@ -52,9 +62,10 @@ def _refuse_ragged(values: Sequence[Any], rows_dim: int | None, rules: Rules) ->
         if _sample_shape(other, rows_dim) != _sample_shape(first, rows_dim):
             add = "Add this field to pad=" if rules.pad else "Pass pad= for this field"
             lists = _as_a_list(rows_dim)
+            is_batched = rows_dim is None and are_batches_of_one(x.shape for x in values)
             raise StructureError(
                 f"the samples are ragged: {brief(first)} against {brief(other)}. {add}, or "
-                f"{lists} to hold them in a list."
+                f"{lists} to hold them in a list.{f' {DROP_THE_ONE}' * is_batched}"
             ) from None
 
 
