@@ -190,10 +190,7 @@ class Table:
     def build(self, values: Sequence[Any], *, is_sample: bool = False) -> Any:
         """A batch of this layout, with a value for each column."""
         if self.unrolled_build is not None:
-            try:
-                return self.unrolled_build(self.branches, is_sample, *values)
-            except Exception:
-                pass  # The loops below raise it again, with its path.
+            return self.unrolled_build(self.branches, is_sample, *values)
         made: list[Children] = [{}]  # The new children of each branch, by its index. 0 is the top.
         for branch in self.branches:
             made.append(branch.children.copy())
@@ -216,10 +213,7 @@ class Table:
             return [self.build([x[at] for x in parts], is_sample=is_sample) for at in range(count)]
         if self.unrolled_build is not None:
             same = repeat(self.branches, count), repeat(is_sample)
-            try:
-                return list(map(self.unrolled_build, *same, *parts))
-            except Exception:
-                pass  # The loops below raise it again, with its path.
+            return list(map(self.unrolled_build, *same, *parts))
         if not self.branches:
             return list(parts[0])
         made: list[list[Any]] = [[]]

@@ -2,6 +2,7 @@
 
 import enum
 import gc
+import itertools
 import random
 import weakref
 from collections import OrderedDict
@@ -204,6 +205,24 @@ def test_an_error_of_a_users_constructor_has_its_path(no_wait, temporary):
         with pytest.raises(ValueError, match="not a pair") as caught:
             call()
         assert "batch['pair']" in caught.value.__notes__[0]
+
+
+@pytest.mark.parametrize("failing", [1, 2], ids=["reading", "building"])
+def test_an_exception_that_happens_once_is_not_lost(no_wait, failing):
+    """A signal's handler raises such an exception, as for a timeout."""
+
+    class Flaky(Box):
+        def __transfer__(self, visit):
+            if next(calls) == failing:
+                raise TimeoutError
+            return Flaky(visit("x", self.x), 0)
+
+    batch, calls = {"box": Flaky(torch.ones(2), 0)}, itertools.repeat(0)
+    assert is_unrolled(batch)
+    calls = itertools.count(1)
+    with pytest.raises(TimeoutError) as caught:
+        tr.take(batch, [0])
+    assert "batch['box']" in caught.value.__notes__[0]
 
 
 LEAVES = [

@@ -11,10 +11,10 @@ def unrolled_build(outline: Outline) -> UnrolledBuild:
     table = outline.table
     source = Source(["branches", "is_sample", *map(outline.value, table.columns)])
     for branch in table.branches[::-1]:
-        new = _closed(branch, outline, source)
+        new, place = _closed(branch, outline, source), f"branches[{branch.index - 1}]"
         if branch.plan.kind == SEQUENCE:
-            new = f"branches[{branch.index - 1}].marked({new}, is_sample)"
-        source.add(f"{outline.value(branch)} = {new}")
+            new = f"{place}.marked({new}, is_sample)"
+        source.add_with_path(f"{outline.value(branch)} = {new}", [f"{place}.blame(error)"])
     source.add("return value0")
     return source.function()
 

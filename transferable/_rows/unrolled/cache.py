@@ -34,11 +34,7 @@ class Structures:
 
     def read(self, batch: object, top: Top) -> Table:
         for known in self._known:
-            try:
-                table = known.read(batch, top)
-            except Exception:  # If the batch is at fault, the reader raises this with its path.
-                continue
-            if table is not None:
+            if (table := known.read(batch, top)) is not None:
                 known.is_used = True
                 return table
         table = self._by_reader(batch, top)

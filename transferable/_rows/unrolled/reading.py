@@ -21,6 +21,7 @@ from typing import Any
 
 from torch import Tensor, strided
 
+from transferable._messages.errors import passed
 from transferable._rows.columns.strided import Strided
 from transferable._rows.places import Branch, Place, Top
 from transferable._rows.rule import Reading, always_holds_fields, reading_of
@@ -30,7 +31,7 @@ from transferable._rows.unrolled.outline import Outline, depth_of
 from transferable._rows.unrolled.source import Source, as_tuple
 from transferable._rules.rules import Rules
 
-# For a batch of another structure, it returns None or raises.
+# For a batch of another structure, it returns None.
 UnrolledRead = Callable[[Any, Top], Table | None]
 
 
@@ -64,11 +65,12 @@ def _open(branch: Branch, outline: Outline, source: Source) -> None:
     source.add(f"if type({value}) is not {name(branch.plan.cls)}: return None")
     if not always_holds_fields(branch.plan):
         test = partial(_holds_fields, branch.rules, branch.is_outermost)
-        source.add(f"if not {name(test)}({value}): return None")
+        _add_at(branch, f"if not {name(test)}({value}): return None", outline, source)
     if branch.opener.open is None:
         source.add(f"children{n}, frame{n} = {value}, None")
     else:
-        source.add(f"children{n}, frame{n} = {name(branch.opener.open)}({value})")
+        opening = f"children{n}, frame{n} = {name(branch.opener.open)}({value})"
+        _add_at(branch, opening, outline, source)
         source.add(f"if type(children{n}) is not dict: return None")
 
     beneath = outline.beneath(branch)
@@ -100,10 +102,10 @@ def _add_branch(branch: Branch, outline: Outline, source: Source) -> None:
 
 
 def _add_tensor(column: Place, outline: Outline, source: Source) -> None:
-    value = outline.value(column)
+    value, dim = outline.value(column), column.rules.dim
     is_unusual = f"{value}.layout is not {source.name(strided)} or {value}.is_nested"
-    source.add(f"if {is_unusual}: return None")
-    _copy(column, outline, source, count=f"{value}.shape[{column.rules.dim}]")
+    source.add(f"if {is_unusual} or len(shape := {value}.shape) <= {dim}: return None")
+    _copy(column, outline, source, count=f"shape[{dim}]")
     source.add(f"columns.append(place{outline.numbers[column]})")
 
 
@@ -111,7 +113,18 @@ def _add_by_reader(column: Place, outline: Outline, source: Source) -> None:
     key, value = f"key{outline.numbers[column]}", outline.value(column)
     step = f"{source.name(column.parent.opener.find)}({key}, {value})"
     parent = f"place{outline.numbers[column.parent]}"
-    source.add(f"{step}({value}, {parent}, {key}, table, {depth_of(column)})")
+    call = f"{step}({value}, {parent}, {key}, table, {depth_of(column)})"
+    _add_at(column, call, outline, source)
+
+
+def _add_at(place: Place, line: str, outline: Outline, source: Source) -> None:
+    """Add a line whose errors get the path of `place`, as the reader's loops would give them."""
+    name, on_error = source.name, []
+    while (parent := place.parent).index:
+        key, label = name(place.key), name(parent.plan.label(place.key))
+        on_error.append(f"{name(passed)}(error, {outline.value(parent)}, {key}, {label})")
+        place = parent
+    source.add_with_path(line, on_error)
 
 
 def _copy(place: Place, outline: Outline, source: Source, **changing: str) -> None:

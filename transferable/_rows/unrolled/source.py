@@ -22,6 +22,11 @@ class Source:
     def add(self, *lines: str) -> None:
         self._lines += [f"    {line}" for line in lines]
 
+    def add_with_path(self, line: str, on_error: Iterable[str]) -> None:
+        """Add a line that may raise. The lines `on_error` give `error` its path."""
+        self.add("try:", f"    {line}", "except Exception as error:")
+        self.add(*[f"    {each}" for each in (*on_error, "raise")])
+
     def function(self) -> Callable[..., Any]:
         exec(compile("\n".join(self._lines), "<transferable unrolled>", "exec"), self._globals)
         # Left among its own globals, the function would be a reference cycle.
