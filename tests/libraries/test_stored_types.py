@@ -59,7 +59,7 @@ WITH_ROWS = {
     "instances": lambda x, y: InstanceData(metainfo={"size": [8, 8]}, x=x, names=list("abcd")),
     "list of graphs": lambda x, y: [ordinary.Data(x=x + n) for n in range(4)],
 }
-MAKERS.update(WITH_ROWS)
+ALL_MAKERS = MAKERS | WITH_ROWS
 TEXTS = [{"x": t(), "qa": [f"q{n}", f"a{n}"]} for n in range(2)]
 
 
@@ -70,7 +70,7 @@ def with_columns(rows=range(4)):
 
 
 def store(file):
-    batches = {name: make(*ordinary.rows()) for name, make in MAKERS.items()}
+    batches = {name: make(*ordinary.rows()) for name, make in ALL_MAKERS.items()}
     batches["columns"] = with_columns()
     batches["scans"] = tr.collate([MetaTensor(t(n), meta={"id": f"s{n}"}) for n in range(4)])
     stored = {name: pickle.dumps((tr.flatten(b), tr.pack(b))) for name, b in batches.items()}
@@ -95,7 +95,7 @@ def test_each_release_stored_every_type():
 
 @pytest.mark.parametrize(("file", "name"), CASES, ids=lambda each: getattr(each, "stem", each))
 def test_a_structure_and_a_packed_open(file, name):
-    batch = MAKERS[name](*ordinary.rows())
+    batch = ALL_MAKERS[name](*ordinary.rows())
     (found, structure), packed = pickle.loads(pickles(file)[name])
     if isinstance(batch, tr.Packed):
         assert same(tr.unflatten(structure, found).unpack(), batch.unpack())
