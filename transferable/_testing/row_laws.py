@@ -76,7 +76,7 @@ def _broken_take(sample: Any) -> str | None:
     whole = _take_all(sample)
     if {each.dtype for each in _payload(whole)} - {each.dtype for each in leaves(sample)}:
         return "`take` changes a dtype"
-    plain = {name: x for name, x in attributes_to_compare(sample).items() if not holds_tensors(x)}
+    plain = _plain_attributes(sample)
     if plan_of(type(sample)).has_unknown_frame and (name := changed_attribute(plain, whole)):
         return f".{name} is lost or changed by a `take` of all the rows"
     # These two may be refused, but must raise no other error.
@@ -106,8 +106,10 @@ def _broken_sample(batch: Any) -> str | None:
     """An own `sample` is only a shortcut, so it must agree with `uncollate`."""
     samples: Any = _unless_refused(uncollate, batch) if _is_own(batch, "sample") else ()
     for index, expected in enumerate(() if samples is _REFUSED else samples):
-        if not same_value(take(batch, index), expected):
+        if not same_value(found := take(batch, index), expected):
             return f"`sample` with the index {index} does not give what `uncollate` gives there"
+        if name := changed_attribute(_plain_attributes(expected), found):
+            return f".{name} is lost or changed by `sample`"
     return None
 
 
@@ -156,6 +158,10 @@ def _has_split_to_check(sample: Any, sizes: list[int]) -> bool:
     if _is_own(sample, "split"):
         return not _refuses(sample, "split", sizes)
     return not _is_own(sample, "take")
+
+
+def _plain_attributes(obj: object) -> dict[str, Any]:
+    return {name: x for name, x in attributes_to_compare(obj).items() if not holds_tensors(x)}
 
 
 def _take_all(batch: Any) -> Any:

@@ -68,3 +68,25 @@ def test_check_collection_compares_the_shortcut_with_uncollate():
             check_collection(Column(torch.arange(3.0)))
     finally:
         tr.unregister(Column)
+
+
+def test_check_collection_finds_a_sample_with_another_frame():
+    class Lengths:
+        def __init__(self, x, unit):
+            self.x, self.unit = x, unit
+
+    @tr.register_collection(Lengths)
+    class WithUnit(tr.Handler):
+        def form(self, cls):
+            return forms.Form(
+                forms.Kind.RECORD,
+                open=lambda obj: ({"x": obj.x}, obj.unit),
+                close=lambda children, unit: cls(children["x"], unit),
+            )
+
+        def sample(self, obj, index):
+            return Lengths(obj.x[index], "metres")
+
+    check_collection(Lengths(torch.rand(3), "metres"))
+    with pytest.raises(AssertionError, match="unit is lost or changed by `sample`"):
+        check_collection(Lengths(torch.rand(3), "feet"))
