@@ -128,3 +128,7 @@ def test_the_traps_of_picking_and_merging_are_real():
     with pytest.raises(Exception, match="pop"):
         output.pop("logits")
     assert list({**output}) == ["logits"]
+
+
+def test_a_size_of_zero_gives_chunks_of_one_row(in_chunks):
+    assert in_chunks(torch.Tensor.tolist, torch.arange(2), 0) == [[0], [1]]
