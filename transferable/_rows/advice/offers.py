@@ -22,8 +22,8 @@ _MOST_OFFERED, _MOST_TRIED, _MOST_BATCHES = 3, 8, 8
 # Follows lines that all have an Axis, since the right line may need a field that the batch lacks.
 _IF_NONE_IS_MEANT = (
     "Sizes can agree by chance. If a sample may have several rows of a field, or none, add a field "
-    "that counts them, and name it in Axis(counts=...). Losses that concat has stacked are no "
-    "rows, so set them aside first."
+    "that counts them, and name it in Axis(counts=...). Set aside what has no row for each "
+    "sample, such as losses that concat has stacked, or the value after a rollout's last step."
 )
 
 
