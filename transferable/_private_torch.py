@@ -74,6 +74,11 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 
 
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that this one is a view of, or else this one."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def coo_components(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """A sparse tensor's indices and values. The public accessors need it to be coalesced."""
     return tensor._indices(), tensor._values()

@@ -159,9 +159,12 @@ class Reader(RowWalk):
 
     def _counted(self) -> Step:
         rules, read = self.rules, self.under(within_counts(self.rules)).read
-        return lambda value, parent, key, table, depth: table.columns.append(
-            Counted(value, parent, key, rules, read, depth + 1)
-        )
+
+        def counted(value: Any, parent: Branch, key: Hashable, table: Table, depth: Depth) -> None:
+            table.columns.append(Counted(value, parent, key, rules, read, depth + 1))
+            table.may_copy_parts = True
+
+        return counted
 
     def _own(self, plan: Plan) -> Step:
         """The step for a type with batching operations of its own."""
@@ -175,6 +178,7 @@ class Reader(RowWalk):
             else:
                 readers = self.read, self.read_inside
                 table.columns.append(cls(value, parent, key, rules, operations, readers, depth))
+                table.may_copy_parts = True
 
         return own
 
@@ -242,7 +246,7 @@ def _open_and_close(plan: Plan) -> tuple[Open | None, Close]:
 
 def _add_items(column: Items, table: Table) -> None:
     table.columns.append(column)
-    table.has_lists = True
+    table.may_copy_parts = True
     is_counted = column.rules.axis is not None and column.rules.axis.counts is not None
     if not (column.count or isinstance(column.value, Rows) or is_counted):
         table.empty_lists += (column,)

@@ -41,12 +41,12 @@ class Table:
     """The reader fills the two lists. In `branches`, a container comes before those inside it.
 
     Attributes:
-        has_lists: Whether a column is a list of samples.
+        may_copy_parts: Whether a column may give a copy where a slice of a tensor is a view.
         empty_lists: The empty lists under Keep.LIST, which the reader settles at its end.
         unrolled_build: The loops of `build` as generated source, if the structure has repeated.
     """
 
-    has_lists = False
+    may_copy_parts = False
     empty_lists: tuple[Column, ...] = ()
     unrolled_build: UnrolledBuild | None = None
     # The result of `count`, once it is known to be a number.
@@ -108,13 +108,13 @@ class Table:
         except Exception as error:
             column.blame(error)
             raise
-        if self.has_lists and picks.is_basic and picks.shape:
+        if self.may_copy_parts and picks.is_basic and picks.shape:
             self._note_parts([[value] for value in taken])
         return self.build(taken, is_sample=not picks.shape)
 
     def split(self, cuts: Cuts) -> list[Any]:
         parts = self._each(lambda column: column.split(cuts))
-        if self.has_lists:
+        if self.may_copy_parts and cuts.sizes:
             self._note_parts(parts)
         return self._build_each(parts, len(cuts.sizes), is_sample=False)
 
@@ -125,7 +125,7 @@ class Table:
     def put(self, picks: Picks, batch: object, writes: Writes) -> None:
         if len(picks.shape) > 1:
             self._check_dimensions()
-        if self.has_lists:
+        if self.may_copy_parts:
             self._refuse_part()
         twins = self._pair(batch, _children_opposite)
         try:
@@ -170,7 +170,7 @@ class Table:
         if len(old) == 1:
             self._check_dimensions()
         reshaped = self._each(lambda column: column.reshape(old, new))
-        if self.has_lists:
+        if self.may_copy_parts:
             self._note_parts([[value] for value in reshaped])
         return self.build(reshaped, is_sample=not new)
 
@@ -233,8 +233,10 @@ class Table:
         return new  # The last branch to be closed is the outermost.
 
     def _note_parts(self, views: Sequence[Sequence[Any]]) -> None:
-        """Remember the parts of a cut by one of their tensors. `views` has each column's parts."""
-        pairs = zip(self.columns, views, strict=True)
+        """Remember the parts of a cut that are only partly views. `views` has each column's."""
+        pairs = list(zip(self.columns, views, strict=True))
+        if is_dynamo_compiling() or all(column.is_viewed_by(parts[0]) for column, parts in pairs):
+            return
         for view in next((parts for column, parts in pairs if column.has_dimensions), ()):
             note_part(view)
 
@@ -242,8 +244,9 @@ class Table:
         for column in self.columns:
             if column.has_dimensions and is_of_a_part(column.value):
                 raise column.refusal(
-                    "this is a view of another batch, whose lists would not get the new rows with "
-                    "it. Write to that batch, or to a copy: transfer(part, copy=True)."
+                    "this is a view of another batch, but another field here is a copy, so that "
+                    "batch would get only part of each new row. Write to that batch, or to a copy: "
+                    "transfer(part, copy=True)."
                 )
 
     def _each(self, do: Callable[[Column], R]) -> list[R]:

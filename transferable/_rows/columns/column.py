@@ -54,6 +54,10 @@ class Column(Place):
         """The value that each of the `total` samples has here."""
         return [self.take(One(row, total)) for row in range(total)]
 
+    def is_viewed_by(self, part: Any) -> bool:
+        """Whether a `put` into `part`, which a slice or a split gave, would reach this value."""
+        return True
+
     def counts(self, twins: Twins) -> Counts:
         """The number of rows in each batch of a join, if the column can tell."""
         return None

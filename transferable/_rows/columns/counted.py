@@ -22,6 +22,7 @@ from transferable._rows.indexing.index import Cuts, One, Picks
 from transferable._rows.joining.numbers import as_tensor
 from transferable._rows.places import Branch, Counts, Top, Twins
 from transferable._rows.table import Read, join_batches
+from transferable._rows.writing.parts import is_view_of
 from transferable._rows.writing.writes import Writes
 from transferable._rules.keep import SIZED_FOR_ALL, Axis
 from transferable._rules.rules import Rules
@@ -112,6 +113,9 @@ class Counted(Column):
 
     def unbind(self, total: int) -> Sequence[Any]:
         return self.split(Cuts([1] * total))
+
+    def is_viewed_by(self, part: Any) -> bool:
+        return self.value is None or (not self.rows.may_copy_parts and is_view_of(self.value, part))
 
     def join(self, twins: Twins, counts: Counts) -> Any:
         values = twins[self.key]

@@ -54,6 +54,9 @@ class Items(Column):
     def unbind(self, total: int) -> Sequence[Any]:
         return _items(self.value)
 
+    def is_viewed_by(self, part: Any) -> bool:
+        return False
+
     def counts(self, twins: Twins) -> Counts:
         values = twins[self.key]
         for value in values:

@@ -35,6 +35,7 @@ from transferable._rows.joining.children import evened_out
 from transferable._rows.joining.dtypes import number_like
 from transferable._rows.places import Branch, Counts, Top, Twins
 from transferable._rows.table import Read, Table, join_batches
+from transferable._rows.writing.parts import is_view_of
 from transferable._rows.writing.refill import Refill
 from transferable._rows.writing.tensors import check_detached
 from transferable._rows.writing.writes import Writes
@@ -107,6 +108,9 @@ class Own(Column):
         if "take" in self.operations or "split" in self.operations:
             return list(map(self._as_sample, self.split(Cuts([1] * total)) if total else ()))
         return self._inside(total).unbind(total)
+
+    def is_viewed_by(self, part: Any) -> bool:
+        return self.count is None or is_view_of(self.value, part)
 
     def counts(self, twins: Twins) -> Counts:
         counts = []
