@@ -6,7 +6,7 @@ from tensordict import TensorDict
 import transferable as tr
 from docs.examples.workflows import recurrent_ppo as example
 from docs.examples.workflows.recurrent_ppo import ENVS, MINIBATCHES, STEPS, WINDOW, Step
-from tests.benchmarks.timing import micros, race, table
+from tests.benchmarks.timing import micros, race_in_a_loop, table
 
 
 class Ours:
@@ -97,7 +97,7 @@ def one_update():
 
     rows = []
     for job in ours:
-        times = race({"transferable": ours[job], "TensorDict": theirs[job]})
+        times = race_in_a_loop({"transferable": ours[job], "TensorDict": theirs[job]})
         rows.append([job, *map(micros, times.values())])
     yield "## The batch handling of one PPO update, in microseconds"
     yield table(["job", "transferable", "TensorDict"], rows)

@@ -9,7 +9,7 @@ from tensordict import TensorDict
 
 import transferable as tr
 from tests.benchmarks.rollouts import rollout
-from tests.benchmarks.timing import micros, peak_bytes, race, table
+from tests.benchmarks.timing import micros, peak_bytes, race, race_in_a_loop, table
 
 
 def _jobs(rows, picked):
@@ -41,7 +41,7 @@ def _jobs(rows, picked):
 def against_tensordict():
     small, large, rows = _jobs(8192, 256), _jobs(81920, 2560), []
     for name, (ours, theirs) in small.items():
-        times = race({"ours": ours, "theirs": theirs, "large": large[name][0]}, rounds=45)
+        times = race_in_a_loop({"ours": ours, "theirs": theirs, "large": large[name][0]})
         growth = (
             f"{times['large'] / times['ours']:.1f}x",
             f"{peak_bytes(large[name][0]) / peak_bytes(ours):.1f}x",
@@ -68,12 +68,11 @@ def new_structures():
     }
     rows = []
     for name, call in calls.items():
-        times = race(
+        times = race_in_a_loop(
             {
                 "new": lambda call=call: call(renamed(next(count))),
                 "known": lambda call=call: call(renamed(0)),
-            },
-            rounds=45,
+            }
         )
         rows.append([name, micros(times["new"]), f"{times['new'] / times['known']:.2f}x"])
     yield "### A structure that never repeats"
@@ -154,7 +153,7 @@ def several_dimensions():
     }
     rows = []
     for name, (ours, theirs) in jobs.items():
-        times = race({"ours": ours, "theirs": theirs}, rounds=45)
+        times = race_in_a_loop({"ours": ours, "theirs": theirs})
         rows.append([name, micros(times["ours"]), f"{times['theirs'] / times['ours']:.1f}x"])
     yield "### Several batch dimensions, on the same dict"
     yield table(["call", "microseconds", "speed against TensorDict"], rows)
@@ -184,7 +183,7 @@ def against_indexing():
     }
     rows = []
     for name, (ours, by_hand) in jobs.items():
-        times = race({"ours": ours, "by hand": by_hand}, rounds=45)
+        times = race_in_a_loop({"ours": ours, "by hand": by_hand})
         rows.append([name, micros(times["ours"]), f"{times['ours'] / times['by hand']:.1f}x"])
     yield "### Arrays and a TensorDict, against indexing by hand"
     yield table(["call", "microseconds", "time against by hand"], rows)

@@ -6,7 +6,7 @@ import time
 import tracemalloc
 
 ROUNDS = 15
-SLICE_SECONDS = 0.004
+SLICE_SECONDS, WARM_UP_SECONDS = 0.004, 0.3
 
 
 def race(candidates, rounds=ROUNDS):
@@ -26,6 +26,15 @@ def race(candidates, rounds=ROUNDS):
         name: statistics.median(lap[name] * scale for lap, scale in zip(laps, scales, strict=True))
         for name in candidates
     }
+
+
+def race_in_a_loop(candidates, rounds=45):
+    """`race`, after so many calls that the row functions have unrolled each structure."""
+    for run in candidates.values():
+        end = time.perf_counter() + WARM_UP_SECONDS
+        while time.perf_counter() < end:
+            run()
+    return race(candidates, rounds)
 
 
 def _calls_per_slice(run):

@@ -99,9 +99,9 @@ def test_structures_that_take_turns_are_each_unrolled(usual_wait):
 
 def test_structures_that_never_repeat_are_unrolled_ever_more_rarely(usual_wait):
     with patch.object(cache, "unrolled_read", wraps=cache.unrolled_read) as unroll:
-        for n in range(4000):
+        for n in range(7200):
             assert tr.batch_size({f"x{n}": torch.ones(2)}) == 2
-    assert unroll.call_count == 6  # After 100, 200, 400, 800, 1,600 and 3,200 batches.
+    assert unroll.call_count == 8  # After 100, 200, 400, 800, 1,600 and 3,200, then each 2,000.
 
 
 def test_only_a_few_structures_are_kept(monkeypatch):
