@@ -38,7 +38,7 @@ class Place:
     @property
     def is_outermost(self) -> bool:
         """Whether the value is the batch that the caller gave."""
-        return isinstance(self.parent, Top) and self.parent.depth == 0
+        return type(self.parent) is Top and self.parent.depth == 0
 
     @property
     def top(self) -> "Top":

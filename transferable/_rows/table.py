@@ -5,7 +5,7 @@ A row function asks each column for its part of the result, and closes the branc
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from itertools import repeat
+from itertools import compress, repeat
 from operator import setitem
 from typing import Any, TypeAlias, TypeVar
 
@@ -51,6 +51,8 @@ class Table:
     unrolled_build: UnrolledBuild | None = None
     # The result of `count`, once it is known to be a number.
     _count: int | None = None
+    # Whether `_check_dimensions` has passed.
+    _allows_dimensions = False
 
     def __init__(self, top: Top) -> None:
         self.top = top
@@ -272,10 +274,13 @@ class Table:
         return twins
 
     def _check_dimensions(self) -> None:
+        if self._allows_dimensions:
+            return
         for column in self.columns:
             axis = column.rules.axis
             if not column.has_dimensions or (axis is not None and axis.dim < 0):
                 _blaming(column, column.check_dimensions)
+        self._allows_dimensions = True
 
     def _checked(self, batches: Sequence[Any]) -> tuple[list[Twins], list[Counts], Counts]:
         """The twins of each branch, the counts of each column, and the size of each batch."""
@@ -284,7 +289,8 @@ class Table:
         self.top.sizes = sizes = self._agreed(counts)
         for branch in self.branches:
             if branch.plan.kind == SEQUENCE:
-                _check_fields(branch, twins[branch.parent.index][branch.key], sizes)
+                others = twins[branch.parent.index][branch.key]
+                _blaming(branch, _check_fields, branch, others, sizes)
         return twins, counts, sizes
 
     def _agreed(self, counts: list[Counts]) -> Counts:
@@ -345,9 +351,8 @@ def _columns_opposite(branch: Branch, others: Sequence[Any]) -> Twins:
 
 def _check_fields(branch: Branch, others: Sequence[Any], sizes: Counts) -> None:
     """A sequence of fields must be read as fields in every batch that has rows."""
-    for at, other in enumerate(others):
-        if sizes is None or sizes[at]:
-            _blaming(branch, branch.check_reading, other, Reading.FIELDS)
+    for other in others if sizes is None else compress(others, sizes):
+        branch.check_reading(other, Reading.FIELDS)
 
 
 def _common(answers: list[R]) -> R | None:
@@ -355,9 +360,9 @@ def _common(answers: list[R]) -> R | None:
     return answers[0] if answers and answers == [answers[0]] * len(answers) else None
 
 
-def _blaming(place: Place, function: Callable[..., R], *arguments: Any, **options: Any) -> R:
+def _blaming(place: Place, function: Callable[..., R], *arguments: Any) -> R:
     try:
-        return function(*arguments, **options)
+        return function(*arguments)
     except Exception as error:
         place.blame(error)
         raise

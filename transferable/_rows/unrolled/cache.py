@@ -8,7 +8,7 @@ from transferable._rows.unrolled.outline import can_unroll
 from transferable._rows.unrolled.reading import UnrolledRead, unrolled_read
 
 # How many batches the reader reads before it unrolls the next. Unrolling costs about as much as
-# 100 reads, so the wait doubles each time that the last try was of no use.
+# 200 reads, so the wait doubles each time that the last try was of no use.
 SHORTEST_WAIT, LONGEST_WAIT = 100, 2_000
 MOST_STRUCTURES = 8
 

@@ -6,7 +6,7 @@ from transferable._rows.places import Branch, Place
 from transferable._rows.table import Table
 from transferable._walk.depth import SHALLOW
 
-# Compiling takes about 0.1 ms for each place.
+# Compiling takes about 0.15 ms for each place.
 MOST_PLACES = 256
 
 

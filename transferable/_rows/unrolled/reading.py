@@ -9,7 +9,7 @@ For `{"x": tensor, "names": ["a", "b"]}` it comes to this, where `given3` and th
     if type(value1) is not Tensor: return None
     ...
     columns.append(<a Strided for value1>)
-    find(key2, value2)(value2, place0, key2, table, 1)  # The reader's own step.
+    find(given4, value2)(value2, place0, given4, table, 1)  # The reader's own step.
     if len(columns) != 2 or len(branches) != 1: return None
 
 The source knows only of containers and ordinary tensors. Any other value is left to the reader.
@@ -61,11 +61,29 @@ def unrolled_read(table: Table) -> UnrolledRead:
 
 def _open(branch: Branch, outline: Outline, source: Source) -> None:
     """Take a container apart, if it has the class and the keys of `branch`."""
-    name, n, value = source.name, outline.numbers[branch], outline.value(branch)
+    name, value = source.name, outline.value(branch)
     source.add(f"if type({value}) is not {name(branch.plan.cls)}: return None")
     if not always_holds_fields(branch.plan):
         test = partial(_holds_fields, branch.rules, branch.is_outermost)
         _add_at(branch, f"if not {name(test)}({value}): return None", outline, source)
+    if branch.plan.cls is tuple:
+        _unpack_tuple(branch, outline, source)
+    else:
+        _unpack_by_key(branch, outline, source)
+    for child in filter(_is_ordinary_tensor, outline.beneath(branch)):
+        source.add(f"if type({outline.value(child)}) is not {name(Tensor)}: return None")
+
+
+def _unpack_tuple(branch: Branch, outline: Outline, source: Source) -> None:
+    n, value = outline.numbers[branch], outline.value(branch)
+    values = list(map(outline.value, outline.beneath(branch)))
+    items = ", ".join(f"{at}: {each}" for at, each in enumerate(values))
+    source.add(f"if len({value}) != {len(values)}: return None", f"{as_tuple(values)} = {value}")
+    source.add(f"children{n}, frame{n} = {{{items}}}, None")
+
+
+def _unpack_by_key(branch: Branch, outline: Outline, source: Source) -> None:
+    name, n, value = source.name, outline.numbers[branch], outline.value(branch)
     if branch.opener.open is None:
         source.add(f"children{n}, frame{n} = {value}, None")
     else:
@@ -83,8 +101,6 @@ def _open(branch: Branch, outline: Outline, source: Source) -> None:
         differs = f"type({key}) is not type({known}) or {key} != {known}"
         source.add(f"if {key} is not {known} and ({differs}): return None")
     source.add(f"{as_tuple(map(outline.value, beneath))} = children{n}.values()")
-    for child in filter(_is_ordinary_tensor, beneath):
-        source.add(f"if type({outline.value(child)}) is not {name(Tensor)}: return None")
 
 
 def _holds_fields(rules: Rules, is_outermost: bool, value: object) -> bool:
@@ -110,7 +126,7 @@ def _add_tensor(column: Place, outline: Outline, source: Source) -> None:
 
 
 def _add_by_reader(column: Place, outline: Outline, source: Source) -> None:
-    key, value = f"key{outline.numbers[column]}", outline.value(column)
+    key, value = source.name(column.key), outline.value(column)
     step = f"{source.name(column.parent.opener.find)}({key}, {value})"
     parent = f"place{outline.numbers[column.parent]}"
     call = f"{step}({value}, {parent}, {key}, table, {depth_of(column)})"
