@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, TypeVar, overload
 
 from torch import Tensor
@@ -20,7 +20,7 @@ from transferable._rows.reader import Reader
 from transferable._rows.table import Table, join_batches
 from transferable._rows.writing.writes import Writes
 from transferable._rules.arguments import Padding, rules_for
-from transferable._rules.keep import KeepRules
+from transferable._rules.keep import Axis, KeepRules
 from transferable._rules.rules import Rules
 from transferable._signatures import Key, PlainDict, Record
 from transferable._walk.keys import check_keys
@@ -53,9 +53,18 @@ def reader_for(
     batches: Sequence[Any], keep: KeepRules | None, pad: Padding | None = None
 ) -> Reader:
     """The reader under those rules, whose keys must name fields of the batches."""
-    if keep is None and pad is None and not is_dynamo_compiling():
-        return _PLAIN
+    if pad is None and not is_dynamo_compiling():
+        if keep is None:
+            return _PLAIN
+        if type(keep) is Axis:
+            return _reader_along(keep.dim, keep.counts)
     return Reader.of(None, check_keys(batches[0], rules_for(keep, pad), batches))
+
+
+@lru_cache(maxsize=16)
+def _reader_along(dim: int, counts: str | None) -> Reader:
+    """The reader for a bare Axis, as in each reset of a recurrent state. It has no key to check."""
+    return Reader.of(None, rules_for(Axis(dim, counts=counts)))
 
 
 def _picks(index: Index, table: Table) -> Picks:
