@@ -1,5 +1,6 @@
 """`save` and `load` against their peers, and reading a buffer on disk that is not in memory."""
 
+import gc
 import os
 import shutil
 import statistics
@@ -34,9 +35,13 @@ CANDIDATES = {
 
 
 def seconds(job, *arguments):
-    start = time.perf_counter()
-    result = job(*arguments)
-    return time.perf_counter() - start, result
+    gc.disable()  # As in `race`. A sweep of the whole process would fall on one candidate.
+    try:
+        start = time.perf_counter()
+        result = job(*arguments)
+        return time.perf_counter() - start, result
+    finally:
+        gc.enable()
 
 
 def sums(batch):
