@@ -178,7 +178,7 @@ class _ToTensors(RowWalk):
 
         def sequence(obj: object, memo: _Memo, depth: Depth) -> object:
             new = loop(obj, memo, depth)
-            if depth == 0 and is_plain_tuple:  # There the rule takes an array for a tensor.
+            if depth == 0 and is_plain_tuple:  # The outermost is read alike, arrays or tensors.
                 return new
             meant = reading_of(obj, rules, is_outermost=depth == 0)
             is_read = meant is Reading.ITEMS or meant is Reading.FIELDS

@@ -1,11 +1,11 @@
 """Generating the function that reads batches of one structure.
 
-For `{"x": tensor, "names": ["a", "b"]}` it comes to this, where `given3` and the like hold values:
+For `{"x": tensor, "names": ["a", "b"]}` it is roughly this, where `given3` and `given4` are keys:
 
     if type(value0) is not dict: return None
-    key1, key2 = children0 = value0
-    if not (type(key1) is str and key1 == given3 and ...): return None
-    value1, value2 = children0.values()
+    key1, key2 = value0
+    if key1 != given3 or key2 != given4: return None
+    value1, value2 = value0.values()
     if type(value1) is not Tensor: return None
     ...
     columns.append(<a Strided for value1>)
