@@ -54,7 +54,7 @@ class Stacking:
             check_classes(tensors)
         try:
             stacked = self._stack_tensors(tensors, rules)
-        except (RuntimeError, IndexError):
+        except (RuntimeError, IndexError, ValueError):
             _explain_failure(tensors, rules)  # Only now, which keeps good batches fast.
             raise
         return stacked if type(stacked) is Tensor else with_attributes(stacked, tensors)
