@@ -20,24 +20,26 @@ TORCH = "torch==2.13.0"
 # A file's tests stay together, since some share ranks that are slow to start.
 IN_PARALLEL = ("-q", "-n", "auto", "--maxprocesses", "8", "--dist", "loadfile")
 CONDA = "micromamba|mamba|conda"
-ONE_THREAD = {"OMP_NUM_THREADS": "1"}
+# The tests start many interpreters, which must not each compile what they import.
+TEST_ENV = {"OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": ""}
 
 
-def install(session, *groups, torch=(TORCH,)):
-    session.install(*torch, "-e", ".", *nox.project.dependency_groups(PROJECT, *groups))
+def install(session, *groups, torch=(TORCH,), options=()):
+    session.install(*options, *torch, "-e", ".", *nox.project.dependency_groups(PROJECT, *groups))
 
 
 @nox.session
 def tests(session):
     """Run mypy --strict and every test that needs no network. COVERAGE=1 checks coverage too."""
-    install(session, "tests")
+    # Most modules of these libraries are never imported, and compiling them all takes a minute.
+    install(session, "tests", options=["--no-compile"])
     if not session.posargs:  # mypy needs the same libraries, which take minutes to install.
         session.run("mypy")
     if session.posargs or not os.environ.get("COVERAGE"):
-        session.run("pytest", *(session.posargs or IN_PARALLEL), env=ONE_THREAD)
+        session.run("pytest", *(session.posargs or IN_PARALLEL), env=TEST_ENV)
         return
     session.run("coverage", "erase")
-    session.run("coverage", "run", "-m", "pytest", *IN_PARALLEL, env=ONE_THREAD)
+    session.run("coverage", "run", "-m", "pytest", *IN_PARALLEL, env=TEST_ENV)
     session.run("coverage", "combine", "-q")
     session.run("coverage", "report")
 
@@ -109,7 +111,7 @@ def compatibility(session, torch):
     """Run the core tests on older releases of torch, as conda-forge builds them for the CPU."""
     session.conda_install(f"pytorch={torch}.*=cpu*", channel="conda-forge")
     install(session, "core-tests", torch=())
-    session.run("python", "-m", "pytest", *IN_PARALLEL, "tests/core", env=ONE_THREAD)
+    session.run("python", "-m", "pytest", *IN_PARALLEL, "tests/core", env=TEST_ENV)
 
 
 @nox.session(venv_backend=CONDA, python="3.14")
@@ -122,7 +124,7 @@ def newest(session):
     session.run("uv", "pip", "install", "-q", "--upgrade", "--python", python, "-e", ".", *group)
     session.run("python", "-c", "import torch; print('torch', torch.__version__)")
     tests = ("tests/frameworks/test_wrappers.py", "tests/core")
-    session.run("python", "-m", "pytest", *IN_PARALLEL, *tests, env=ONE_THREAD)
+    session.run("python", "-m", "pytest", *IN_PARALLEL, *tests, env=TEST_ENV)
 
 
 @nox.session(venv_backend=CONDA, python="3.11")
