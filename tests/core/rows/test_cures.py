@@ -3,6 +3,7 @@
 import io
 from collections import deque
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import torch
 
 import transferable as tr
 from tests.core.following import ByRows, case, follow, plain
+from tests.samples import Plain
 from tests.support import t
 from transferable import Axis, Fields, Keep, Pad, Rows, StructureError, collate, concat, stack, take
 
@@ -448,3 +450,14 @@ def test_a_tensor_beside_a_subclass_that_joins_itself(temporary):
         concat([first, other])
     assert plain(concat([first.as_subclass(Joining), other])) == [1, 2]
     assert list(map(type, listed(first, other))) == [torch.Tensor, Joining]
+
+
+def test_values_that_differ_join_as_rows_once_their_annotation_is_off():
+    @dataclass
+    class Tagged:
+        x: torch.Tensor
+        meta: Annotated[object, Keep.AS_IS]
+
+    with pytest.raises(StructureError, match="Take any rule off the field"):
+        concat([Tagged(t(1), Rows([name])) for name in "ab"])
+    assert concat([Plain(t(1), Rows([name])) for name in "ab"]).y == ["a", "b"]
