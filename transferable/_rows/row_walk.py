@@ -39,8 +39,13 @@ class RowWalk(Walk[None]):
     obeys |= PRIVATE | UNDECLARED | BESIDE_ITEMS | ROW_STATE
 
     def special_keys(self, plan: Plan) -> list[str | int]:
-        masks = _ATTENTION_MASKS if self.rules.fill is not None and self.rules.fill.value else ()
-        return [*super().special_keys(plan), *_fields_not_passed_in(plan.cls), *masks]
+        derived = _fields_not_passed_in(plan.cls)
+        return [*super().special_keys(plan), *derived, *self._masks_at_risk()]
+
+    def _masks_at_risk(self) -> tuple[str, ...]:
+        """The names of the masks that this walk's Pad would spoil, if its value is not 0."""
+        fill = self.rules.fill
+        return _ATTENTION_MASKS if fill is not None and fill.value else ()
 
     def rules_below(self, plan: Plan, key: Hashable) -> Rules:
         rules = super().rules_below(plan, key)
@@ -48,8 +53,9 @@ class RowWalk(Walk[None]):
             # The outer list of `Rows` of `Rows` is one of the dimensions before the rows.
             rules = rules._replace(axis=Axis(rules.dim - 1, counts=rules.axis.counts))
         flags = rules.flags & ~UNDECLARED | _flag_for(plan, key)
-        if key in _ATTENTION_MASKS and rules.fill and rules.fill is self.rules.fill:
-            flags |= FILLS_A_MASK if rules.fill.value else 0
+        inherits_its_pad = rules.fill is self.rules.fill
+        if inherits_its_pad and key in self._masks_at_risk():
+            flags |= FILLS_A_MASK
         return rules._replace(flags=flags, in_state=False)
 
     def inert(self) -> Step:

@@ -214,7 +214,7 @@ class Site:
 
     @cached_property
     def _may_be_constant(self) -> bool:
-        """Keep.WHOLE would hand every part all of a column's rows, so no column gets it."""
+        """Keep.WHOLE gives each part the whole value, so only plain values and losses get it."""
         if self.reader.rules.flags & LIST:
             return False
         is_plain = self.items is not None and most_held([self.value]) <= A_LIST

@@ -159,7 +159,7 @@ def with_attributes(result: Tensor, sources: Sequence[Any]) -> Tensor:
 def _shared_attributes(tensors: Sequence[Any]) -> dict[str, Any]:
     """The public attributes of the tensors, which must be equal in all, and must have no rows."""
     cls = type(tensors[0])
-    if has_own_kernels(cls):  # It sets the attributes of each result by itself.
+    if has_own_kernels(cls):  # Such a class sets the attributes of each result by itself.
         return {}
     first, *others = (
         {name: value for name, value in getattr(each, "__dict__", {}).items() if name[0] != "_"}

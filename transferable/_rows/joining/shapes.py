@@ -63,9 +63,10 @@ def _refuse_ragged(values: Sequence[Any], rows_dim: int | None, rules: Rules) ->
             add = "Add this field to pad=" if rules.pad else "Pass pad= for this field"
             lists = _as_a_list(rows_dim)
             is_batched = rows_dim is None and are_batches_of_one(x.shape for x in values)
+            hint = f" {DROP_THE_ONE}" if is_batched else ""
             raise StructureError(
                 f"the samples are ragged: {brief(first)} against {brief(other)}. {add}, or "
-                f"{lists} to hold them in a list.{f' {DROP_THE_ONE}' * is_batched}"
+                f"{lists} to hold them in a list.{hint}"
             ) from None
 
 

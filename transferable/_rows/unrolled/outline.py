@@ -20,7 +20,8 @@ def _is_usual(branch: Branch) -> bool:
     # The items of a list can change its rules, and a computed mapping is read as another value.
     if branch.plan.cls is list or type(branch) is not Branch or type(branch.children) is not dict:
         return False
-    if not (branch.children or branch.plan.cls is dict):  # Another may compute its items.
+    # A mapping with no children may be empty this time, and compute its items the next.
+    if not (branch.children or branch.plan.cls is dict):
         return False
     # An attribute is entered or not by what it holds, and any other key may be a tensor.
     return {str, int}.issuperset(map(type, branch.children)) and depth_of(branch) < SHALLOW
